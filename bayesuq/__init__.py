@@ -1,0 +1,1 @@
+"""One NumPyro model, every practical way to get its uncertainty, and which to trust."""

@@ -1,0 +1,1 @@
+"""Conformal scores, calibrators and recalibration."""

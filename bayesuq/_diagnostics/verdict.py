@@ -1,0 +1,82 @@
+"""Checks, and the verdict that they add up to."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+Verdict = Literal["ok", "unchecked", "bad"]
+
+
+@dataclass(frozen=True)
+class Check:
+    """One figure held against its threshold.
+
+    Attributes:
+        name: A stable identifier, such as `"r_hat"`.
+        value: The figure measured.
+        threshold: The bound that it must keep.
+        passed: Whether it does. NaN never passes.
+        reason: What a failure means and what to do about it, with the figure.
+        certifies: Whether passing is evidence that the draws follow the posterior. An optimiser
+            that converged is no such evidence; chains that mixed are.
+    """
+
+    name: str
+    value: float
+    threshold: float
+    passed: bool
+    reason: str = ""
+    certifies: bool = False
+
+    @classmethod
+    def at_most(
+        cls, name: str, value: float, threshold: float, reason: str, *, certifies: bool = False
+    ) -> Self:
+        """A check that passes when `value <= threshold`."""
+        passed = bool(value <= threshold)
+        return cls(
+            name, float(value), float(threshold), passed, "" if passed else reason, certifies
+        )
+
+    @classmethod
+    def at_least(
+        cls, name: str, value: float, threshold: float, reason: str, *, certifies: bool = False
+    ) -> Self:
+        """A check that passes when `value >= threshold`."""
+        passed = bool(value >= threshold)
+        return cls(
+            name, float(value), float(threshold), passed, "" if passed else reason, certifies
+        )
+
+
+@dataclass(frozen=True)
+class Diagnostics:
+    """Whether a fit can be trusted.
+
+    Attributes:
+        checks: Every check that was run.
+        notes: What the method chose or changed by itself.
+    """
+
+    checks: tuple[Check, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        """`"bad"` if a check failed, `"ok"` if the checks vouch for the draws, or `"unchecked"`."""
+        if not all(check.passed for check in self.checks):
+            return "bad"
+        return "ok" if any(check.certifies for check in self.checks) else "unchecked"
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the verdict is not `"ok"`, as sentences that say what to do."""
+        if self.verdict == "unchecked":
+            return [
+                f"None of this fit's {len(self.checks)} checks can show that its draws follow the "
+                "posterior. Compare it with nuts, or judge it on held-out rows, with bq.compare."
+            ]
+        return [
+            check.reason or f"{check.name} is {check.value:.3g}; its bound is {check.threshold:g}."
+            for check in self.checks
+            if not check.passed
+        ]

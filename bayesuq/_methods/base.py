@@ -1,0 +1,72 @@
+"""What a method is, and what it returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Integral
+from typing import ClassVar
+
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import DataError
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, eq=False)
+class Approximation:
+    """A method's answer, as plain arrays. `fit` turns it into a `Posterior`.
+
+    Attributes:
+        positions: (chains, draws, problem.size) unconstrained draws; one chain if independent.
+        markov: Whether each chain is a Markov chain. If so `fit` checks R-hat and ESS.
+        log_q: (chains, draws) log density of the approximation at `positions`, up to a constant.
+            If given, `fit` checks it against the posterior by importance sampling.
+        log_weights: (chains, draws) unnormalised; `fit` resamples to equal weights.
+        num_draws: How many draws per chain to keep; the others only serve the checks.
+        anchors: (anchors, problem.size) points at which to linearise predictions.
+        anchor_index: (chains, draws) each draw's anchor; the first by default.
+        sample_stats: (chains, draws) arrays under ArviZ's names, such as `diverging`.
+        checks: The method's own checks.
+        notes: Sentences on what the method chose by itself.
+        info: Named results beside the draws, such as `log_evidence`: numbers, text or arrays.
+    """
+
+    positions: np.ndarray
+    markov: bool = field(default=False, kw_only=True)
+    log_q: np.ndarray | None = field(default=None, kw_only=True)
+    log_weights: np.ndarray | None = field(default=None, kw_only=True)
+    num_draws: int | None = field(default=None, kw_only=True)
+    anchors: np.ndarray | None = field(default=None, kw_only=True)
+    anchor_index: np.ndarray | None = field(default=None, kw_only=True)
+    sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
+    checks: tuple[Check, ...] = field(default=(), kw_only=True)
+    notes: tuple[str, ...] = field(default=(), kw_only=True)
+    info: Mapping[str, float | str | np.ndarray] = field(default_factory=dict, kw_only=True)
+
+
+class Method(ABC):
+    """A way to approximate a posterior: a frozen dataclass of settings with a `run`."""
+
+    name: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+
+    def __post_init__(self) -> None:
+        """Refuse counts that are not counts. `None` leaves a count to the method."""
+        for setting in fields(self) if is_dataclass(self) else ():
+            value = getattr(self, setting.name)
+            if value is None or not setting.name.startswith(("num_", "batch_size")):
+                continue
+            least = 0 if setting.name == "num_warmup" else 1
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+                raise DataError(
+                    f"{type(self).__name__}'s {setting.name} must be a whole number of at least "
+                    f"{least}; got {value!r}."
+                )
+
+    @abstractmethod
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        """Approximate the posterior of `problem`, with all randomness from the JAX key `key`."""

@@ -1,0 +1,1 @@
+"""Fitting, the posterior, its export and its file."""

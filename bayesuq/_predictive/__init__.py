@@ -1,0 +1,1 @@
+"""The mixture over draws, and the regions that it gives."""

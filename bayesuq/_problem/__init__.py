@@ -1,0 +1,1 @@
+"""A model and its data as pure functions of one flat vector."""

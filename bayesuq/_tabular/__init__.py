@@ -1,0 +1,1 @@
+"""Tables as model arguments, and the ready models."""

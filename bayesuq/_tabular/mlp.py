@@ -1,0 +1,134 @@
+"""The ready neural network: a multilayer perceptron as a plain NumPyro model."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+
+from bayesuq._errors import DataError
+
+
+class _Units(NamedTuple):
+    """The means and standard deviations of the training rows."""
+
+    x_location: tuple[float, ...] = (0.0,)
+    x_scale: tuple[float, ...] = (1.0,)
+    y_location: float = 0.0
+    y_scale: float = 1.0
+
+
+def _is_count(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _location_and_scale(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each column. A constant column, whose computed spread is rounding, keeps its units."""
+    return values.mean(axis=0), np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+
+
+def _scale(name: str, median: float) -> jax.Array:
+    return numpyro.sample(name, dist.LogNormal(np.log(median), 1.0))
+
+
+def _standard_normal(name: str, *shape: int) -> jax.Array:
+    return numpyro.sample(name, dist.Normal().expand(shape).to_event())
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLP:
+    """A Bayesian multilayer perceptron. An instance is a NumPyro model, `model(x, y=None)`.
+
+    `x` is (rows, features) and `y` is (rows,), both in their own units: `fit` standardises them by
+    the training rows. Every layer has standard normal weights times a learnt scale.
+
+    Attributes:
+        hidden_sizes: The width of each hidden layer.
+        num_classes: How many classes, labelled from 0. `None` for regression.
+        noise: Whether the noise of a regression is `"input_dependent"` or `"constant"`.
+        likelihood: `"normal"` noise, or `"student_t"` with learnt degrees of freedom.
+    """
+
+    hidden_sizes: tuple[int, ...] = (50,)
+    num_classes: int | None = None
+    noise: Literal["input_dependent", "constant"] = "input_dependent"
+    likelihood: Literal["normal", "student_t"] = "normal"
+    _units: _Units = field(default=_Units(), init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        sizes = self.hidden_sizes
+        if not (isinstance(sizes, tuple | list) and sizes and all(_is_count(n, 1) for n in sizes)):
+            raise DataError(
+                f"MLP's hidden_sizes must list each layer's width, as in (50,); got {sizes!r}."
+            )
+        object.__setattr__(self, "hidden_sizes", tuple(int(size) for size in sizes))
+        if self.num_classes is not None and not _is_count(self.num_classes, 2):
+            raise DataError(
+                "MLP's num_classes must be a whole number of at least 2, or None for regression; "
+                f"got {self.num_classes!r}."
+            )
+        choices = {"noise": ("input_dependent", "constant"), "likelihood": ("normal", "student_t")}
+        for name, allowed in choices.items():
+            value = getattr(self, name)
+            if value not in allowed:
+                raise DataError(f"MLP's {name} must be one of {allowed}; got {value!r}.")
+            if self.num_classes is not None and value != allowed[0]:
+                raise DataError(f"MLP's {name} is for regression: drop it, or num_classes.")
+
+    def __call__(self, x: Any, y: Any = None) -> None:
+        units = self._units
+        hidden = jnp.reshape(x, (len(x), -1))
+        hidden = (hidden - np.array(units.x_location)) / np.array(units.x_scale)
+        for index, width in enumerate(self.hidden_sizes):
+            weights = _standard_normal(f"weights_{index}", hidden.shape[1], width)
+            bias = _standard_normal(f"bias_{index}", width)
+            scale = _scale(f"scale_{index}", hidden.shape[1] ** -0.5)
+            hidden = jax.nn.relu(hidden @ (scale * weights) + bias)
+        varying = self.num_classes is None and self.noise == "input_dependent"
+        outputs = self.num_classes or 1 + varying
+        weights = _standard_normal("weights_out", hidden.shape[1], outputs)
+        bias = _standard_normal("bias_out", outputs)
+        scale = _scale("scale_out", hidden.shape[1] ** -0.5)
+        output = hidden @ (scale * weights) + bias
+        if self.num_classes is not None:
+            likelihood = dist.Categorical(logits=output)
+        else:
+            mean = units.y_location + units.y_scale * output[:, 0]
+            noise = units.y_scale * _scale("noise", 0.2)
+            if varying:
+                noise = noise * jnp.exp(0.3 * output[:, 1])
+            if self.likelihood == "normal":
+                likelihood = dist.Normal(mean, noise)
+            else:
+                # Above 2, so that predictions have a variance.
+                likelihood = dist.StudentT(2 + _scale("tail", 5.0), mean, noise)
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("obs", likelihood, obs=y)
+
+    def _adapted_to(self, arguments: Mapping[str, np.ndarray]) -> Self:
+        """This model with the training rows' units built in, so that rows stay independent."""
+        if any(arguments.get(name) is None for name in ("x", "y")):
+            raise DataError("MLP needs the data as {'x': (rows, features), 'y': (rows,)}.")
+        x, y = (np.asarray(arguments[name], dtype=float) for name in ("x", "y"))
+        if x.ndim == 0 or x.size == 0 or y.shape != x.shape[:1]:
+            raise DataError(
+                f"MLP needs x of shape (rows, features) and y of shape (rows,); got {x.shape} and "
+                f"{y.shape}. Give one target value for each row."
+            )
+        if self.num_classes is None and np.ptp(y) == 0:
+            raise DataError("y is the same in every row, so its noise cannot be learnt. Check y.")
+        x_location, x_scale = _location_and_scale(x.reshape(len(x), -1))
+        units = _Units(
+            tuple(x_location.tolist()),
+            tuple(x_scale.tolist()),
+            *(float(value) for value in _location_and_scale(y)),
+        )
+        adapted = copy.copy(self)
+        object.__setattr__(adapted, "_units", units)
+        return adapted

@@ -1,0 +1,63 @@
+"""What each method's time buys."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesuq._errors import DataError
+from bayesuq.plots._style import GUIDE, legend, name_axes, panels, styles
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_AXIS_NAMES = {
+    "mean_error": "Largest error of a mean (reference sds)",
+    "nll": "Test NLL (nats per row)",
+    "predictive_w1": "W1 to the reference's predictions",
+    "total_variation": "Total variation to the reference",
+}
+
+
+def error_against_cost(comparison: Any, error: str = "nll", *, ax: Axes | None = None) -> Axes:
+    """One column of a comparison against seconds, with its standard error and noise floor.
+
+    Args:
+        comparison: A `Comparison`, or its table. With several test sets pick one first:
+            `result.table.xs("noisy", level="test")`.
+        error: The column.
+        ax: Where to draw.
+    """
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    table = comparison if hasattr(comparison, "columns") else comparison.table
+    if table.index.nlevels > 1:
+        raise DataError('Pick one test set first: result.table.xs(name, level="test").')
+    numeric = list(table.select_dtypes("number").columns)
+    if error not in numeric:
+        raise DataError(f"error must be one of the columns {', '.join(numeric)}; got {error!r}.")
+    table = table[np.isfinite(table[error]) & np.isfinite(table["seconds"])].rename(index=str)
+    (ax,) = panels(ax, 1)
+    entries: list[tuple[Any, str]] = []
+    for label, style in styles(table.index).items():
+        row = table.loc[label]
+        place = row["seconds"], row[error]
+        if f"{error}_se" in row:
+            ax.errorbar(*place, row[f"{error}_se"], color=style.color, linewidth=1)
+        entries.append((*ax.plot(*place, style.marker, color=style.color, ms=7, zorder=3), label))
+    if f"{error}_floor" in table:
+        floors = ax.plot(table["seconds"], table[f"{error}_floor"], "_", color=GUIDE, ms=14)
+        entries.append((*floors, "noise floor"))
+    ax.set_xscale("log")
+    ax.margins(x=0.15, y=0.1)
+    low, high = ax.get_xlim()
+    # Seconds often lie within one decade, where ticks at its powers would not show.
+    if high / low < 4:
+        ax.set_xlim(low / 1.6, high * 1.6)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,)))
+    ax.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    ax.xaxis.set_minor_formatter(NullFormatter())
+    name_axes(ax, "Seconds to fit", _AXIS_NAMES.get(error, error))
+    legend(ax, entries)
+    return ax

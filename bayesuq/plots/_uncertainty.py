@@ -1,0 +1,94 @@
+"""Where a model is unsure, and whether more data would help."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bayesuq._errors import DataError
+from bayesuq.metrics import _inputs
+from bayesuq.plots._style import legend, name_axes, panels, series, styles
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from bayesuq._predictive.predictive import Predictive
+
+
+def predictive_band(
+    x: ArrayLike, predictive: Any, *, level: float = 0.9, ax: Axes | None = None
+) -> Axes:
+    """The mean along one input, inside its epistemic band, inside the band of the outcome.
+
+    The inner band is the credible interval of the mean. What the outer one adds is aleatoric.
+
+    Args:
+        x: (rows,) or (rows, 1) the input at which the predictions were made, in any order.
+        predictive: A `Predictive` of one continuous or count target, or `{label: one}`.
+        level: Of both bands.
+        ax: Where to draw.
+    """
+    tail = (1 - _inputs.fraction("level", level)) / 2
+    x = _inputs.numbers("x", x)
+    x = x[:, 0] if x.shape[1:] == (1,) else x
+    given = series("predictive", predictive)
+    for item in given.values():
+        if item.kind == "categorical" or item.mean.ndim != 1:
+            raise DataError("predictive_band needs one continuous or count target per row.")
+        _inputs.require_same_shape(x=x.shape, predictive=item.mean.shape)
+    (ax,) = panels(ax, 1)
+    order = np.argsort(x)
+    entries: list[tuple[Any, str]] = []
+    for label, style in styles(given).items():
+        item = given[label]
+        region = item.region(level=level)
+        low, high = np.quantile(item.means, [tail, 1 - tail], axis=0)
+        shade: dict[str, Any] = {"color": style.color, "linewidth": 0}
+        outer = ax.fill_between(
+            x[order], region.lower[order], region.upper[order], alpha=0.15, **shade
+        )
+        inner = ax.fill_between(x[order], low[order], high[order], alpha=0.4, **shade)
+        entries.append((*ax.plot(x[order], item.mean[order], **style.line()), label or "mean"))
+    name_axes(ax, "Input", "Target")
+    share = f"{100 * level:g}%"
+    legend(ax, [*entries, (inner, f"epistemic, {share}"), (outer, f"with aleatoric, {share}")])
+    return ax
+
+
+def uncertainty_map(
+    points: ArrayLike,
+    predictive: Predictive,
+    *,
+    kind: Literal["epistemic", "aleatoric", "total"] = "epistemic",
+    ax: Axes | None = None,
+) -> Axes:
+    """Uncertainty over two inputs: entropy for classes, otherwise a standard deviation.
+
+    Args:
+        points: (rows, 2) the inputs at which the predictions were made; a grid or scattered.
+        predictive: The predictions there.
+        kind: Which part of the uncertainty to show.
+        ax: Where to draw.
+    """
+    _inputs.choice("kind", kind, ("epistemic", "aleatoric", "total"))
+    points = _inputs.numbers("points", points)
+    if points.shape[1:] != (2,) or np.linalg.matrix_rank(points - points[0]) < 2:
+        raise DataError(f"points must be (rows, 2), and not on one line; got {points.shape}.")
+    measure = "entropy" if predictive.kind == "categorical" else "variance"
+    parts = ("epistemic", "aleatoric") if kind == "total" else (kind,)
+    values = _inputs.numbers(
+        f"the {measure}", sum(getattr(predictive, f"{part}_{measure}") for part in parts)
+    )
+    _inputs.require_same_shape(points=points.shape[:1], predictive=values.shape)
+    if measure == "variance":
+        values = np.sqrt(values)
+    (ax,) = panels(ax, 1)
+    filled = ax.tricontourf(points[:, 0], points[:, 1], values, levels=16, cmap="cividis")
+    bar = ax.figure.colorbar(filled, ax=ax)
+    unit = "entropy (nats)" if measure == "entropy" else "standard deviation"
+    bar.set_label(f"{kind.capitalize()} {unit}", fontsize=10)
+    bar.ax.tick_params(labelsize=9)
+    name_axes(ax, "First input", "Second input")
+    return ax

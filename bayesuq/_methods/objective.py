@@ -1,0 +1,144 @@
+"""What optimisers minimise: a loss for each member of a batch, with its derivatives."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bayesuq._methods.perturbations import Noise, perturbation
+from bayesuq._problem.compiling import Program
+from bayesuq._problem.problem import Problem
+
+# Array elements that one call may touch: small enough for Ctrl-C, large enough to hide the call.
+_CALL_ELEMENTS = 4_000_000
+_MAX_BATCH = 32
+
+
+class Member(NamedTuple):
+    """What sets one member's loss apart. On the host each array has a leading axis of members."""
+
+    row_weights: Any = None
+    noise: Noise | None = None
+
+
+@dataclass(frozen=True)
+class Loss:
+    """The negative log density, less the terms that are switched off."""
+
+    prior: bool = True
+    jacobian: bool = True
+    rows: bool = True
+
+    def __call__(
+        self, problem: Problem, position: jax.Array, data: Any, noise: Noise | None = None
+    ) -> jax.Array:
+        terms = problem.terms(position, data)
+        total = terms.rest
+        for name in ("prior", "jacobian", "rows"):
+            if getattr(self, name):
+                total = total + getattr(terms, name)
+        if noise is not None:
+            total = total + perturbation(problem, position, data, noise)
+        return -total
+
+
+def take(tree: Any, index: Any) -> Any:
+    """Index every array of a pytree along its first axis."""
+    return jax.tree.map(lambda leaf: leaf[index], tree)
+
+
+def data_size(problem: Problem) -> int:
+    """How many numbers the data hold: a rough cost of one evaluation."""
+    return problem.size + sum(np.size(leaf) for leaf in jax.tree.leaves(problem.data))
+
+
+def site_at(problem: Problem, coordinate: int) -> str:
+    """The latent site that owns a coordinate of the position."""
+    return next(
+        name for name, block in problem.layout.items() if block.start <= coordinate < block.stop
+    )
+
+
+def _derivatives(
+    problem: Problem, positions: Any, members: Member, vectors: Any, data: Any, *, loss: Loss
+) -> tuple[jax.Array, ...]:
+    def one(position: jax.Array, member: Member) -> tuple[jax.Array, ...]:
+        own = data if member.row_weights is None else data.reweighted(member.row_weights)
+        both = jax.value_and_grad(lambda point: loss(problem, point, own, member.noise))
+        if vectors is None:
+            return both(position)
+        (value, gradient), (_, products) = jax.vmap(
+            lambda vector: jax.jvp(both, (position,), (vector,)), out_axes=((None, None), 0)
+        )(vectors)
+        return value, gradient, products
+
+    return jax.vmap(one)(positions, members)
+
+
+class Objective:
+    """The losses of `count` members. Methods take positions (n, size) and whose they are, (n,)."""
+
+    def __init__(
+        self, problem: Problem, loss: Loss, members: Member | None = None, count: int = 1
+    ) -> None:
+        self.problem, self.loss = problem, loss
+        self.members = Member() if members is None else members
+        affordable = max(1, _CALL_ELEMENTS // data_size(problem))
+        self._block = min(problem.size, max(affordable, 4), 64)
+        self._batch = min(count, max(1, affordable // self._block), _MAX_BATCH)
+        self._data = problem.data
+
+    def evaluate(self, positions: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Losses (n,), infinite where the model is undefined, and gradients (n, size)."""
+        if self.problem.size <= min(self._block, 32):
+            # On a small model, computing Hessians in vain is cheaper than compiling twice.
+            vectors = np.zeros((self._block, self.problem.size))
+            values, gradients, _ = self._call(self._second_order, positions, index, vectors)
+        else:
+            values, gradients = self._call(self._first_order, positions, index, None)
+        finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
+        return np.where(finite, values, np.inf), gradients
+
+    def products(self, positions: np.ndarray, index: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        """Each Hessian times each of `vectors` (k, size): (n, k, size)."""
+        result = np.empty((len(positions), *vectors.shape))
+        for start in range(0, len(vectors), self._block):
+            part = vectors[start : start + self._block]
+            padded = np.pad(part, ((0, self._block - len(part)), (0, 0)))
+            products = self._call(self._second_order, positions, index, padded)[2]
+            result[:, start : start + len(part)] = products[:, : len(part)]
+        return result
+
+    def hessians(self, positions: np.ndarray, index: np.ndarray) -> np.ndarray:
+        """(n, size, size)."""
+        products = self.products(positions, index, np.eye(self.problem.size))
+        return (products + products.swapaxes(1, 2)) / 2
+
+    def _call(
+        self, program: Program, positions: np.ndarray, index: np.ndarray, vectors: Any
+    ) -> list[np.ndarray]:
+        dtype, parts = self.problem.dtype, []
+        vectors = None if vectors is None else vectors.astype(dtype)
+        for start in range(0, len(positions), self._batch):
+            chosen = np.minimum(np.arange(start, start + self._batch), len(positions) - 1)
+            members = take(self.members, index[chosen])
+            points = positions[chosen].astype(dtype)
+            parts.append(program.numpy(points, members, vectors, self._data))
+        return [np.concatenate(part)[: len(positions)] for part in zip(*parts, strict=True)]
+
+    def _compile(self, vectors: np.ndarray | None) -> Program:
+        positions = np.zeros((self._batch, self.problem.size), self.problem.dtype)
+        members = take(self.members, np.zeros(self._batch, int))
+        return self.problem.compile(
+            _derivatives, positions, members, vectors, self._data, loss=self.loss
+        )
+
+    @cached_property
+    def _first_order(self) -> Program:
+        return self._compile(None)
+
+    @cached_property
+    def _second_order(self) -> Program:
+        return self._compile(np.zeros((self._block, self.problem.size), self.problem.dtype))

@@ -1,0 +1,129 @@
+"""Find modes, or say why there is none."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._methods.newton import Optima, Status, newton
+from bayesuq._methods.objective import Loss, Objective, site_at
+from bayesuq._methods.quasi_newton import cross_kinks, limited_memory
+from bayesuq._problem.problem import Problem
+
+# Up to this many parameters an eigendecomposition at every step is cheap.
+NEWTON_LIMIT = 500
+_NEWTON_STEPS = 300
+_LIMITED_MEMORY_STEPS = 10_000
+_MAX_STARTS = 6
+
+_REASONS = {
+    Status.FLAT: (
+        "There is no single finite mode: the density levels off along '{site}', so the data do not "
+        "determine it or its best value is at the edge of its support. Give it a proper or tighter "
+        "prior, or use nuts."
+    ),
+    Status.STALLED: (
+        "The optimiser stopped short of a mode while '{site}' was still moving: the density may "
+        "grow without end, jump, or end abruptly there. Raise num_steps, or use nuts."
+    ),
+    Status.UNBOUNDED: (
+        "There is no finite mode: the density grows without end along '{site}', as it does when "
+        "the scale of a hierarchy or of the noise can shrink to zero. Use nuts."
+    ),
+    Status.UNDEFINED: (
+        "The loss is NaN or infinite at every starting point. Check the model for a log, a square "
+        "root or a division that can leave its domain."
+    ),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """The best point found.
+
+    Attributes:
+        position: (size,) unconstrained, float64.
+        log_density: The maximised terms of the log density there.
+        precision: (size, size) negative Hessian, positive definite. None where it is not, for a
+            network, and past `NEWTON_LIMIT` parameters.
+        converged: Whether the point is a strict local mode.
+        reason: If not, why, and what to do.
+    """
+
+    position: np.ndarray
+    log_density: float
+    precision: np.ndarray | None
+    converged: bool
+    reason: str = ""
+
+
+def explain(problem: Problem, optima: Optima, member: int) -> str:
+    """Why a member's search failed, and what to do; empty if it did not."""
+    reason = _REASONS.get(Status(optima.status[member]), "")
+    return reason.format(site=site_at(problem, optima.culprits[member]))
+
+
+def minimise(
+    objective: Objective, starts: np.ndarray, index: np.ndarray, num_steps: int | None = None
+) -> Optima:
+    """Minimise the losses of the members `index` from `starts` (n, size)."""
+    count = len(starts)
+    if objective.problem.size > NEWTON_LIMIT:
+        optima = Optima(starts.copy(), np.zeros(count), np.zeros(count, int), np.zeros(count, int))
+        for row, member in enumerate(index):
+            found = limited_memory(
+                objective, starts[row], member, num_steps or _LIMITED_MEMORY_STEPS
+            )
+            optima.put(np.array([row]), found, slice(None))
+        return optima
+    optima = newton(objective, starts, index, num_steps or _NEWTON_STEPS)
+    failures = 0
+    for row in np.flatnonzero(optima.status == Status.STALLED):
+        found = cross_kinks(objective, optima.positions[row], index[row])
+        optima.put(np.array([row]), found, slice(None))
+        # Where kinks are not the trouble, a thousand members need not each find that out.
+        failures = 0 if found.status[0] == Status.CONVERGED else failures + 1
+        if failures == 5:
+            break
+    return optima
+
+
+def search(problem: Problem, key: np.ndarray, loss: Loss, num_steps: int | None = None) -> Mode:
+    """The best mode from several starts, which stop as soon as two agree on it."""
+    problem = problem.astype("float64")
+    objective, only = Objective(problem, loss), np.zeros(1, int)
+    starts = problem.initial_positions(key, _MAX_STARTS if problem.size <= 200 else 2)
+    results: list[Optima] = []
+    for start in starts:
+        results.append(minimise(objective, start[None], only, num_steps))
+        results.sort(key=lambda result: (max(result.status[0], Status.FLAT), result.losses[0]))
+        best, *others = results
+        if (
+            others
+            and others[0].status[0] <= Status.FLAT
+            and abs(others[0].losses[0] - best.losses[0]) < 1e-3
+        ):
+            break
+    precision = None
+    if problem.size <= NEWTON_LIMIT:
+        hessian = objective.hessians(best.positions, only)[0]
+        precision = hessian if is_positive_definite(hessian) else None
+    reason = explain(problem, best, 0)
+    return Mode(best.positions[0], -float(best.losses[0]), precision, not reason, reason)
+
+
+def is_positive_definite(matrix: np.ndarray) -> bool:
+    """Whether it is so by more than rounding, in any units."""
+    if not np.isfinite(matrix).all():
+        return False
+    try:
+        return bool((np.diag(np.linalg.cholesky(matrix)) ** 2 > 1e-14 * np.diag(matrix)).all())
+    except np.linalg.LinAlgError:
+        return False
+
+
+def find_mode(problem: Problem, key: np.ndarray, *, jacobian: bool = True) -> Mode:
+    """The mode of the unconstrained posterior or, without the Jacobian, of the constrained one.
+
+    A missing mode is reported in the result, never raised.
+    """
+    return search(problem, key, Loss(jacobian=jacobian))

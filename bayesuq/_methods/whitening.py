@@ -1,0 +1,140 @@
+"""A linear change of coordinates under which the posterior is close to a standard normal.
+
+It is learnt from draws and their gradients by minimising the Fisher divergence (Seyboldt, Carlson
+and Carpenter, "Preconditioning Hamiltonian Monte Carlo by minimizing Fisher divergence"). For a
+Gaussian that is exact as soon as there are more draws than dimensions, mixed or not.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from scipy.linalg import solve_triangular
+
+_MAX_DENSE = 128
+# Wider problems pad their directions to one of these counts, so that few programs are compiled.
+_WIDTHS = (0, 32, 256)
+# A direction is corrected only if its sd is off by more than this factor.
+_WORTH_CORRECTING = 1.5
+
+
+@dataclass(frozen=True, eq=False)
+class Whitening:
+    """The map `z -> scale * (z with each direction stretched)`, a square root of a covariance.
+
+    Attributes:
+        scale: (size,) positive.
+        directions: (rank, size) orthonormal rows.
+        stretch: (rank,) the factor along each direction.
+    """
+
+    scale: np.ndarray
+    directions: np.ndarray
+    stretch: np.ndarray
+
+    @classmethod
+    def diagonal(cls, scale: np.ndarray) -> Self:
+        return cls(scale, np.zeros((0, len(scale))), np.zeros(0))
+
+    @property
+    def log_volume(self) -> float:
+        return float(np.log(self.scale).sum() + np.log(self.stretch).sum())
+
+    def offsets(self, white: np.ndarray) -> np.ndarray:
+        """Whitened offsets, (..., size), in the problem's coordinates."""
+        return self.scale * self._stretched(white, self.stretch)
+
+    def gradients(self, white: np.ndarray) -> np.ndarray:
+        """Gradients by whitened coordinates, (..., size), in the problem's coordinates."""
+        return self._stretched(white, 1 / self.stretch) / self.scale
+
+    def _stretched(self, white: np.ndarray, stretch: np.ndarray) -> np.ndarray:
+        if not len(stretch):
+            return white
+        return white + (white @ self.directions.T * (stretch - 1)) @ self.directions
+
+    def operands(self, dtype: np.dtype) -> tuple[np.ndarray, ...]:
+        """The arrays that `unwhiten` needs, in shapes that seldom depend on the rank."""
+        size, rank = len(self.scale), len(self.stretch)
+        if size <= _MAX_DENSE:
+            return (self.offsets(np.eye(size)).astype(dtype),)
+        padding = next(width for width in _WIDTHS if width >= rank) - rank
+        directions = np.pad(self.directions, ((0, padding), (0, 0)))
+        arrays = self.scale, directions, np.pad(self.stretch - 1, (0, padding))
+        return tuple(array.astype(dtype) for array in arrays)
+
+
+def unwhiten(operands: tuple[Any, ...], white: Any) -> Any:
+    """`Whitening.offsets` of one vector, for compiled code."""
+    if len(operands) == 1:
+        return white @ operands[0]
+    scale, directions, excess = operands
+    return scale * (white + (directions @ white * excess) @ directions)
+
+
+def learn_whitening(
+    positions: np.ndarray, gradients: np.ndarray, previous: Whitening, *, correlations: bool = True
+) -> Whitening:
+    """Fit a whitening to (chains, draws, size) positions and gradients of the log density.
+
+    Each chain is centred on itself, so that the gaps between modes do not count as spread.
+    Coordinates that did not move keep their `previous` scale.
+    """
+    with np.errstate(all="ignore"):
+        moves, pulls = _centred(positions), _centred(gradients)
+        scale = _balance(moves, pulls)
+    usable = np.isfinite(scale) & (scale > 0)
+    if not usable.any():
+        return previous
+    scale = np.where(usable, scale, previous.scale)
+    half = positions.shape[1] // 2
+    if not correlations or half < 4 or not np.isfinite(pulls).all():
+        return Whitening.diagonal(scale)
+
+    # Directions come from one half and their stretch from the other. A direction that only
+    # fitted noise then has a stretch near 1, and is dropped.
+    size = len(scale)
+    affordable = int(np.sqrt(1e9 / size)) // len(positions) + 1
+    early = slice(0, half, -(-half // affordable))
+    directions = _principal_directions(
+        _centred(positions[:, early]) / scale, _centred(gradients[:, early]) * scale
+    )
+    with np.errstate(all="ignore"):
+        stretch = _balance(
+            _centred(positions[:, half:]) @ (directions / scale).T,
+            _centred(gradients[:, half:]) @ (directions * scale).T,
+        )
+        gain = np.nan_to_num(np.abs(np.log(stretch)), posinf=0)
+    kept = np.argsort(-gain)[: _WIDTHS[-1] if size <= 4096 else _WIDTHS[1]]
+    kept = kept[gain[kept] > np.log(_WORTH_CORRECTING)]
+    return Whitening(scale, directions[kept], stretch[kept])
+
+
+def _centred(values: np.ndarray) -> np.ndarray:
+    # Subtracting a draw first leaves exact zeros where a chain stood still.
+    values = values - values[:, :1]
+    values -= values.mean(axis=1, keepdims=True)
+    return values.reshape(-1, values.shape[-1])
+
+
+def _balance(moves: np.ndarray, pulls: np.ndarray) -> np.ndarray:
+    """For each column, the unit in which positions and gradients vary equally."""
+    return np.sqrt(np.linalg.norm(moves, axis=0) / np.linalg.norm(pulls, axis=0))
+
+
+def _principal_directions(moves: np.ndarray, pulls: np.ndarray) -> np.ndarray:
+    """Eigenvectors, as rows, of the S that solves `S cov(pulls) S = cov(moves)` in their span."""
+    count, size = moves.shape
+    largest = max(np.abs(moves).max(), np.abs(pulls).max())
+    if not 0 < largest < np.inf:
+        return np.zeros((0, size))
+    span = np.linalg.qr(np.vstack([moves, pulls]).T)[0] if 2 * count < size else np.eye(size)
+    # Working with triangular roots keeps the precision that covariances would square away.
+    ridge = 1e-8 * np.eye(span.shape[1])
+    move_root, pull_root = (
+        np.linalg.qr(np.vstack([values @ span / largest, ridge]), mode="r")
+        for values in (moves, pulls)
+    )
+    _, singular, right = np.linalg.svd(move_root @ pull_root.T)
+    root = solve_triangular(pull_root, right.T * np.sqrt(singular))
+    return (span @ np.linalg.svd(root)[0]).T

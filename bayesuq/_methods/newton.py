@@ -43,6 +43,13 @@ class Optima:
     status: np.ndarray
     culprits: np.ndarray
 
+    @classmethod
+    def empty(cls, count: int, size: int) -> "Optima":
+        """Room for `count` members."""
+        return cls(
+            np.zeros((count, size)), np.zeros(count), np.zeros(count, int), np.zeros(count, int)
+        )
+
     def put(self, index: np.ndarray, other: "Optima", chosen: np.ndarray | slice) -> None:
         """Overwrite the members at `index` with the `chosen` ones of `other`."""
         for name, array in vars(self).items():

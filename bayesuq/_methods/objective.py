@@ -44,6 +44,9 @@ class Loss:
         return -total
 
 
+LIKELIHOOD = Loss(prior=False, jacobian=False)
+
+
 def take(tree: Any, index: Any) -> Any:
     """Index every array of a pytree along its first axis."""
     return jax.tree.map(lambda leaf: leaf[index], tree)
@@ -91,7 +94,7 @@ class Objective:
         self._data = problem.data
 
     def evaluate(self, positions: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Losses (n,), infinite where the model is undefined, and gradients (n, size)."""
+        """Losses (n,), not finite where the model is undefined, and gradients (n, size)."""
         if self.problem.size <= min(self._block, 32):
             # On a small model, computing Hessians in vain is cheaper than compiling twice.
             vectors = np.zeros((self._block, self.problem.size))
@@ -99,7 +102,7 @@ class Objective:
         else:
             values, gradients = self._call(self._first_order, positions, index, None)
         finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
-        return np.where(finite, values, np.inf), gradients
+        return np.where(finite | np.isnan(values), values, np.inf), gradients
 
     def products(self, positions: np.ndarray, index: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """Each Hessian times each of `vectors` (k, size): (n, k, size)."""

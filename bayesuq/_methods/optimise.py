@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesuq._errors import InferenceError
 from bayesuq._methods.newton import Optima, Status, newton
 from bayesuq._methods.objective import Loss, Objective, site_at
-from bayesuq._methods.quasi_newton import cross_kinks, limited_memory
+from bayesuq._methods.wolfe import cross_kinks, limited_memory
 from bayesuq._problem.problem import Problem
 
 # Up to this many parameters an eigendecomposition at every step is cheap.
@@ -30,8 +31,8 @@ _REASONS = {
         "the scale of a hierarchy or of the noise can shrink to zero. Use nuts."
     ),
     Status.UNDEFINED: (
-        "The loss is NaN or infinite at every starting point. Check the model for a log, a square "
-        "root or a division that can leave its domain."
+        "The loss turns NaN where the optimiser has to go, along '{site}'. Check the model for a "
+        "log, a square root or a division that can leave its domain."
     ),
 }
 
@@ -47,6 +48,7 @@ class Mode:
             network, and past `NEWTON_LIMIT` parameters.
         converged: Whether the point is a strict local mode.
         reason: If not, why, and what to do.
+        undefined: Whether the cause is a loss that turns NaN.
     """
 
     position: np.ndarray
@@ -54,6 +56,12 @@ class Mode:
     precision: np.ndarray | None
     converged: bool
     reason: str = ""
+    undefined: bool = False
+
+    def require_defined(self) -> None:
+        """Raise if the search ran into a NaN loss."""
+        if self.undefined:
+            raise InferenceError(self.reason)
 
 
 def explain(problem: Problem, optima: Optima, member: int) -> str:
@@ -66,9 +74,8 @@ def minimise(
     objective: Objective, starts: np.ndarray, index: np.ndarray, num_steps: int | None = None
 ) -> Optima:
     """Minimise the losses of the members `index` from `starts` (n, size)."""
-    count = len(starts)
     if objective.problem.size > NEWTON_LIMIT:
-        optima = Optima(starts.copy(), np.zeros(count), np.zeros(count, int), np.zeros(count, int))
+        optima = Optima.empty(*starts.shape)
         for row, member in enumerate(index):
             found = limited_memory(
                 objective, starts[row], member, num_steps or _LIMITED_MEMORY_STEPS
@@ -108,7 +115,8 @@ def search(problem: Problem, key: np.ndarray, loss: Loss, num_steps: int | None 
         hessian = objective.hessians(best.positions, only)[0]
         precision = hessian if is_positive_definite(hessian) else None
     reason = explain(problem, best, 0)
-    return Mode(best.positions[0], -float(best.losses[0]), precision, not reason, reason)
+    undefined = bool(best.status[0] == Status.UNDEFINED)
+    return Mode(best.positions[0], -float(best.losses[0]), precision, not reason, reason, undefined)
 
 
 def is_positive_definite(matrix: np.ndarray) -> bool:

@@ -37,6 +37,14 @@ class Noise(NamedTuple):
     weights: dict[str, Any]
     tilt: Any
 
+    def of_rows(self, sites: tuple[str, ...], indices: jax.Array) -> "Noise":
+        """The noise of a minibatch of the rows of `sites`."""
+        by_site = [
+            {name: draw[indices] if name in sites else draw for name, draw in part.items()}
+            for part in (self.residuals, self.spreads, self.shifts, self.weights)
+        ]
+        return Noise(by_site[0], by_site[1], by_site[2], by_site[3], self.tilt)
+
 
 def unwrap(distribution: dist.Distribution) -> dist.Distribution:
     """The distribution inside `expand` and `to_event`."""

@@ -1,0 +1,280 @@
+"""One engine for every method that optimises members: what differs is a `Recipe`."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from numbers import Real
+from threading import Event
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.newton import Optima, Status
+from bayesuq._methods.objective import Loss, Member, Objective, take
+from bayesuq._methods.optimise import NEWTON_LIMIT, explain, minimise
+from bayesuq._methods.perturbations import draw_noise
+from bayesuq._methods.scales import site_names
+from bayesuq._methods.spread import network_collapse_check, spread_checks
+from bayesuq._methods.training import Trained, Trainer, convergence_check
+from bayesuq._problem.compiling import thread_map
+from bayesuq._problem.problem import Problem
+from bayesuq._progress import bar
+from bayesuq._seeds import generator, split_key
+
+_GROUP_ELEMENTS = 4_000_000
+# A local optimum this many nats worse than another holds no mass worth a member.
+_NEGLIGIBLE = 20.0
+_FEWEST_HELD_OUT = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """What makes members differ, apart from where they start.
+
+    Attributes:
+        loss: The terms that each member optimises.
+        num_members: How many there are.
+        perturbed: Whether each is anchored to a prior draw and sees perturbed data.
+        from_prior: Whether networks start from whole prior draws rather than shrunken ones.
+        row_weights: (members, rows) what each multiplies the rows' weights by.
+        remedy: What to do if the members collapse.
+    """
+
+    loss: Loss
+    num_members: int
+    perturbed: bool = False
+    from_prior: bool = False
+    row_weights: np.ndarray | None = None
+    remedy: str = "Use sample_then_optimize with its defaults, or laplace."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimising(Method):
+    """The settings of methods that optimise. Subclasses document them."""
+
+    num_steps: int | None = None
+    batch_size: int | None = None
+    augment: Callable[..., Any] | None = None
+    validation_fraction: float = 0.15
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        fraction = self.validation_fraction
+        if not (isinstance(fraction, Real) and 0 <= float(fraction) <= 0.5):
+            raise DataError(f"validation_fraction must be between 0 and 0.5; got {fraction!r}.")
+        if self.augment is not None and not callable(self.augment):
+            raise DataError(f"augment must be a function of (key, batch); got {self.augment!r}.")
+
+
+def default_members(problem: Problem, *, for_networks: int) -> int:
+    """As many members as take some seconds."""
+    if problem.is_network:
+        return for_networks
+    return 500 if problem.size <= 50 else 100 if problem.size <= NEWTON_LIMIT else 30
+
+
+def full_data_notes(settings: Optimising) -> tuple[str, ...]:
+    """What becomes of the settings for networks on a model that is none."""
+    if settings.augment is not None:
+        raise UnsupportedModelError(
+            "augment needs stochastic training, but this model has no hidden layer and is optimised "
+            "exactly. Add the augmented rows to the data and pass weights=, or use sgld."
+        )
+    if settings.batch_size is None:
+        return ()
+    return ("batch_size was not used: a model with no hidden layer is optimised on all rows.",)
+
+
+def fit_members(
+    problem: Problem, key: np.ndarray, recipe: Recipe, settings: Optimising
+) -> Approximation:
+    """Optimise every member, and check the ensemble."""
+    if not problem.is_network:
+        notes = full_data_notes(settings)
+        result = _solve_members(problem.astype("float64"), key, recipe, settings.num_steps)
+        return replace(result, notes=notes + result.notes)
+    result = train_members(problem, key, recipe, settings)
+    collapse = network_collapse_check(problem, result.positions[0])
+    return replace(result, checks=(*result.checks, collapse))
+
+
+def _members(
+    problem: Problem, recipe: Recipe, index: np.ndarray, draws: np.ndarray, keys: np.ndarray
+) -> tuple[Member, tuple[str, ...]]:
+    weights = (
+        None if recipe.row_weights is None else recipe.row_weights[index].astype(problem.dtype)
+    )
+    if not recipe.perturbed:
+        return Member(weights), ()
+    noise, unanchored = draw_noise(problem, draws[index], keys[index])
+    note = (
+        f"No prior draw anchors {unanchored}: their priors cannot be sampled, or depend on other "
+        "sites without being location-scale. Their spread comes from the data alone."
+    )
+    return Member(weights, noise), (note,) if unanchored else ()
+
+
+def _finite_starts(objective: Objective, draws: np.ndarray, safe: np.ndarray) -> np.ndarray:
+    """Prior draws, pulled towards a safe position where the loss overflows."""
+    starts, index = np.where(np.isfinite(draws), draws, safe), np.arange(len(draws))
+    for shrink in (*[0.3] * 12, 0.0):
+        index = index[~(objective.evaluate(starts[index], index)[0] < 1e30)]
+        if not len(index):
+            break
+        starts[index] = safe + shrink * (starts[index] - safe)
+    return starts
+
+
+def solve_group(
+    objective: Objective, draws: np.ndarray, safe: np.ndarray, num_steps: int | None
+) -> Optima:
+    """Optimise members from their prior draws, and again from the best one's optimum.
+
+    A draw from a vague prior can lead to a dead end, such as noise that explains everything.
+    """
+    index = np.arange(len(draws))
+    optima = minimise(objective, _finite_starts(objective, draws, safe), index, num_steps)
+    converged = np.flatnonzero(optima.status == Status.CONVERGED)
+    if len(converged):
+        # One member's loss ranks the optima, since each member's own has its own offset.
+        ranks = objective.evaluate(optima.positions[converged], np.zeros_like(converged))[0]
+        safe = optima.positions[converged[np.nan_to_num(ranks, nan=np.inf).argmin()]]
+    again = minimise(objective, np.tile(safe, (len(index), 1)), index, num_steps)
+    better = (again.status < optima.status) | (
+        (again.status == Status.CONVERGED) & (again.losses < optima.losses - _NEGLIGIBLE)
+    )
+    optima.put(better, again, better)
+    return optima
+
+
+def _solve_members(
+    problem: Problem, key: np.ndarray, recipe: Recipe, num_steps: int | None
+) -> Approximation:
+    count = recipe.num_members
+    prior_key, noise_key, safe_key = split_key(key, 3)
+    draws, keys = problem.prior_positions(prior_key, count), split_key(noise_key, count)
+    safe = problem.initial_positions(safe_key, 1)[0]
+    each = min(problem.size, NEWTON_LIMIT) ** 2 * 10 + (problem.num_rows or 0) * 4
+    groups = np.array_split(np.arange(count), -(-count // np.clip(_GROUP_ELEMENTS // each, 8, 250)))
+    optima, gradients = Optima.empty(count, problem.size), np.zeros_like(draws)
+    with bar("members", count) as advance:
+        for index in groups:
+            members, notes = _members(problem, recipe, index, draws, keys)
+            objective = Objective(problem, recipe.loss, members, count)
+            found = solve_group(objective, draws[index], safe, num_steps)
+            if Status.UNDEFINED in found.status:
+                raise InferenceError(explain(problem, found, int(found.status.argmax())))
+            optima.put(index, found, slice(None))
+            objective.members = _unperturbed(members)
+            gradients[index] = objective.evaluate(found.positions, index - index[0])[1]
+            advance(len(index))
+    failed = np.flatnonzero(optima.status)
+    reason = explain(problem, optima, failed[0]) if len(failed) else ""
+    converged = Check.at_most(
+        "unconverged_members",
+        len(failed),
+        0,
+        f"{len(failed)} of {count} members did not converge. {reason}",
+    )
+    checks = spread_checks(
+        problem, optima.positions, gradients, recipe.remedy, centred=recipe.perturbed
+    )
+    return Approximation(optima.positions[None], checks=(converged, *checks), notes=notes)
+
+
+def _unperturbed(members: Member) -> Member:
+    """Members with the model's own loss, in arrays that suit the same compiled code."""
+    weights = None if members.row_weights is None else np.ones_like(members.row_weights)
+    return Member(weights, jax.tree.map(np.zeros_like, members.noise))
+
+
+def _hold_out(counts: np.ndarray, fraction: float, random: np.random.Generator) -> np.ndarray:
+    """Which rows a member is judged on. Rows that it did not draw stay wholly unseen."""
+    drawn = random.permutation(np.flatnonzero(counts))
+    held = np.zeros(len(counts), bool)
+    held[drawn[: max(1, round(fraction * len(drawn)))]] = True
+    return held
+
+
+def _can_hold_out(problem: Problem, fraction: float) -> bool:
+    try:
+        problem.require_rows("Validation")
+    except UnsupportedModelError:
+        return False
+    return fraction * (problem.num_rows or 0) >= _FEWEST_HELD_OUT
+
+
+def train_members(
+    problem: Problem, key: np.ndarray, recipe: Recipe, settings: Optimising
+) -> Approximation:
+    """Train networks, each stopped where it best predicts training rows held out from it."""
+    count, fraction = recipe.num_members, settings.validation_fraction
+    trainer_key, prior_key, noise_key, member_key = split_key(key, 4)
+    trainer = Trainer(
+        problem,
+        trainer_key,
+        num_steps=settings.num_steps,
+        batch_size=settings.batch_size,
+        augment=settings.augment,
+    )
+    draws = problem.prior_positions(prior_key, count) if recipe.perturbed else np.empty(0)
+    members, notes = _members(problem, recipe, np.arange(count), draws, split_key(noise_key, count))
+    guarded = _can_hold_out(problem, fraction)
+    if guarded and members.row_weights is None:
+        members = members._replace(
+            row_weights=np.ones((count, problem.num_rows or 0), problem.dtype)
+        )
+    run = trainer.prepare(recipe.loss, take(members, 0), guarded)
+    keys = split_key(member_key, count)
+
+    def train(index: int, advance: Callable[[int], object]) -> Trained:
+        start_key, split, run_key = split_key(keys[index], 3)
+        member, held_out = take(members, index), None
+        if guarded:
+            held = _hold_out(member.row_weights, fraction, generator(split))
+            held_out = member.row_weights * held
+            member = member._replace(row_weights=member.row_weights * ~held)
+        start, frozen = (
+            trainer.start(start_key, shrunken=not recipe.from_prior),
+            trainer.scales.of_priors,
+        )
+        return run(start, run_key, member, frozen=frozen, held_out=held_out, advance=advance)
+
+    results = in_parallel(train, count, trainer.num_steps)
+    if guarded:
+        notes += (
+            f"Each network held out {fraction:.0%} of its training rows and kept the weights that "
+            "predicted them best, so that it cannot grow overconfident.",
+        )
+    elif fraction:
+        notes += ("No rows could be held out to stop training early: it may be overconfident.",)
+    if fixed := site_names(problem, trainer.scales.of_priors):
+        notes += (f"The prior scales {fixed} have no useful optimum and kept their prior medians.",)
+    positions = np.array([result.position for result in results])
+    return Approximation(positions[None], checks=(convergence_check(results),), notes=notes)
+
+
+def in_parallel(
+    train: Callable[[int, Callable[[int], object]], Any], count: int, num_steps: int
+) -> list:
+    """Call `train(index, advance)` on all cores. Once one fails or is interrupted, all stop."""
+    stopped = Event()
+    with bar("training", count * num_steps) as show:
+
+        def advance(steps: int) -> None:
+            if stopped.is_set():
+                raise InterruptedError
+            show(steps)
+
+        pool = ThreadPoolExecutor(1)
+        try:
+            return pool.submit(
+                thread_map, lambda index: train(index, advance), range(count)
+            ).result()
+        finally:
+            stopped.set()
+            pool.shutdown()

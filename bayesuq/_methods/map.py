@@ -1,0 +1,45 @@
+"""The maximum a posteriori estimate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.ensemble import Optimising, Recipe, full_data_notes, train_members
+from bayesuq._methods.objective import Loss
+from bayesuq._methods.optimise import search
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class MAP(Optimising):
+    """The mode of the posterior of the constrained values, as a single draw.
+
+    No Jacobian is included, so a Gamma(3, 1) alone gives 2. See Murphy (2022), "Probabilistic
+    Machine Learning: An Introduction".
+
+    Attributes:
+        num_steps: The most steps of the optimiser; by default chosen from the model's size.
+        batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
+        augment: A function of (key, batch) that changes a network's minibatches.
+        validation_fraction: The share of its training rows on which a network is stopped early.
+    """
+
+    name = "map"
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        return point_estimate(problem, key, Loss(jacobian=False), self)
+
+
+def point_estimate(
+    problem: Problem, key: np.ndarray, loss: Loss, settings: Optimising
+) -> Approximation:
+    """The minimum of `loss`, as one draw."""
+    if problem.is_network:
+        return train_members(problem, key, Recipe(loss, 1), settings)
+    notes = full_data_notes(settings)
+    mode = search(problem, key, loss, settings.num_steps)
+    mode.require_defined()
+    check = Check.at_least("converged", mode.converged, 1, mode.reason)
+    return Approximation(mode.position[None, None], checks=(check,), notes=notes)

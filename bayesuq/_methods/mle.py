@@ -1,0 +1,30 @@
+"""The maximum likelihood estimate."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.ensemble import Optimising
+from bayesuq._methods.map import point_estimate
+from bayesuq._methods.objective import LIKELIHOOD
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class MLE(Optimising):
+    """The maximum of the likelihood (Fisher 1922), as a single draw.
+
+    Priors only give the supports. Factors count as likelihood.
+
+    Attributes:
+        num_steps: The most steps of the optimiser; by default chosen from the model's size.
+        batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
+        augment: A function of (key, batch) that changes a network's minibatches.
+        validation_fraction: The share of its training rows on which a network is stopped early.
+    """
+
+    name = "mle"
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        return point_estimate(problem, key, LIKELIHOOD, self)

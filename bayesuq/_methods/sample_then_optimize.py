@@ -1,0 +1,45 @@
+"""Sample-then-optimize."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.ensemble import Optimising, Recipe, default_members, fit_members
+from bayesuq._methods.objective import LIKELIHOOD, Loss
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleThenOptimize(Optimising):
+    """Optima of the model with its prior moved to a prior draw and its data perturbed.
+
+    Each is an exact posterior draw if the model is linear and Gaussian (Papandreou and Yuille
+    2010, "Gaussian sampling by local perturbations"). Otherwise the spread is right as the rows
+    grow many.
+
+    Attributes:
+        num_members: How many optima; each is one draw. By default 500 for a small model and 10 for
+            a network.
+        perturb: If false, the plain recipe of Matthews et al. (2017), "Sample-then-optimize
+            posterior sampling for Bayesian linear models": start from the prior and maximise the
+            likelihood. Its members differ only in what the data leave open.
+        num_steps: The most steps of the optimiser; by default chosen from the model's size.
+        batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
+        augment: A function of (key, batch) that changes a network's minibatches.
+        validation_fraction: The share of its training rows on which a network is stopped early.
+    """
+
+    name = "sample_then_optimize"
+
+    num_members: int | None = None
+    perturb: bool = True
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        count = self.num_members or default_members(problem, for_networks=10)
+        recipe = (
+            Recipe(Loss(), count, perturbed=True, remedy="Use nuts.")
+            if self.perturb
+            else Recipe(LIKELIHOOD, count, from_prior=True)
+        )
+        return fit_members(problem, key, recipe, self)

@@ -1,0 +1,70 @@
+"""Checks on how an ensemble's members are spread. None of them can certify it."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._methods.objective import site_at
+from bayesuq._problem.problem import Problem
+
+_MIN_SPREAD = 0.1
+_MIN_NETWORK_SPREAD = 1e-3
+_MAX_PULL = 0.5
+
+
+@np.errstate(all="ignore")
+def spread_checks(
+    problem: Problem, positions: np.ndarray, gradients: np.ndarray, remedy: str, *, centred: bool
+) -> tuple[Check, ...]:
+    """Hold members (members, size) against what the gradients at posterior draws must satisfy.
+
+    For posterior draws the sd of a coordinate times the sd of its gradient is at least one, and
+    the gradient's mean is zero, which is checked if the members are meant to be `centred` so.
+    """
+    count, slopes = len(positions), gradients.std(axis=0)
+    spreads = np.sqrt(positions.std(axis=0) * slopes)
+    # Among many coordinates of a few members, one is narrow by chance.
+    narrow = np.argsort(spreads)[0 if count >= 10 else len(spreads) // 2]
+    checks = [
+        Check.at_least(
+            "member_spread",
+            spreads[narrow],
+            _MIN_SPREAD,
+            f"The members collapsed: their spread in '{site_at(problem, narrow)}' is "
+            f"{spreads[narrow]:.1g} of what the density's curvature implies. {remedy}",
+        )
+    ]
+    if centred and count >= 10 and checks[0].passed:
+        pulls = np.abs(gradients.mean(axis=0)) / slopes
+        checks.append(
+            Check.at_most(
+                "member_bias",
+                pulls.max(),
+                _MAX_PULL + 4.5 / np.sqrt(count),
+                f"The members lie to one side of the posterior of '{site_at(problem, int(pulls.argmax()))}': "
+                f"its mean gradient is {pulls.max():.2f} sds from zero. The optimum misleads about "
+                "the scale of a hierarchy, or of noise with few rows. Use nuts.",
+            )
+        )
+    return tuple(checks)
+
+
+def _summary(problem: Problem, position: jax.Array, data: Any) -> jax.Array:
+    return problem.prediction_summary(position, data)
+
+
+def network_collapse_check(problem: Problem, positions: np.ndarray) -> Check:
+    """Fails if networks (members, size) all predict alike."""
+    positions = positions.astype(problem.dtype)
+    program = problem.compile(_summary, positions[0], problem.data, quick=True)
+    summaries = np.array([program.numpy(position, problem.data) for position in positions])
+    spread = summaries.std(axis=0).mean() / (np.abs(np.diff(summaries)).mean() + 1e-30)
+    return Check.at_least(
+        "member_spread",
+        spread,
+        _MIN_NETWORK_SPREAD,
+        f"The members collapsed: their predictions differ by {spread:.1g} of what the rows' do. "
+        "Use more members, or a wider prior on the weights.",
+    )

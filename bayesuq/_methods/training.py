@@ -1,0 +1,231 @@
+"""Adam for networks, whose loss has no isolated mode for Newton's method to find."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import InferenceError
+from bayesuq._methods.objective import Loss, Member
+from bayesuq._methods.scales import find_scales, has_minibatches, survey
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import generator, split_key
+
+_FULL_BATCH_ROWS = 512
+_BATCH_SIZE = 256
+_MAX_WATCHED_ROWS = 1024
+_RATE = 0.08
+_SCALE_RATE = 0.02
+# Nats per row that the last quarter of the steps may still gain.
+_MAX_LATE_GAIN = 0.5
+
+
+class Trained(NamedTuple):
+    """A network's weights, (size,), and the nats per row that its last quarter of steps gained."""
+
+    position: np.ndarray
+    late_gain: float
+
+
+def convergence_check(results: list[Trained]) -> Check:
+    """Fails if training was cut off while the fit was still improving fast."""
+    gain = float(np.median([result.late_gain for result in results]))
+    return Check.at_most(
+        "late_gain",
+        gain,
+        _MAX_LATE_GAIN,
+        f"Training had not converged: its last quarter still gained {gain:.2f} nats a row. "
+        "Raise num_steps, or standardise the inputs and the target.",
+    )
+
+
+def _steps(
+    problem: Problem,
+    state: tuple[Any, Any],
+    units: jax.Array,
+    schedule: tuple[Any, Any, Any],
+    member: Member,
+    watched: tuple[Any, Any],
+    data: Any,
+    *,
+    loss: Loss,
+    augment: Callable[..., Any] | None,
+) -> tuple[Any, jax.Array]:
+    own = data if member.row_weights is None else data.reweighted(member.row_weights)
+
+    def step(state: tuple[Any, Any], inputs: tuple[Any, Any, Any]) -> tuple[Any, None]:
+        (position, moments), (rate, indices, key) = state, inputs
+        batch, noise = own, member.noise
+        if indices is not None:
+            batch = problem.minibatch(own, indices)
+            noise = None if noise is None else noise.of_rows(problem.row_sites, indices)
+        if augment is not None:
+            batch = problem.augmented(batch, augment, key)
+        value, gradient = jax.value_and_grad(lambda point: loss(problem, point, batch, noise))(
+            position
+        )
+        update, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
+        # A NaN loss can have a finite gradient; it must not go unseen.
+        return (
+            jnp.where(jnp.isnan(value), jnp.nan, position - rate * units * update),
+            moments,
+        ), None
+
+    state, _ = jax.lax.scan(step, state, schedule)
+    weights, indices = watched
+    batch = data if weights is None else data.reweighted(weights)
+    batch = batch if indices is None else problem.minibatch(batch, indices)
+    terms = problem.terms(state[0], batch)
+    return state, terms.rows + (0 if problem.row_sites else terms.rest)
+
+
+class Trainer:
+    """Starts and trains the members of one network. `train` may be called from any thread.
+
+    Attributes:
+        scales: Which coordinates are scales.
+        units: (size,) Adam's largest step in each coordinate.
+        num_steps: The steps of a whole run.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        key: np.ndarray,
+        *,
+        num_steps: int | None = None,
+        batch_size: int | None = None,
+        augment: Callable[..., Any] | None = None,
+    ) -> None:
+        self.problem, self._augment = problem, augment
+        self._rows = rows = problem.num_rows or 1
+        if augment is not None:
+            problem.require_minibatches("augment")
+        if batch_size is None and rows > _FULL_BATCH_ROWS and has_minibatches(problem):
+            batch_size = _BATCH_SIZE
+        self._batch_size = batch_size if batch_size and batch_size < rows else None
+        if self._batch_size:
+            problem.require_minibatches("batch_size")
+        work = problem.size * (self._batch_size or rows)
+        self.num_steps = num_steps or int(np.clip(2e10 // work, 1500, 8000))
+        self._chunk = min(40 if work < 1e6 else 10, self.num_steps)
+        scale_key, prior_key, start_key = split_key(key, 3)
+        self.scales = find_scales(problem, scale_key)
+        medians = np.median(problem.prior_positions(prior_key, 63), axis=0)
+        # The median of a very vague prior is no place to start.
+        centre = np.where(self.scales.all & (np.abs(medians) < 5), medians, 0.0)
+        found = survey(problem, centre)
+        self._centre = np.where(self.scales.all, centre, found.prior_locations)
+        self._spread = np.where(self.scales.all, 0.0, np.nan_to_num(found.prior_scales, nan=1.0))
+        self._prior_spread = self._spread.copy()
+        # Most priors are far too wide to start from: shrink until the outputs are moderate.
+        calm = survey(problem, self._centre).log_likelihood
+        for _ in range(30):
+            self._spread /= 2
+            wild = survey(problem, self.start(start_key)).log_likelihood
+            if calm - wild <= found.num_observations / 2 + abs(calm) / 4:
+                break
+        self.units = np.where(self.scales.all, _SCALE_RATE, _RATE * self._spread)
+
+    def start(self, key: np.ndarray, *, shrunken: bool = True) -> np.ndarray:
+        """A normal draw of the weights, with the scales at their prior medians."""
+        spread = self._spread if shrunken else self._prior_spread
+        return self._centre + spread * generator(key).standard_normal(self.problem.size)
+
+    def prepare(self, loss: Loss, member: Member, guarded: bool) -> "Run":
+        """Compile, on the calling thread, for members like this one."""
+        random = np.random.default_rng(0)
+        watched = self._watched(np.ones(self._rows) if guarded else None, random)
+        examples = (
+            self._fresh(self._centre),
+            self.units.astype(self.problem.dtype),
+            self._schedule(0, self._chunk, random),
+            member,
+            watched,
+            self.problem.data,
+        )
+        return Run(self, self.problem.compile(_steps, *examples, loss=loss, augment=self._augment))
+
+    def _fresh(self, position: np.ndarray) -> tuple[Any, Any]:
+        zeros = np.zeros(self.problem.size, self.problem.dtype)
+        return position.astype(zeros.dtype), optax.ScaleByAdamState(np.int32(0), zeros, zeros)
+
+    def _schedule(self, done: int, total: int, random: np.random.Generator) -> tuple[Any, ...]:
+        steps = done + np.arange(self._chunk)
+        rates = np.minimum((steps + 1) / min(50, 1 + total / 10), 1) * (steps < total)
+        rates *= (1 + np.cos(np.pi * steps / total)) / 2
+        indices = None
+        if self._batch_size:
+            epochs = -(-self._chunk * self._batch_size // self._rows)
+            wanted = self._chunk * self._batch_size
+            indices = np.concatenate(
+                [
+                    random.choice(self._rows, min(wanted, self._rows), replace=False)
+                    for _ in range(epochs)
+                ]
+            )[:wanted].reshape(self._chunk, -1)
+        keys = random.integers(2**32, size=(self._chunk, 2), dtype=np.uint32)
+        return rates.astype(self.problem.dtype), indices, keys
+
+    def _watched(self, weights: np.ndarray | None, random: np.random.Generator) -> tuple[Any, Any]:
+        """The weights and indices with which the watched rows' log likelihood is estimated."""
+        indices = None
+        if self._batch_size and self._rows > _MAX_WATCHED_ROWS:
+            candidates = np.arange(self._rows) if weights is None else np.flatnonzero(weights)
+            indices = np.resize(random.permutation(candidates), _MAX_WATCHED_ROWS)
+            weights = None if weights is None else weights * len(candidates) / self._rows
+        return None if weights is None else weights.astype(self.problem.dtype), indices
+
+
+@dataclass(frozen=True)
+class Run:
+    """A compiled training loop."""
+
+    trainer: Trainer
+    program: Any
+
+    def __call__(
+        self,
+        start: np.ndarray,
+        key: np.ndarray,
+        member: Member,
+        *,
+        frozen: np.ndarray,
+        advance: Callable[[int], object],
+        num_steps: int | None = None,
+        held_out: np.ndarray | None = None,
+    ) -> Trained:
+        """Train the coordinates that are not `frozen`, with a cosine schedule.
+
+        Given the weights (rows,) of `held_out` rows, return the weights that predicted them best.
+        """
+        trainer, problem, random = self.trainer, self.trainer.problem, generator(key)
+        total = num_steps or trainer.num_steps
+        units = np.where(frozen, 0, trainer.units).astype(problem.dtype)
+        state, watched = trainer._fresh(start), trainer._watched(held_out, random)
+        count = trainer._rows if held_out is None else held_out.sum()
+        scores: list[float] = []
+        best, best_score, best_step = start, -np.inf, 0
+        for done in range(0, total, trainer._chunk):
+            schedule = trainer._schedule(done, total, random)
+            state, score = self.program(state, units, schedule, member, watched, problem.data)
+            position = np.asarray(state[0])
+            if not np.isfinite(position).all():
+                raise InferenceError(
+                    f"The loss turned NaN within {done + trainer._chunk} steps of training. Check "
+                    "the model for a log, a square root or a scale that can leave its domain, and "
+                    "standardise the inputs and the target."
+                )
+            scores.append(float(score) / count)
+            if held_out is None or scores[-1] > best_score:
+                best, best_score, best_step = position, scores[-1], done
+            advance(min(trainer._chunk, total - done))
+            if done - best_step > max(total // 4, 1000):
+                advance(max(total - done - trainer._chunk, 0))
+                return Trained(best, 0.0)
+        return Trained(best, best_score - max(scores[: max(1, 3 * len(scores) // 4)]))

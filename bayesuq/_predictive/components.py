@@ -1,0 +1,203 @@
+"""Run the model on blocks of draws and chunks of rows, which bounds memory and compilation."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._errors import InferenceError
+from bayesuq._predictive import families
+from bayesuq._predictive.freezing import Frozen, freeze
+from bayesuq._problem.compiling import Program
+from bayesuq._problem.linearising import free_parameters
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import split_key
+
+_BLOCK = 128
+_CHUNK_ELEMENTS = 2**22
+# The least number of components that integrate over per-row latents, and over new groups.
+_ROW_LATENT_COMPONENTS = 2**14
+_NEW_MEMBER_COMPONENTS = 2**11
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Numbers:
+    """A block of distributions over numbers. Each array is (components, rows, ...), padded."""
+
+    distribution: Frozen
+    moments: tuple[Any, Any] | None
+    bounds: tuple[Any, Any]
+    discrete: bool = field(metadata={"static": True})
+    fixed_bounds: tuple[bool, ...] = field(metadata={"static": True})
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Some components on some rows: `Numbers`, or the log probabilities of labels."""
+
+    content: Any
+    count: int
+    rows: int
+
+    def trim(self, array: Any) -> np.ndarray:
+        """One of the block's arrays, without its padding, in double precision."""
+        return np.asarray(array)[: self.count, : self.rows].astype(float, copy=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    """The equally weighted components of a predictive mixture.
+
+    Each draw appears `variants` times, with other new groups. Each variant appears `replicates`
+    times, with other per-row latents. Spread among variants is epistemic, within them aleatoric.
+    """
+
+    program: Program
+    rows: Any
+    positions: np.ndarray
+    anchors: np.ndarray | None
+    anchor_index: np.ndarray
+    key: np.ndarray
+    block_size: int
+    chunk_size: int
+
+    @property
+    def variants(self) -> int:
+        return _repeats(self.rows, len(self.positions))[0]
+
+    @property
+    def replicates(self) -> int:
+        return _repeats(self.rows, len(self.positions))[1]
+
+    @property
+    def count(self) -> int:
+        return len(self.positions) * self.variants * self.replicates
+
+    def subset(self, draws: np.ndarray) -> "Components":
+        return replace(self, positions=self.positions[draws], anchor_index=self.anchor_index[draws])
+
+    def chunks(self) -> Iterator[slice]:
+        for start in range(0, self.rows.num_rows, self.chunk_size):
+            yield slice(start, min(start + self.chunk_size, self.rows.num_rows))
+
+    def blocks(self, chunk: slice) -> Iterator[Block]:
+        """Every component, in order, on a chunk of rows."""
+        index = np.arange(self.count)
+        variant = index // self.replicates
+        member_keys, row_keys = self._keys
+        return self._run(chunk, variant // self.variants, member_keys[variant], row_keys)
+
+    def fresh_blocks(self, chunk: slice, draws: np.ndarray, key: np.ndarray) -> Iterator[Block]:
+        """These draws, with new groups and per-row latents drawn afresh from `key`."""
+        member_keys, row_keys = (split_key(part, len(draws)) for part in split_key(key, 2))
+        return self._run(chunk, draws, member_keys, row_keys)
+
+    @cached_property
+    def _keys(self) -> list[np.ndarray]:
+        return [split_key(part, self.count) for part in split_key(self.key, 2)]
+
+    def _run(
+        self, chunk: slice, draws: np.ndarray, member_keys: np.ndarray, row_keys: np.ndarray
+    ) -> Iterator[Block]:
+        arguments = self.rows.chunk(chunk.start, self.chunk_size)
+        row_keys = row_keys ^ np.uint32(chunk.start)
+        for first in range(0, len(draws), self.block_size):
+            index = np.minimum(first + np.arange(self.block_size), len(draws) - 1)
+            chosen = draws[index]
+            anchors = None if self.anchors is None else self.anchors[self.anchor_index[chosen]]
+            inputs = (self.positions[chosen], anchors, member_keys[index], row_keys[index])
+            content, validity = self.program(inputs, arguments)
+            block = Block(
+                content, min(self.block_size, len(draws) - first), chunk.stop - chunk.start
+            )
+            for name, valid in validity.items():
+                valid = np.asarray(valid)[:, : block.rows]
+                if not valid.all():
+                    draw, row = np.argwhere(~valid)[0]
+                    raise InferenceError(
+                        f"Cannot predict row {chunk.start + row}: {name} is NaN or out of range "
+                        f"in draw {chosen[draw]}. Check the fit's diagnostics and that row's "
+                        "inputs, and make the model keep that parameter valid for any input."
+                    )
+            yield block
+
+
+def build_components(
+    problem: Problem,
+    rows: Any,
+    positions: np.ndarray,
+    key: np.ndarray,
+    anchors: np.ndarray | None,
+    anchor_index: np.ndarray | None,
+) -> Components:
+    """Compile the model for these rows now, so that editing it later changes nothing."""
+    positions = np.asarray(positions, problem.dtype)
+    anchors = None if anchors is None else np.asarray(anchors, problem.dtype)
+    count = len(positions) * math.prod(_repeats(rows, len(positions)))
+    # Few shapes, so that methods and test sets share programs; only large jobs get their own.
+    block, chunk = _BLOCK, 32 if rows.num_rows <= 32 else 256
+    if rows.num_rows > 2**13:
+        block, chunk = (_BLOCK, 1024) if count > 16 else (_power_of_two(count), 8192)
+    while chunk > 4 and chunk * max(count, block) * math.prod(rows.shape) > _CHUNK_ELEMENTS:
+        chunk //= 2
+    stacked = np.zeros((block, problem.size), problem.dtype)
+    keys = np.zeros((block, 2), np.uint32)
+    inputs = (stacked, None if anchors is None else stacked, keys, keys)
+    program = problem.compile(_distributions, inputs, rows.chunk(0, chunk))
+    index = np.zeros(len(positions), int) if anchor_index is None else np.ravel(anchor_index)
+    return Components(program, rows, positions, anchors, index, key, block, chunk)
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << (math.ceil(least) - 1).bit_length()
+
+
+def _repeats(rows: Any, draws: int) -> tuple[int, int]:
+    variants = math.ceil(_NEW_MEMBER_COMPONENTS / draws) if rows.has_new_members else 1
+    if not rows.has_row_latents:
+        return variants, 1
+    # A power of two, so that a variant's replicates fill whole blocks or share one.
+    return variants, max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants)))
+
+
+def _distributions(problem: Problem, inputs: Any, arguments: Any) -> Any:
+    def describe(inputs: Any) -> Any:
+        position, anchor, member_key, row_key = inputs
+
+        def target(position: jax.Array) -> Any:
+            return problem.target_distribution(position, arguments, member_key, row_key)
+
+        if anchor is None:
+            return _describe(target(position))
+        free, change = jax.jvp(
+            lambda position: free_parameters(target(position))[0], (anchor,), (position - anchor,)
+        )
+        _, rebuild = free_parameters(target(anchor))
+        return _describe(rebuild(jax.tree.map(jnp.add, free, change)))
+
+    return jax.lax.map(describe, inputs)
+
+
+def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:
+    shape = distribution.shape()
+    classes = families.count_classes(distribution)
+    if classes is not None:
+        log_probs = families.class_log_probs(distribution, classes)
+        whole = jnp.abs(jnp.exp(log_probs).sum(axis=-1) - 1) < 1e-3
+        name = "the sum of the class probabilities"
+        return log_probs, {name: whole.reshape(shape[0], -1).all(axis=1)}
+    low, high = families.bounds(distribution)
+    numbers = Numbers(
+        freeze(distribution),
+        families.moments(distribution),
+        (jnp.broadcast_to(low, shape), jnp.broadcast_to(high, shape)),
+        bool(families.core(distribution).support.is_discrete),
+        tuple(not isinstance(bound, jax.core.Tracer) for bound in (low, high)),
+    )
+    return numbers, families.validity(distribution)

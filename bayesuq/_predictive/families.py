@@ -1,0 +1,154 @@
+"""What can be read off a NumPyro distribution while it is traced, and when to believe it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import Distribution, constraints
+
+CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+MULTINOMIAL = (dist.MultinomialProbs, dist.MultinomialLogits)
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution, *CENSORED)
+
+
+def core(distribution: Distribution) -> Distribution:
+    """The law of the outcome itself, without reshaping, masks or censoring."""
+    while isinstance(distribution, _WRAPPERS):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def inherits_wrongly(distribution: Distribution, method: str) -> bool:
+    """Whether a user's class changed its parent's density but kept the parent's `method`."""
+    for family in type(distribution).__mro__:
+        if method in vars(family) or family.__module__.startswith("numpyro."):
+            return False
+        if "log_prob" in vars(family):
+            return True
+    return False
+
+
+def components_of(distribution: Distribution) -> list[Distribution]:
+    """The distributions that a mixture mixes; none for anything else."""
+    if isinstance(distribution, dist.MixtureSameFamily):
+        return [distribution.component_distribution]
+    if isinstance(distribution, dist.MixtureGeneral):
+        return list(distribution.component_distributions)
+    return []
+
+
+def _parts(distribution: Distribution) -> Iterator[Distribution]:
+    yield distribution
+    inner = [distribution.base_dist] if hasattr(distribution, "base_dist") else []
+    for part in inner + components_of(distribution):
+        yield from _parts(part)
+
+
+def count_classes(distribution: Distribution) -> int | None:
+    """How many labels the outcome can take, or None if it is a number."""
+    law = core(distribution)
+    if isinstance(law, dist.CategoricalProbs):
+        return jnp.shape(law.probs)[-1]
+    if isinstance(law, dist.CategoricalLogits):
+        return jnp.shape(law.logits)[-1]
+    counts = [count_classes(part) for part in components_of(law)]
+    if counts and all(counts):
+        return max(count or 0 for count in counts)
+    return 2 if law.support is constraints.boolean else None
+
+
+def class_log_probs(distribution: Distribution, classes: int) -> jax.Array:
+    """(rows, ..., classes) log probabilities of each label."""
+    law = core(distribution)
+    if type(law) is dist.CategoricalLogits:
+        values = jax.nn.log_softmax(law.logits)
+    elif type(law) in (dist.CategoricalProbs, dist.OrderedLogistic):
+        values = jnp.log(law.probs)
+    else:
+        values = jax.vmap(law.log_prob, out_axes=-1)(jnp.arange(classes))
+    return jnp.broadcast_to(values, (*distribution.shape(), classes))
+
+
+def bounds(distribution: Distribution) -> tuple[Any, Any]:
+    """The least and greatest value of each coordinate; constants where the family fixes them."""
+    law = core(distribution)
+    if isinstance(law, dist.FoldedDistribution):
+        return 0.0, np.inf
+    if type(law) is dist.TransformedDistribution and not law.event_shape:
+        # NumPyro reports the last transform's codomain, which a shift makes wrong.
+        ends = bounds(law.base_dist)
+        with jax.ensure_compile_time_eval():
+            for transform in law.transforms:
+                ends = (
+                    transform(jnp.asarray(ends[0], float)),
+                    transform(jnp.asarray(ends[1], float)),
+                )
+            return jnp.minimum(*ends), jnp.maximum(*ends)
+    if isinstance(law, dist.ZeroInflatedProbs | dist.HurdleProbs):
+        return 0.0, bounds(law.base_dist)[1]
+    if isinstance(law, (*MULTINOMIAL, dist.DirichletMultinomial)):
+        return 0.0, jnp.expand_dims(law.total_count, -1)
+    support = law.support
+    while isinstance(support, constraints.independent):
+        support = support.base_constraint
+    if support is constraints.simplex or support is constraints.boolean:
+        return 0.0, 1.0
+    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
+
+
+def moments(distribution: Distribution) -> tuple[jax.Array, jax.Array] | None:
+    """The mean and variance of each coordinate, or None without a closed form."""
+    law = core(distribution)
+    if any(inherits_wrongly(part, name) for part in _parts(law) for name in ("mean", "variance")):
+        return None
+    try:
+        mean, variance = law.mean, law.variance
+    except NotImplementedError:
+        return None
+    if isinstance(law, dist.StudentT):  # NumPyro calls this undefined mean infinite
+        mean = jnp.where(law.df <= 1, jnp.nan, mean)
+    shape = distribution.shape()
+    return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
+
+
+def validity(distribution: Distribution) -> dict[str, jax.Array]:
+    """For each parameter, by a name fit for a message, whether it is valid in each row."""
+    rows = distribution.shape()[0]
+    found = {}
+    for part in _parts(distribution):
+        for name, constraint in part.arg_constraints.items():
+            value = vars(part).get(name)
+            if value is None:
+                continue
+            valid = ~jnp.isnan(value)
+            is_simple = not constraints.is_dependent(constraint) and not constraint.event_dim
+            if is_simple and name not in ("low", "high"):
+                valid = constraint(value)
+            by_row = jnp.reshape(valid, (rows if np.shape(valid)[:1] == (rows,) else 1, -1))
+            label = f"{type(part).__name__}'s {name}"
+            found[label] = jnp.broadcast_to(by_row.all(axis=1), (rows,)) & found.get(label, True)
+    return found
+
+
+def draw(distribution: Distribution, key: jax.Array) -> jax.Array:
+    """One outcome for each row. Raises NotImplementedError where NumPyro cannot be relied on."""
+    law, shape = core(distribution), distribution.shape()
+    if any(inherits_wrongly(part, "sample") for part in _parts(law)):
+        raise NotImplementedError
+    batch_shape = shape[: len(shape) - law.event_dim]
+    # NumPyro's multinomials cannot be sampled when their totals are traced.
+    if isinstance(law, dist.DirichletMultinomial):
+        key, other = jax.random.split(key)
+        probs = jax.random.dirichlet(other, law.concentration, batch_shape)
+    elif isinstance(law, MULTINOMIAL):
+        probs = jnp.broadcast_to(law.probs, shape)
+    else:
+        return law.expand(batch_shape).sample(key)
+    return jax.random.multinomial(key, jnp.broadcast_to(law.total_count, batch_shape), probs)

@@ -1,0 +1,101 @@
+"""The mixture over draws for categorical targets."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+from scipy.special import entr
+
+from bayesuq._predictive.components import Components
+from bayesuq._predictive.numbers import log_mean_exp
+from bayesuq._predictive.pooling import over_replicates, over_variants, split_variance
+from bayesuq._predictive.regions import pick
+from bayesuq._seeds import generator
+
+
+class LabelMixture:
+    """Implements `Mixture`. Blocks are streamed, since draws by classes can be large."""
+
+    def __init__(self, components: Components, chunk: slice) -> None:
+        self.components, self.chunk = components, chunk
+
+    @cached_property
+    def log_probs(self) -> np.ndarray:
+        """(rows, ..., classes), finite even where the probability underflows."""
+        total = np.array(-np.inf)
+        for block in self.components.blocks(self.chunk):
+            share = np.log(block.count / self.components.count)
+            total = np.logaddexp(total, log_mean_exp(block.trim(block.content)) + share)
+        return normalise(total)
+
+    def _adjust(self, probs: np.ndarray) -> np.ndarray:
+        """Each component's probabilities as this mixture holds them."""
+        return probs / probs.sum(axis=-1, keepdims=True)
+
+    def _probs(self) -> Iterator[np.ndarray]:
+        for block in self.components.blocks(self.chunk):
+            yield self._adjust(np.exp(block.trim(block.content)))
+
+    def summary(self) -> dict[str, np.ndarray]:
+        replicates = self.components.replicates
+        labels = np.arange(self.log_probs.shape[-1], dtype=float)
+        moments = []
+
+        def recording() -> Iterator[np.ndarray]:
+            for probs in self._probs():
+                mean = probs @ labels
+                moments.append((mean, (probs @ labels**2 - mean**2).clip(0)))
+                yield probs
+
+        entropy = np.zeros(())
+        for probs, spread in over_replicates(recording(), replicates):
+            terms = entr(probs.clip(0))
+            if replicates > 1:  # an average of a few replicates has too little entropy
+                terms = terms + spread / (2 * replicates * probs.clip(1e-12))
+            entropy = entropy + terms.sum(axis=(0, -1))
+        total = entr(np.exp(self.log_probs)).sum(axis=-1)
+        aleatoric = np.minimum(entropy * replicates / self.components.count, total)
+        entropies = {"aleatoric_entropy": aleatoric, "epistemic_entropy": total - aleatoric}
+        return split_variance(moments, replicates) | entropies
+
+    def means(self) -> np.ndarray:
+        means = (probs @ np.arange(probs.shape[-1], dtype=float) for probs in self._probs())
+        pooled = over_replicates(means, self.components.replicates)
+        return over_variants(np.concatenate([m for m, _ in pooled]), self.components.variants)
+
+    def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        labels = y.astype(np.intp)
+        if y.ndim == 1:
+            return pick(self.log_probs, labels)
+        # A row's labels are independent within a component, but not in the mixture.
+        with np.errstate(divide="ignore"):
+            terms = np.log(np.concatenate([pick(probs, labels[None]) for probs in self._probs()]))
+        return log_mean_exp(
+            np.where(missing, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
+        )
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        below = np.arange(self.log_probs.shape[-1]) <= y[..., None]
+        return (np.exp(self.log_probs) * below).sum(axis=-1).clip(0, 1)
+
+    def quantile(self, q: float) -> np.ndarray:
+        cumulative = np.exp(self.log_probs).cumsum(axis=-1)
+        return (cumulative[..., :-1] < q * (1 - 1e-12)).sum(axis=-1).astype(float)
+
+    def limits(self) -> np.ndarray:
+        *shape, classes = self.log_probs.shape
+        return np.stack([np.zeros(shape), np.full(shape, classes - 1.0)])
+
+    def sample(self, draws: np.ndarray, key: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
+        stream, parts = generator(chunk_key), []
+        for block in self.components.fresh_blocks(self.chunk, draws, key):
+            cumulative = self._adjust(np.exp(block.trim(block.content))).cumsum(axis=-1)
+            uniforms = stream.random((*cumulative.shape[:-1], 1))
+            parts.append((cumulative[..., :-1] <= uniforms).sum(axis=-1))
+        return np.concatenate(parts)
+
+
+def normalise(logits: np.ndarray) -> np.ndarray:
+    """Log probabilities from logits, along the last axis."""
+    shifted = logits - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

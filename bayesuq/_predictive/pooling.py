@@ -1,0 +1,67 @@
+"""Pool components into draws, and spread into its aleatoric and epistemic parts."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+
+def over_replicates(
+    blocks: Iterable[np.ndarray], replicates: int
+) -> Iterator[tuple[np.ndarray, np.ndarray | float]]:
+    """The mean and unbiased variance of each run of `replicates` components, a block at a time."""
+    seen, origin, total, squares = 0, np.zeros(()), np.zeros(()), np.zeros(())
+    for values in blocks:
+        if replicates == 1:
+            yield values, 0.0
+            continue
+        runs = values.reshape(-1, min(replicates, len(values)), *values.shape[1:])
+        if not seen:
+            origin = np.where(np.isfinite(runs[:, 0]), runs[:, 0], 0.0)
+            total = squares = np.zeros(())
+        gaps = runs - origin[:, None]
+        seen += runs.shape[1]
+        total, squares = total + gaps.sum(axis=1), squares + (gaps**2).sum(axis=1)
+        if seen == replicates:
+            yield origin + total / seen, (squares - total**2 / seen) / (seen - 1)
+            seen = 0
+
+
+def over_variants(values: np.ndarray, variants: int) -> np.ndarray:
+    """(draws * variants, ...) averaged to (draws, ...)."""
+    return values.reshape(-1, variants, *values.shape[1:]).mean(axis=1)
+
+
+def split_variance(
+    blocks: Iterable[tuple[np.ndarray, np.ndarray]], replicates: int
+) -> dict[str, np.ndarray]:
+    """The law of total variance over blocks of component means and variances.
+
+    Returns:
+        `mean`, `aleatoric_variance` and `epistemic_variance`, each (rows, ...).
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        means, variances = zip(*blocks, strict=True)
+        noise = np.concatenate(variances).mean(axis=0)
+        pooled = list(over_replicates(means, replicates))
+        centres = np.concatenate([centre for centre, _ in pooled])
+        mean, between = centres.mean(axis=0), centres.var(axis=0)
+        if replicates > 1:
+            within = np.concatenate([spread for _, spread in pooled]).mean(axis=0)
+            # Averages of a few replicates differ by chance, which is not doubt about parameters.
+            chance = np.minimum(between, within / replicates * (1 - 1 / len(centres)))
+            noise = noise + within * (1 - 1 / replicates) + chance
+            between = between - chance
+    endless = np.isinf(mean)
+    return {
+        "mean": mean,
+        "aleatoric_variance": np.where(endless, np.inf, noise),
+        "epistemic_variance": np.where(endless, np.inf, between),
+    }
+
+
+def balanced_draws(generator: np.random.Generator, draws: int, count: int) -> np.ndarray:
+    """`count` draws in random order, none used twice before all have been used."""
+    index = np.concatenate(
+        [np.arange(count // draws * draws) % draws, generator.permutation(draws)]
+    )
+    return generator.permutation(index[:count])

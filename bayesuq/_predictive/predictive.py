@@ -1,0 +1,247 @@
+"""The predictive distribution of new rows: a mixture of distributions, one per draw."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from numbers import Integral
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+
+from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._predictive.components import Components, Numbers, build_components
+from bayesuq._predictive.labels import LabelMixture
+from bayesuq._predictive.laws import Laws
+from bayesuq._predictive.mixture import Mixture
+from bayesuq._predictive.numbers import NumberMixture
+from bayesuq._predictive.pooling import balanced_draws
+from bayesuq._predictive.regions import (
+    Intervals,
+    LabelSets,
+    Region,
+    as_labels,
+    as_outcomes,
+    check_level,
+)
+from bayesuq._predictive.widening import StretchedNumbers, TemperedLabels
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import derive_key, generator
+
+# A predictive with at most this many components by rows keeps them between calls.
+_KEPT_ELEMENTS = 2**22
+
+
+class Predictive:
+    """The distribution of the target on new rows. Get one from `posterior.predict(data)`.
+
+    Shapes are written (rows, ...), where ... is the shape of one row's target. A moment that is
+    infinite is `inf`, and one that is undefined is NaN.
+    """
+
+    def __init__(self, components: Components, laws: Laws | None, widening: float = 1.0) -> None:
+        self._components, self._laws, self._widening = components, laws, widening
+        self._shape: tuple[int, ...] = (components.rows.num_rows, *components.rows.shape)
+        self._num_draws = len(components.positions)
+        self._kept: dict[int, Mixture] = {}
+
+    @classmethod
+    def _from_draws(
+        cls,
+        problem: Problem,
+        rows: Any,
+        positions: np.ndarray,
+        *,
+        key: np.ndarray,
+        anchors: np.ndarray | None = None,
+        anchor_index: np.ndarray | None = None,
+    ) -> "Predictive":
+        components = build_components(problem, rows, positions, key, anchors, anchor_index)
+        first = next(components.blocks(next(components.chunks())))
+        return cls(components, Laws(first) if isinstance(first.content, Numbers) else None)
+
+    def __repr__(self) -> str:
+        return f"Predictive(kind={self.kind!r}, rows={self._shape[0]}, draws={self._num_draws})"
+
+    @property
+    def kind(self) -> Literal["continuous", "count", "categorical"]:
+        """What the target is. Bernoulli and ordinal targets are categorical."""
+        if self._laws is None:
+            return "categorical"
+        return "count" if self._laws.discrete else "continuous"
+
+    @property
+    def mean(self) -> np.ndarray:
+        """(rows, ...) the expected outcome; of a categorical target, the expected label."""
+        return self._summary["mean"].copy()
+
+    @property
+    def std(self) -> np.ndarray:
+        """(rows, ...) the standard deviation of the outcome, noise included."""
+        return np.sqrt(self.aleatoric_variance + self.epistemic_variance)
+
+    @property
+    def means(self) -> np.ndarray:
+        """(draws, rows, ...) the expected outcome under each draw."""
+        return self._collect(lambda mixture, _: mixture.means(), axis=1)
+
+    @property
+    def aleatoric_variance(self) -> np.ndarray:
+        """(rows, ...) the variance that would remain if the parameters were known."""
+        return self._summary["aleatoric_variance"].copy()
+
+    @property
+    def epistemic_variance(self) -> np.ndarray:
+        """(rows, ...) the variance of the expected outcome between draws."""
+        return self._summary["epistemic_variance"].copy()
+
+    @property
+    def probs(self) -> np.ndarray:
+        """(rows, ..., classes) the probability of each label of a categorical target."""
+        self._require_labels("probs", "log_prob or cdf")
+        return np.exp(self._log_probs)
+
+    @property
+    def aleatoric_entropy(self) -> np.ndarray:
+        """(rows, ...) the mean entropy of a categorical target within a draw, in nats."""
+        self._require_labels("aleatoric_entropy", "aleatoric_variance")
+        return self._summary["aleatoric_entropy"].copy()
+
+    @property
+    def epistemic_entropy(self) -> np.ndarray:
+        """(rows, ...) the mutual information of a categorical target and the draw, in nats."""
+        self._require_labels("epistemic_entropy", "epistemic_variance")
+        return self._summary["epistemic_entropy"].copy()
+
+    def log_prob(self, y: Any) -> np.ndarray:
+        """(rows,) the log density, or log probability, of the outcomes `y` (rows, ...).
+
+        Masked coordinates of `y` are left out, and a row with none left is masked in the result.
+        """
+        values, missing = as_outcomes(y, self._shape)
+        if self.kind == "categorical":
+            as_labels(y, self._log_probs.shape)
+        result = self._collect(lambda mixture, rows: mixture.log_prob(values[rows], missing[rows]))
+        return _checked(result, missing.reshape(len(result), -1).all(axis=1), "density")
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """(rows, ...) P(outcome <= y) in each coordinate, for `y` (rows, ...) or one number."""
+        values, missing = as_outcomes(
+            np.full(self._shape, y) if np.ndim(y) == 0 else y, self._shape
+        )
+        return _checked(
+            self._collect(lambda mixture, rows: mixture.cdf(values[rows])), missing, "CDF"
+        )
+
+    def quantile(self, q: Any) -> np.ndarray:
+        """(*q.shape, rows, ...) the least values at which the CDF reaches each `q`."""
+        levels = np.asarray(q)
+        if not (
+            levels.size and levels.dtype.kind in "iuf" and ((levels >= 0) & (levels <= 1)).all()
+        ):
+            raise DataError(f"q must hold probabilities between 0 and 1; got {q!r}.")
+        found = self._collect(
+            lambda mixture, _: np.stack([mixture.quantile(float(p)) for p in levels.flat]), axis=1
+        )
+        return found.reshape(*levels.shape, *self._shape)
+
+    def sample(self, num_samples: int = 1000, *, seed: int = 0) -> np.ndarray:
+        """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows."""
+        return np.concatenate(list(self._sample_chunks(num_samples, seed)), axis=1)
+
+    def region(self, level: float = 0.9) -> Region:
+        """A region that holds each row's outcome with probability at least `level`.
+
+        Numbers get equal-tailed `Intervals`; labels get `LabelSets` of the likeliest ones. A
+        vector's coordinates share the probability left out, so that its whole box holds `level`.
+        """
+        check_level(level)
+        outside = (1 - float(level)) / math.prod(self._shape[1:])
+        if self.kind != "categorical":
+            return Intervals(*self.quantile([outside / 2, 1 - outside / 2]))
+        probs = self.probs
+        order = np.argsort(-probs, axis=-1, kind="stable")
+        ranked = np.take_along_axis(probs, order, axis=-1)
+        mask = np.empty(probs.shape, bool)
+        np.put_along_axis(
+            mask, order, ranked.cumsum(axis=-1) - ranked < 1 - outside - 1e-12, axis=-1
+        )
+        return LabelSets(mask)
+
+    def _subset(self, draws: np.ndarray) -> "Predictive":
+        """The same rows under these draws alone."""
+        return Predictive(self._components.subset(draws), self._laws, self._widening)
+
+    def _widened(self, factor: float) -> "Predictive":
+        """With this temperature for labels, or this scale for numbers."""
+        widened = Predictive(self._components, self._laws, self._widening * factor)
+        widened._kept = self._kept
+        return widened
+
+    def _sample_chunks(self, count: int, seed: int) -> Iterator[np.ndarray]:
+        """What `sample` returns, as (count, rows in a chunk, ...) pieces in row order."""
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+            raise DataError(f"num_samples must be a whole number of at least 1; got {count!r}.")
+        draws = balanced_draws(generator(derive_key(seed, "draws")), self._num_draws, count)
+        key = derive_key(seed, "latents")
+        for mixture, rows in self._mixtures():
+            yield mixture.sample(draws, key, derive_key(seed, "outcomes", rows.start))
+
+    @cached_property
+    def _summary(self) -> dict[str, np.ndarray]:
+        parts = [mixture.summary() for mixture, _ in self._mixtures()]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    @cached_property
+    def _log_probs(self) -> np.ndarray:
+        return self._collect(lambda mixture, _: mixture.log_probs)
+
+    @cached_property
+    def _limits(self) -> np.ndarray:
+        """(2, rows, ...) bounds on the outcome that hold whatever the parameters are."""
+        return self._collect(lambda mixture, _: mixture.limits(), axis=1)
+
+    def _mixtures(self) -> Iterator[tuple[Mixture, slice]]:
+        components, laws = self._components, self._laws
+        keeps = laws is None or components.count * math.prod(self._shape) <= _KEPT_ELEMENTS
+        for rows in components.chunks():
+            mixture: Any = self._kept.get(rows.start) or (
+                LabelMixture(components, rows)
+                if laws is None
+                else NumberMixture(components, laws, rows)
+            )
+            if keeps:
+                self._kept[rows.start] = mixture
+            if self._widening != 1:
+                widen = TemperedLabels if laws is None else StretchedNumbers
+                mixture = widen(mixture, self._widening)
+            yield mixture, rows
+
+    def _collect(self, function: Callable[[Any, slice], np.ndarray], axis: int = 0) -> np.ndarray:
+        return np.concatenate([function(*pair) for pair in self._mixtures()], axis=axis)
+
+    def _require_labels(self, name: str, instead: str) -> None:
+        if self.kind != "categorical":
+            raise UnsupportedModelError(
+                f"{name} is for categorical targets, and this one is {self.kind}. Use {instead}."
+            )
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """Whatever predicts rows and reads their outcomes, as a `Posterior` does."""
+
+    def predict(self, data: Any) -> Predictive:
+        """The predictive distribution of the rows of `data`."""
+
+    def observed(self, data: Any) -> np.ndarray:
+        """(rows, ...) the outcomes in `data`; a masked array if some are missing."""
+
+
+def _checked(values: np.ndarray, missing: np.ndarray, name: str) -> np.ndarray:
+    broken = np.isnan(values) & ~missing
+    if broken.any():
+        raise InferenceError(
+            f"The likelihood's {name} is NaN in row {np.argwhere(broken)[0, 0]}. Check that row's "
+            "inputs and outcome, and the fit's diagnostics."
+        )
+    return np.ma.masked_array(values, missing) if missing.any() else values

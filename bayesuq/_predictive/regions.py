@@ -1,0 +1,102 @@
+"""Regions that are meant to hold each row's outcome: intervals, or sets of labels."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from bayesuq._errors import DataError
+
+
+@dataclass(frozen=True, eq=False)
+class Intervals:
+    """One closed interval per row, maybe infinite; for a vector target, a box.
+
+    Attributes:
+        lower: (rows, ...) the least value inside.
+        upper: (rows, ...) the greatest.
+    """
+
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """(rows,) `upper - lower`; for a box, its mean over the coordinates."""
+        return _by_row(self.upper - self.lower).mean(axis=1)
+
+    def contains(self, y: Any) -> np.ndarray:
+        """(rows,) whether each outcome lies inside, in every coordinate that is not masked."""
+        values, missing = as_outcomes(y, self.lower.shape)
+        return _by_row(missing | ((self.lower <= values) & (values <= self.upper))).all(axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class LabelSets:
+    """One set of labels per row, maybe empty; for a vector target, one per coordinate.
+
+    Attributes:
+        mask: (rows, ..., classes) of bool, true for the labels in the set.
+    """
+
+    mask: np.ndarray
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """(rows,) the number of labels; for a vector target, its mean over the coordinates."""
+        counts = self.mask.sum(axis=-1)
+        return counts if counts.ndim == 1 else _by_row(counts).mean(axis=1)
+
+    def contains(self, y: Any) -> np.ndarray:
+        """(rows,) whether each label is in its set, in every coordinate that is not masked."""
+        labels, missing = as_labels(y, self.mask.shape)
+        return _by_row(missing | pick(self.mask, labels)).all(axis=1)
+
+
+Region = Intervals | LabelSets
+
+
+def _by_row(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1)
+
+
+def pick(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The entries of `values` (..., classes) at `labels` (...)."""
+    return np.take_along_axis(values, labels[..., None], axis=-1)[..., 0]
+
+
+def check_level(level: float) -> None:
+    """Refuse a level that is not a probability."""
+    if not isinstance(level, Real) or not 0 < level < 1:
+        raise DataError(f"level must lie between 0 and 1, such as level=0.9; got {level!r}.")
+
+
+def as_outcomes(y: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """`y` as floats of exactly this shape, with 0 where it is masked, and that mask."""
+    try:
+        masked = np.ma.asarray(y, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise DataError("y must hold numbers. Use posterior.observed(data).") from error
+    if masked.shape != shape:
+        raise DataError(
+            f"y has shape {masked.shape}, but these rows' outcomes have shape {shape}. "
+            "Use posterior.observed(data) with the data that was predicted."
+        )
+    values = masked.filled(0.0)
+    if np.isnan(values).any():
+        row = np.argwhere(np.isnan(values))[0, 0]
+        raise DataError(f"y is NaN in row {row}. Leave that row out, or mask it.")
+    return values, np.ma.getmaskarray(masked)
+
+
+def as_labels(y: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Like `as_outcomes`, for labels that index the last axis of an array of this shape."""
+    values, missing = as_outcomes(y, shape[:-1])
+    wrong = (values != np.floor(values)) | (values < 0) | (values >= shape[-1])
+    if wrong.any():
+        raise DataError(
+            f"y is {values[wrong][0]:g} in row {np.argwhere(wrong)[0, 0]}, but the model's labels "
+            f"are the whole numbers 0 to {shape[-1] - 1}. Encode them as in training."
+        )
+    return values.astype(np.intp), missing

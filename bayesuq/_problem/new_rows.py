@@ -1,0 +1,348 @@
+"""The target's distribution on rows that the fit has not seen."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._problem.arguments import (
+    Arguments,
+    as_numbers,
+    describe,
+    is_frame,
+    is_numbers,
+    refuse_misspelling,
+    select,
+)
+from bayesuq._problem.compiling import tracing
+from bayesuq._problem.layout import fitted, this_step
+from bayesuq._problem.provenance import names
+from bayesuq._problem.rows import Rows, agree, changed_axes
+from bayesuq._problem.sites import Message, Site, bijection_of, run_model, scorable, unwrap
+from bayesuq._problem.validating import (
+    index_suspects,
+    outside_support,
+    refuse_bad_indices,
+    refuse_non_finite,
+)
+
+if TYPE_CHECKING:
+    from bayesuq._problem.problem import Problem
+
+_ANY_KEY = np.zeros(2, np.uint32)
+_MAX_CHECKED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Validated arguments for prediction.
+
+    Attributes:
+        shape: The shape of one row's target.
+        has_row_latents: Whether the target depends on a latent that each row draws afresh.
+        has_new_members: Whether it depends on a plate that grew.
+    """
+
+    arguments: Arguments
+    rows: Rows
+    num_rows: int
+    shape: tuple[int, ...]
+    has_row_latents: bool
+    has_new_members: bool
+
+    def chunk(self, start: int, size: int) -> Arguments:
+        """`size` rows from `start`; past the end, the last row is repeated."""
+        indices = np.minimum(np.arange(start, start + size), self.num_rows - 1)
+        return self.rows.take(self.arguments, indices)
+
+
+def target_site(
+    problem: "Problem",
+    position: Any,
+    arguments: Arguments,
+    member_key: Any = _ANY_KEY,
+    row_key: Any = _ANY_KEY,
+    grown: set[str] | None = None,
+) -> Site:
+    """Run the model on new rows: fitted latents are kept, and others drawn given those."""
+    per_row = dict(problem._rows.latents)
+
+    def latent(message: Message) -> Any:
+        name = message["name"]
+        if name in per_row:
+            return _draw(problem, message, row_key)
+        bijection, wanted = bijection_of(message)
+        block = fitted(problem.layout, message)
+        value = this_step(block.read(position), message)
+        axes = [a for a in changed_axes(block.shape, wanted, message) if wanted[a] > block.shape[a]]
+        # A plate that shrank, as one sized by the groups present does, keeps all its members.
+        if not axes:
+            return bijection(value)
+        if grown is not None:
+            grown.add(name)
+        kept = tuple(slice(length) for length in block.shape[: max(axes) + 1])
+        padded = bijection(jnp.zeros(wanted).at[kept].set(value))
+        return _draw(problem, message, member_key).at[kept].set(padded[kept])
+
+    return run_model(problem.model, arguments, latent)[problem.target]
+
+
+def _draw(problem: "Problem", message: Message, key: Any) -> Any:
+    name, shape = message["name"], message["kwargs"]["sample_shape"]
+    try:
+        if unwrap(message["fn"])[1] is not False:
+            return message["fn"].sample(jax.random.fold_in(key, zlib.crc32(name.encode())), shape)
+    except NotImplementedError:
+        pass
+    if name not in problem._target_ancestors:
+        bijection, shape = bijection_of(message)
+        return bijection(jnp.zeros(shape))
+    raise UnsupportedModelError(
+        f"New rows need new values of site {name!r}, but its prior cannot be sampled. "
+        "Give it a proper prior."
+    )
+
+
+def target_arguments(problem: "Problem") -> frozenset[str]:
+    """The per-row arguments that only the target's value is computed from."""
+    facts, rows = problem._structure.sites[problem.target], problem._rows
+    inputs = _inputs(problem)
+    own = (names(facts.value_from, "argument") & set(rows.arrays)) - inputs
+    if not own:
+        raise UnsupportedModelError(
+            f"Cannot predict: the distribution of site {problem.target!r} is computed from the "
+            "value that it observes. Pass what it needs, such as lagged values, as another argument."
+        )
+    return own
+
+
+def _inputs(problem: "Problem") -> frozenset[str]:
+    """The traced arguments that a new row's target depends on."""
+    sites = problem._structure.sites
+    redrawn = problem._target_ancestors & dict(problem._rows.latents).keys()
+    found = [
+        names(sites[name].distribution_from, "argument") for name in (problem.target, *redrawn)
+    ]
+    return frozenset().union(*found)
+
+
+def _read(problem: "Problem", data: Any) -> tuple[dict[str, Any], list[str]]:
+    """The arguments in `data`, shaped and typed like the training data's."""
+    given, ignored = select(problem.model, data)
+    training, rows = problem._arguments.values, problem._rows
+    values = {}
+    for name, value in given.items():
+        columns = problem._columns.get(name)
+        if columns is not None and is_frame(value):
+            if absent := [column for column in columns if column not in value.columns]:
+                raise DataError(f"Argument {name!r} lacks the training column {absent[0]!r}.")
+            value = value[columns]
+        if is_numbers(training.get(name)) and value is not None:
+            values[name] = _like(name, value, training[name], name in rows.arrays)
+        elif value is not None or name not in training:
+            values[name] = as_numbers(value) if np.isscalar(value) else value
+    return values, ignored
+
+
+def _like(name: str, value: Any, training: np.ndarray, is_per_row: bool) -> np.ndarray:
+    array = as_numbers([value] if np.isscalar(value) and training.ndim else value)
+    array = np.asarray(array) if isinstance(array, int | float) else array
+    if not is_numbers(array):
+        raise DataError(f"Argument {name!r} must hold numbers, as it did in the fit.")
+    if array.ndim != training.ndim or (is_per_row and array.shape[1:] != training.shape[1:]):
+        raise DataError(
+            f"Argument {name!r} has shape {array.shape}, but had {training.shape} in the fit. "
+            "Only the number of rows may differ."
+        )
+    with np.errstate(invalid="ignore"):
+        converted = array.astype(training.dtype)
+    return converted if np.array_equal(converted, array) else array
+
+
+def _assemble(
+    problem: "Problem",
+    values: Mapping[str, Any],
+    ignored: list[str],
+    needed: frozenset[str],
+    hidden: frozenset[str],
+) -> tuple[Arguments, int]:
+    """Arguments for the rows in `values`; a training row stands in for what is hidden or absent."""
+    training, rows = problem._arguments, problem._rows
+    for name in sorted(needed & set(rows.arrays) - values.keys()):
+        refuse_misspelling(name, ignored)
+        raise DataError(f"The data lacks the per-row argument {name!r}. Add it under that name.")
+    lengths = {name: len(values[name]) for name in rows.arrays if name in values}
+    lengths = {n: v for n, v in lengths.items() if n not in hidden} or lengths
+    lengths = lengths or {name: values[name] for name in rows.counts if name in values}
+    if len(set(lengths.values())) != 1 or min(lengths.values()) < 1:
+        raise DataError(
+            f"The data must hold one or more rows, equally many in each of "
+            f"{', '.join(rows.arrays + rows.counts)}; it has {lengths or 'none of them'}."
+        )
+    size = min(lengths.values())
+    merged = dict(values)
+    for name in rows.arrays:
+        if name in hidden or name not in values:
+            column = training.values[name]
+            # The first row without NaN, so that a model which looks for NaN finds none.
+            stand_in = column[np.argmin(np.isnan(column).reshape(len(column), -1).any(axis=1))]
+            merged[name] = np.broadcast_to(stand_in, (size, *column.shape[1:]))
+    return rows.sized(training, merged, size), size
+
+
+def read_new_rows(problem: "Problem", data: Any) -> NewRows:
+    target, rows, structure = problem.target, problem._rows, problem._structure
+    hidden = target_arguments(problem)
+    values, ignored = _read(problem, data)
+    observed = frozenset().union(
+        *(names(structure.sites[n].value_from, "argument") for n in problem.row_sites)
+    )
+    needed = _inputs(problem) | (problem._arguments.static.values.keys() - observed)
+    arguments, size = _assemble(problem, values, ignored, needed, hidden)
+    training = problem._arguments.values
+    refuse_non_finite(
+        {
+            name: value
+            for name, value in values.items()
+            if name in needed - structure.walk.nan_tested
+            and not (
+                is_numbers(training.get(name))
+                and name in problem._arguments.static.values
+                and np.isnan(training[name]).any()
+            )
+        },
+        allow_infinite=False,
+    )
+    _refuse_shared_row_latents(problem, values)
+    shape, grown = _trace_target(problem, arguments)
+    if shape != (size, *structure.sites[target].shape[1:]):
+        raise DataError(
+            f"On these {size} rows site {target!r} has shape {shape}. Check the arguments against "
+            f"the fit's: {describe(values)}."
+        )
+    if grown:
+        _require_fitted_rows_unchanged(problem, arguments, grown)
+    ancestors = problem._target_ancestors
+    has_row_latents = bool(ancestors & dict(rows.latents).keys())
+    result = NewRows(arguments, rows, size, shape[1:], has_row_latents, bool(grown & ancestors))
+    if index_suspects(problem, arguments):
+        chunk_size = _bucket(size)
+        for start in range(0, size, chunk_size):
+            refuse_bad_indices(problem, result.chunk(start, chunk_size), _target_leaves, start)
+    return result
+
+
+def _bucket(size: int) -> int:
+    """One of few chunk sizes, so that other numbers of rows need no compilation."""
+    return 256 if size <= 1024 else _MAX_CHECKED_ROWS
+
+
+def _target_leaves(problem: "Problem", position: Any, arguments: Arguments) -> Any:
+    return jax.tree.leaves(target_site(problem, position, arguments).distribution)
+
+
+def _trace_target(problem: "Problem", arguments: Arguments) -> tuple[tuple[int, ...], set[str]]:
+    grown: set[str] = set()
+
+    def outcome(arguments: Arguments) -> Any:
+        site = target_site(problem, jnp.zeros(problem.size), arguments, grown=grown)
+        return jnp.zeros(site.outcome[0].shape())
+
+    try:
+        with tracing(problem.dtype):
+            return jax.eval_shape(outcome, arguments).shape, grown
+    except BayesuqError:
+        raise
+    except Exception as error:
+        raise DataError(
+            f"On the new rows the model raised {type(error).__name__} "
+            f"({next(iter(str(error).splitlines()), '')}). Check its arguments: "
+            f"{describe(arguments.values)}."
+        ) from error
+
+
+def _refuse_shared_row_latents(problem: "Problem", values: Mapping[str, Any]) -> None:
+    """A latent drawn from its prior would ignore what the row's other observations say of it."""
+    redrawn = problem._target_ancestors & dict(problem._rows.latents).keys()
+    for name in problem.row_sites:
+        supplied = names(problem._structure.sites[name].value_from, "argument") & values.keys()
+        shared = redrawn & problem._ancestors(name)
+        if name != problem.target and shared and supplied:
+            raise UnsupportedModelError(
+                f"Cannot predict: each new row's {min(shared)!r} would have to be inferred from "
+                f"its {min(supplied)!r}. Leave {min(supplied)!r} out to predict without it, or fit "
+                "with the new rows included and their targets masked."
+            )
+
+
+def _target_log_prob(problem: "Problem", position: Any, arguments: Arguments) -> Any:
+    return target_site(problem, position, arguments).log_prob
+
+
+def _require_fitted_rows_unchanged(problem: "Problem", new: Arguments, grown: set[str]) -> None:
+    """A plate of groups may grow; a vector of coefficients may not."""
+    rows, exact = problem._rows, problem.astype("float64")
+    per_row = {*rows.arrays, *rows.counts}
+    settings = {name: value for name, value in new.values.items() if name not in per_row}
+    before = rows.take(
+        problem._arguments, np.linspace(0, (problem.num_rows or 1) - 1, 64).astype(int)
+    )
+    scores = []
+    for arguments in (before, before.updated(settings)):
+        inputs = (exact._probe_positions[0], arguments)
+        scores.append(exact.compile(_target_log_prob, *inputs, quick=True).numpy(*inputs))
+    if not agree(exact, *scores):
+        raise UnsupportedModelError(
+            f"Cannot predict: with these arguments site {min(grown)!r} grows in a way that changes "
+            "the training rows' own distribution. Keep the fit's settings, or fit again."
+        )
+
+
+def _observed(problem: "Problem", position: Any, arguments: Arguments) -> tuple[Any, Any, Any]:
+    site = target_site(problem, position, arguments)
+    distribution, scored = site.outcome
+    value = jnp.asarray(site.value)
+    # Only labels and counts have a support that no parameter can move.
+    inside = distribution.support(value) if distribution.is_discrete else jnp.ones_like(scored)
+    return (value, scorable(distribution, value)), scored, inside | ~scored
+
+
+def observed(problem: "Problem", data: Any) -> np.ndarray:
+    """The target as its site sees it, (rows, ...); a masked array if the model masks some."""
+    facts, exact = problem._structure.sites[problem.target], problem.astype("float64")
+    own = target_arguments(problem)
+    values, ignored = _read(problem, data)
+    needed = names(facts.value_from | facts.mask_from, "argument")
+    arguments, size = _assemble(problem, values, ignored, needed, frozenset())
+    _trace_target(problem, arguments)
+    rows = NewRows(arguments, problem._rows, size, facts.shape[1:], False, False)
+    parts = []
+    for start in range(0, size, _bucket(size)):
+        inputs = (np.zeros(problem.size), rows.chunk(start, _bucket(size)))
+        parts.append(exact.compile(_observed, *inputs, quick=True).numpy(*inputs))
+    (raw, value), scored, inside = jax.tree.map(lambda *p: np.concatenate(p)[:size], *parts)
+    scored = np.broadcast_to(
+        scored.reshape(scored.shape + (1,) * (raw.ndim - scored.ndim)), raw.shape
+    )
+    refuse_non_finite({" and ".join(sorted(own)): np.where(scored, raw, 0).astype(float)})
+    if not inside.all():
+        raise outside_support(problem.target, " and ".join(map(repr, sorted(own))), raw, inside)
+    return value if scored.all() else np.ma.MaskedArray(value, ~scored)
+
+
+def training_overlap(problem: "Problem", data: Any) -> int:
+    """How many rows of `data` equal a training row in every per-row argument that both have."""
+    values, _ = _read(problem, data)
+    shared = [name for name in problem._rows.arrays if name in values]
+
+    def row_bytes(source: Mapping[str, Any]) -> list[bytes]:
+        table = np.hstack([source[n].reshape(len(source[n]), -1) for n in shared], dtype=float)
+        return [row.tobytes() for row in table]
+
+    seen = set(row_bytes(problem._arguments.values))
+    return sum(row in seen for row in row_bytes(values))

@@ -1,0 +1,369 @@
+"""A model and its data as pure functions of one flat, unconstrained vector."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._problem import starting, targets
+from bayesuq._problem.arguments import (
+    Arguments,
+    Model,
+    as_numbers,
+    is_frame,
+    nest,
+    require_complete,
+    select,
+)
+from bayesuq._problem.compiling import Program, compile_cached, precision
+from bayesuq._problem.layout import Layout, fitted, flatten, sites_at, this_step
+from bayesuq._problem.new_rows import NewRows, read_new_rows, target_site
+from bayesuq._problem.provenance import names
+from bayesuq._problem.rows import Rows, find_rows, per_row, require_declared
+from bayesuq._problem.sites import Site, run_model
+from bayesuq._problem.structure import analyse, bind
+from bayesuq._problem.validating import refuse_bad_indices, refuse_unhandled_nan
+from bayesuq._seeds import derive_key
+
+_NUM_SUMMARY_ROWS = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A model's arguments and its rows' weights, as a pytree to pass to compiled code."""
+
+    arguments: Arguments
+    weights: Any = None
+
+    def reweighted(self, weights: Any) -> Self:
+        """Multiply each row's weight by `weights`, (rows,)."""
+        return replace(self, weights=weights if self.weights is None else self.weights * weights)
+
+    def call(self, function: Model) -> Any:
+        """Call a guide with the model's arguments."""
+        return self.arguments.call(function)
+
+
+class Terms(NamedTuple):
+    """The parts of the log density. `rest` holds factors and observations that are not rows."""
+
+    prior: jax.Array
+    jacobian: jax.Array
+    rows: jax.Array
+    rest: jax.Array
+
+
+class Problem:
+    """What a method works on. The arguments are those of `fit`.
+
+    A *position* is a vector of shape (size,) that holds every latent site, unconstrained. Functions
+    of `(position, data)` are pure and can be traced; pass them `problem.data`, as an argument of
+    compiled code, so that the code serves any data of the same shape.
+
+    Attributes:
+        size: The length of a position.
+        dtype: Its floating-point type.
+        data: The model's arguments and the rows' weights, as a pytree.
+        layout: For each latent site, its `start`, `stop` and `shape` in a position.
+        num_rows: The number of rows, or `None` if no site observes rows.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        data: Any = None,
+        *,
+        target: str | None = None,
+        rows: str | Sequence[str] | None = None,
+        weights: Any = None,
+        dtype: Any = "float64",
+    ) -> None:
+        self.dtype = _float_type(dtype)
+        given, self._ignored = select(model, data)
+        require_complete(model, given, self._ignored)
+        values = {name: as_numbers(value) for name, value in given.items()}
+        self._given_model = model
+        self._columns = {name: list(v.columns) for name, v in given.items() if is_frame(v)}
+        # The ready models take their standardisation from the training rows.
+        self.model = model._adapted_to(values) if hasattr(model, "_adapted_to") else model
+        self._arguments, layout = bind(self.model, given, values, self.dtype)
+        self._structure = analyse(self.model, self._arguments, layout, self.dtype)
+        self.layout: Layout = layout
+        self.size = self._structure.size
+        targets.require_posterior(self._structure, model, values, self._ignored)
+        self._chosen_target = target
+        self._target = targets.choose_target(self._structure, model, target)
+        self.num_rows, self.row_sites = targets.row_sites(self._structure, self._target)
+        self._declared_rows = (
+            None if rows is None else (rows,) if isinstance(rows, str) else tuple(rows)
+        )
+        require_declared(self, self._declared_rows or ())
+        self._weights: np.ndarray | None = None
+        self._other_precisions: dict[np.dtype, Problem] = {}
+        self.data = self._on_device()
+        refuse_unhandled_nan(self)
+        self._start = self.initial_positions(derive_key(0, "validation"), 1)[0]
+        refuse_bad_indices(self, self._arguments, _density_of_arguments)
+        if weights is not None:
+            self.require_rows("weights=")
+            self._weights = targets.read_weights(weights, data, self.num_rows or 0)
+            self.data = self._on_device()
+
+    def log_density(self, position: jax.Array, data: Batch) -> jax.Array:
+        """The unnormalised log posterior density of a position, a scalar."""
+        prior, jacobian, rows, rest = self.terms(position, data)
+        return prior + jacobian + rows + rest
+
+    def terms(self, position: jax.Array, data: Batch) -> Terms:
+        """The log density's parts, as scalars: `prior`, `jacobian`, `rows` (weighted), `rest`."""
+        return self._add_up(self.sites(position, data))
+
+    def row_log_likelihood(self, position: jax.Array, data: Batch) -> jax.Array:
+        """Each row's log likelihood, (rows,), without its weight."""
+        sites = self.sites(position, Batch(data.arguments))
+        size = len(sites[self.row_sites[0]].value)
+        return sum((per_row(sites[name].log_prob, size) for name in self.row_sites), jnp.zeros(()))
+
+    def sites(self, position: jax.Array, data: Batch) -> dict[str, Site]:
+        """Each statement of the model as it runs at a position."""
+        sites = sites_at(self.model, self.layout, position, data.arguments)
+        for name in self.row_sites if data.weights is not None else ():
+            trailing = (1,) * (len(self._structure.sites[name].batch_shape) - 1)
+            scale = sites[name].scale * data.weights.reshape(-1, *trailing)
+            sites[name] = replace(sites[name], scale=scale)
+        return sites
+
+    def constrain(self, position: jax.Array, data: Batch) -> dict[str, jax.Array]:
+        """The values of the latent and deterministic sites."""
+        return {
+            name: site.value
+            for name, site in self.sites(position, data).items()
+            if site.role == "latent" or (site.role == "deterministic" and _is_array(site.value))
+        }
+
+    def unconstrain(self, values: Mapping[str, Any], data: Batch) -> jax.Array:
+        """The position, (size,), at which the latent sites have these values."""
+        sites = run_model(self.model, data.arguments, lambda m: this_step(fitted(values, m), m))
+        return flatten(self.layout, sites)
+
+    def compile(
+        self, function: Callable[..., Any], /, *examples: Any, quick: bool = False, **static: Hashable
+    ) -> Program:
+        """Compile `function(problem, *arguments, **static)` for arguments like `examples`.
+
+        The program is kept for later fits of this model to data of the same shape, so `function`
+        must read data from its arguments alone. `quick` compiles faster code that runs slower.
+        """
+        roles = (self._target, self._declared_rows, self.row_sites)
+        key = (self._structure.fingerprint, roles, function, tuple(sorted(static.items())))
+        bound = partial(function, self, **static)
+        return compile_cached(key, bound, examples, self.dtype, quick=quick)
+
+    def value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density and its gradient, (size,), as NumPy values."""
+        inputs = (np.asarray(position, self.dtype), self.data)
+        value, gradient = self.compile(_value_and_grad, *inputs).numpy(*inputs)
+        return float(value), gradient
+
+    def initial_positions(self, key: np.ndarray, count: int) -> np.ndarray:
+        """Scattered positions, (count, size), with a finite density and gradient."""
+        return starting.initial_positions(self, key, count)
+
+    def prior_positions(self, key: np.ndarray, count: int) -> np.ndarray:
+        """Prior draws, (count, size); uniform on (-2, 2) where a prior cannot be sampled."""
+        return starting.prior_positions(self, key, count)
+
+    def require_rows(self, purpose: str) -> None:
+        """Refuse `purpose` unless rows can be given weights."""
+        rows = self._require_separable(f"{purpose} needs independent rows, but")
+        if rows.latents:
+            raise UnsupportedModelError(
+                f"{purpose} cannot repeat or leave out rows that each have a latent of their own "
+                f"({rows.latents[0][0]!r}). Integrate it out, or use a method that keeps all rows."
+            )
+
+    def require_minibatches(self, purpose: str) -> None:
+        """Refuse `purpose` unless the density can be estimated from some of the rows."""
+        self.require_rows(purpose)
+        if untraced := set(self._rows.arrays) - set(self._arguments.arrays):
+            raise UnsupportedModelError(
+                f"{purpose} needs minibatches, but the model reads {min(untraced)!r} with NumPy or "
+                "Python. Use jax.numpy on it, and pass counts such as the number of groups."
+            )
+        if not self._rows.rest_is_fixed:
+            raise UnsupportedModelError(
+                f"{purpose} needs minibatches, but a prior or factor of the model is computed from "
+                "the rows. Pass such statistics in as arguments, or fit on all rows at once."
+            )
+
+    def minibatch(self, data: Batch, indices: jax.Array) -> Batch:
+        """The rows at `indices`, weighted so that the log density stays unbiased."""
+        weights = jnp.full(len(indices), (self.num_rows or 0) / len(indices))
+        if data.weights is not None:
+            weights *= data.weights[indices]
+        return Batch(self._rows.take(data.arguments, indices), weights)
+
+    def augmented(self, data: Batch, function: Callable[..., Any], key: jax.Array) -> Batch:
+        """Apply a user's `function(key, batch)` to the per-row arguments."""
+        batch = {name: data.arguments.arrays[name] for name in self._rows.arrays}
+        changed = function(key, dict(batch))
+        shapes = {name: array.shape for name, array in batch.items()}
+        if not isinstance(changed, Mapping) or any(
+            jnp.shape(array) != shapes.get(name) for name, array in changed.items()
+        ):
+            raise DataError(
+                f"augment must return a dict of arrays shaped like its batch, {shapes}."
+            )
+        return replace(data, arguments=data.arguments.updated(changed))
+
+    def prediction_summary(self, position: jax.Array, data: Batch) -> jax.Array:
+        """The log likelihoods and means of a few training rows: what identifies a network."""
+        sites = self.sites(position, Batch(data.arguments))
+        site = sites[self._target or next(n for n, s in sites.items() if s.role == "observed")]
+        parts = [site.log_prob]
+        location = getattr(getattr(site.distribution, "base_dist", site.distribution), "loc", None)
+        parts += [] if location is None else [location]
+        spread = [
+            np.linspace(0, jnp.size(p) - 1, min(jnp.size(p), _NUM_SUMMARY_ROWS)) for p in parts
+        ]
+        return jnp.concatenate(
+            [jnp.ravel(p)[i.astype(int)] for p, i in zip(parts, spread, strict=True)]
+        )
+
+    def new_rows(self, data: Any) -> NewRows:
+        """Validate data to predict on."""
+        return read_new_rows(self, data)
+
+    def target_distribution(
+        self, position: jax.Array, arguments: Arguments, member_key: jax.Array, row_key: jax.Array
+    ) -> Any:
+        """The target's distribution on a chunk of new rows, unmasked and uncensored."""
+        return target_site(self, position, arguments, member_key, row_key).outcome[0]
+
+    def astype(self, dtype: Any) -> "Problem":
+        """The same problem in another precision."""
+        dtype = _float_type(dtype)
+        if dtype == self.dtype:
+            return self
+        if dtype not in self._other_precisions:
+            self._other_precisions[dtype] = _rebuild(self._given_model, self._recipe(dtype))
+        return self._other_precisions[dtype]
+
+    @property
+    def target(self) -> str:
+        """The observed site to predict."""
+        return self._target or targets.refuse_no_target(self._structure)
+
+    @property
+    def is_network(self) -> bool:
+        """Whether the model has a hidden layer, so that its weights are not identified."""
+        return self._structure.is_network
+
+    @cached_property
+    def parents(self) -> dict[str, frozenset[str]]:
+        """The latent sites that each site's distribution is computed from."""
+        return {n: names(s.distribution_from, "latent") for n, s in self._structure.sites.items()}
+
+    @cached_property
+    def unsampleable(self) -> frozenset[str]:
+        """The latent sites whose prior cannot be sampled."""
+        return starting.unsampleable_sites(self)
+
+    def _add_up(self, sites: Mapping[str, Site]) -> Terms:
+        totals = dict.fromkeys(Terms._fields, jnp.zeros(()))
+        for name, site in sites.items():
+            if site.role != "deterministic":
+                term = (
+                    "prior" if name in self.layout else "rows" if name in self.row_sites else "rest"
+                )
+                totals[term] += site.log_prob.sum()
+                totals["jacobian"] += site.log_jacobian
+        return Terms(**totals)
+
+    def _ancestors(self, name: str) -> frozenset[str]:
+        return self.parents[name].union(*(self._ancestors(p) for p in self.parents[name] - {name}))
+
+    @cached_property
+    def _target_ancestors(self) -> frozenset[str]:
+        return self._ancestors(self.target)
+
+    def _why_no_rows(self) -> str:
+        return targets.why_no_rows(self._structure)
+
+    @cached_property
+    def _rows_or_reason(self) -> Rows | str:
+        if self.dtype != np.float64:
+            return self.astype("float64")._rows_or_reason
+        return find_rows(self, self._declared_rows)
+
+    def _require_separable(self, opening: str) -> Rows:
+        if isinstance(self._rows_or_reason, str):
+            raise UnsupportedModelError(f"{opening} {self._rows_or_reason}.")
+        return self._rows_or_reason
+
+    @property
+    def _rows(self) -> Rows:
+        return self._require_separable("Cannot predict or score single rows, since")
+
+    @cached_property
+    def _probe_positions(self) -> list[np.ndarray]:
+        """Non-zero, and at several scales, since unscaled inputs can saturate a link."""
+        return [self._start, self._start * 1e-2, self._start * 1e-5]
+
+    def _on_device(self) -> Batch:
+        with precision(self.dtype):
+            return jax.device_put(Batch(self._arguments, self._weights))
+
+    def _recipe(self, dtype: np.dtype) -> dict[str, Any]:
+        """What rebuilds this problem from its model."""
+        return {
+            "values": self._arguments.values,
+            "columns": self._columns,
+            "target": self._chosen_target,
+            "rows": self._declared_rows,
+            "weights": self._weights,
+            "dtype": dtype.name,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (self._given_model, self._recipe(self.dtype))
+
+
+def _rebuild(model: Model, recipe: Mapping[str, Any]) -> Problem:
+    settings = {name: recipe[name] for name in ("target", "rows", "weights", "dtype")}
+    problem = Problem(model, nest(recipe["values"]), **settings)
+    problem._columns = recipe["columns"]
+    return problem
+
+
+def _float_type(dtype: Any) -> np.dtype:
+    for supported in (np.dtype("float64"), np.dtype("float32")):
+        if supported.name == (dtype if isinstance(dtype, str) else np.dtype(dtype).name):
+            return supported
+    raise DataError(f"dtype must be 'float64' or 'float32'; got {dtype!r}.")
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | int | float)
+
+
+def _value_and_grad(problem: Problem, position: jax.Array, data: Batch) -> tuple[Any, Any]:
+    def density(position: jax.Array) -> jax.Array:
+        sites = problem.sites(position, data)
+        # A distribution that skips validation would give another class's probability.
+        valid = [
+            s.in_support.all() for s in sites.values() if s.role == "observed" and not s.scanned
+        ]
+        return sum(problem._add_up(sites)) + jnp.where(jnp.array(valid, bool).all(), 0.0, -jnp.inf)
+
+    return jax.value_and_grad(density)(position)
+
+
+def _density_of_arguments(problem: Problem, position: jax.Array, arguments: Arguments) -> Any:
+    return problem.log_density(position, Batch(arguments))

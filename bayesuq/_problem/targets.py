@@ -1,0 +1,120 @@
+"""Which observed site is the target, and which sites make up the rows' term."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._problem.arguments import Model, as_numbers, is_frame, is_numbers, nest, parameters
+from bayesuq._problem.provenance import names
+from bayesuq._problem.structure import Structure
+from bayesuq._problem.validating import refuse_non_finite
+
+
+def _default_to_none(model: Model) -> list[str]:
+    return [name for name, parameter in parameters(model).items() if parameter.default is None]
+
+
+def _candidates(structure: Structure) -> list[str]:
+    return [name for name, site in structure.sites.items() if site.holds_data]
+
+
+def require_posterior(
+    structure: Structure, model: Model, values: Mapping[str, Any], ignored: list[str]
+) -> None:
+    """Refuse a model with nothing to infer, and data that lacks its target."""
+    if structure.size == 0:
+        raise UnsupportedModelError(
+            "The model has no latent site, so there is nothing to infer. Give its parameters "
+            "priors with numpyro.sample."
+        )
+    observed = {n: site for n, site in structure.sites.items() if site.role == "observed"}
+    absent = [name for name in _default_to_none(model) if name not in nest(values)]
+    if absent and not any(site.role in ("observed", "factor") for site in structure.sites.values()):
+        unused = (
+            f" (it has {', '.join(ignored[:20])}, which the model does not take)" if ignored else ""
+        )
+        raise DataError(
+            f"The model observes nothing, since the data lacks {' and '.join(map(repr, absent))}"
+            f"{unused}. Add the target, or pass None for it to sample the prior."
+        )
+    if observed and all(0 in site.shape for site in observed.values()):
+        raise DataError(f"Site {next(iter(observed))!r} observes no rows. Pass at least one.")
+
+
+def choose_target(structure: Structure, model: Model, target: str | None) -> str | None:
+    """The named site; else the only one that holds data, or whose argument defaults to None."""
+    observed = [name for name, site in structure.sites.items() if site.role == "observed"]
+    if target is not None:
+        if target not in observed:
+            raise DataError(
+                f"target= must name an observed site, and {target!r} is none. The model observes "
+                f"{', '.join(map(repr, observed)) or 'nothing'}."
+            )
+        return target
+    candidates = _candidates(structure)
+    if len(candidates) > 1:
+        optional = set(_default_to_none(model))
+        sites = structure.sites
+        candidates = [n for n in candidates if names(sites[n].value_from, "argument") & optional]
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def row_sites(structure: Structure, target: str | None) -> tuple[int | None, tuple[str, ...]]:
+    """The number of rows, and the sites that score each of them."""
+    candidates = {
+        name: site.shape[0]
+        for name, site in structure.sites.items()
+        if site.holds_data and site.batch_shape[:1] == site.shape[:1]
+    }
+    lengths = {length for name, length in candidates.items() if target in (name, None)}
+    if len(lengths) != 1:
+        return None, ()
+    return min(lengths), tuple(name for name, length in candidates.items() if length in lengths)
+
+
+def why_no_rows(structure: Structure) -> str:
+    for name, site in structure.sites.items():
+        if site.role == "observed" and site.scanned:
+            return (
+                f"site {name!r} is observed inside scan, which couples its rows. Pass lagged "
+                "values as arguments and observe all rows in one statement"
+            )
+        if site.holds_data and site.batch_shape[:1] != site.shape[:1]:
+            return (
+                f"site {name!r} scores all of its {site.shape[0]} values jointly, as a marginal "
+                "Gaussian process does. Use a likelihood with one term per row, on the first axis"
+            )
+    if len(_candidates(structure)) > 1:
+        return "its observed sites have different lengths. Choose one with target="
+    return "no site observes an array that comes from the model's arguments. Pass the data in"
+
+
+def refuse_no_target(structure: Structure) -> NoReturn:
+    candidates = _candidates(structure)
+    if len(candidates) > 1:
+        raise DataError(
+            f"The model observes {' and '.join(map(repr, candidates))}. Choose the one to predict "
+            f"when fitting, as in target={candidates[-1]!r}."
+        )
+    raise UnsupportedModelError(f"Cannot predict, since {why_no_rows(structure)}.")
+
+
+def read_weights(weights: Any, data: Any, num_rows: int) -> np.ndarray:
+    """Row weights, (rows,), given as numbers or as the name of a column of the data."""
+    if isinstance(weights, str):
+        if not ((is_frame(data) or isinstance(data, Mapping)) and weights in data):
+            raise DataError(f"weights= names {weights!r}, which is not in the data.")
+        weights = data[weights]
+    array = as_numbers(weights)
+    if not is_numbers(array) or array.shape != (num_rows,):
+        raise DataError(
+            f"weights must be {num_rows} numbers, one per row; got shape {np.shape(array)}."
+        )
+    refuse_non_finite({"weights": array})
+    if array.min() < 0 or array.max() == 0:
+        raise DataError(
+            f"weights must not be negative, nor all zero; row {array.argmin()} has {array.min()}."
+        )
+    return array.astype(float)

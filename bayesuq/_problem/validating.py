@@ -1,0 +1,152 @@
+"""Refusing data on which JAX would compute a number without complaint."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from bayesuq._errors import BayesuqError, DataError, InferenceError
+from bayesuq._problem.arguments import Arguments, is_numbers
+from bayesuq._problem.provenance import names
+
+if TYPE_CHECKING:
+    from bayesuq._problem.problem import Batch, Problem
+
+# Far enough below zero to be out of bounds even after JAX has wrapped it around.
+_FAR = 2**30
+
+
+def refuse_non_finite(values: Mapping[str, Any], *, allow_infinite: bool = False) -> None:
+    for name, value in values.items():
+        if not (is_numbers(value) or isinstance(value, float)):
+            continue
+        bad = np.isnan(value) if allow_infinite else ~np.isfinite(value)
+        if bad.any():
+            first = tuple(np.argwhere(bad)[0])
+            place = f" in row {first[0]} (counting from 0; {bad.sum()} in all)" if first else ""
+            raise DataError(
+                f"Argument {name!r} is {np.asarray(value)[first]}{place}. Drop or impute such "
+                "rows, or mask them in the model."
+            )
+
+
+def refuse_unhandled_nan(problem: "Problem") -> None:
+    """A comparison with NaN is merely false, so a finite density does not clear an input."""
+    structure = problem._structure
+    if not any(site.masked for site in structure.sites.values()):
+        unhandled = structure.used - structure.walk.nan_tested
+        arrays = {n: array for n, array in problem._arguments.arrays.items() if n in unhandled}
+        refuse_non_finite(arrays, allow_infinite=True)
+
+
+def _scores(problem: "Problem", position: Any, data: "Batch") -> dict[str, tuple[Any, Any, Any]]:
+    return {
+        name: (site.value, site.log_prob, site.in_support if site.role == "observed" else True)
+        for name, site in problem.sites(position, data).items()
+        if site.role != "deterministic"
+    }
+
+
+def explain_no_start(problem: "Problem") -> BayesuqError:
+    """Why no position has a finite density and gradient."""
+    refuse_non_finite(problem._arguments.values)
+    inputs = (np.full(problem.size, 1e-3, problem.dtype), problem.data)
+    scores = problem.compile(_scores, *inputs, quick=True).numpy(*inputs)
+    for name, facts in problem._structure.sites.items():
+        if name not in scores:
+            continue
+        value, log_prob, in_support = scores[name]
+        source = " and ".join(map(repr, sorted(names(facts.value_from, "argument"))))
+        if not np.all(in_support):
+            return outside_support(name, source, value, in_support)
+        if not np.isfinite(log_prob).all():
+            first = tuple(np.argwhere(~np.isfinite(log_prob))[0])
+            place = f" in row {first[0]} (counting from 0)" if first else ""
+            return DataError(
+                f"Site {name!r} has log density {log_prob[first]}{place} wherever it was tried. "
+                "Check that its value lies inside its support and that its parameters are valid: "
+                "scales positive, probabilities between 0 and 1."
+            )
+    return InferenceError(
+        "The model's gradient is NaN wherever it was tried. Look for a square root or a norm at "
+        "zero, or a jnp.where whose unused branch is NaN."
+    )
+
+
+def outside_support(site: str, source: str, value: np.ndarray, inside: np.ndarray) -> DataError:
+    first = tuple(np.argwhere(~inside)[0])
+    place = f" in row {first[0]} (counting from 0)" if first else ""
+    shown = value[first] if value.shape[: len(first)] == inside.shape else value
+    return DataError(
+        f"Site {site!r} observes {shown}{place}{f', from argument {source},' if source else ''} "
+        "which is outside its distribution's support. Class labels run from 0 to one less than "
+        "the number of classes, and counts are whole. Recode the data or change the likelihood."
+    )
+
+
+def _checked(problem: "Problem", arguments: Arguments, *, function: Callable[..., Any]) -> Any:
+    def run(arguments: Arguments) -> Any:
+        return function(problem, jnp.zeros(problem.size), arguments)
+
+    return checkify.checkify(run, errors=checkify.index_checks)(arguments)[0]
+
+
+def refuse_bad_indices(
+    problem: "Problem", arguments: Arguments, function: Callable[..., Any], first_row: int = 0
+) -> None:
+    """JAX clamps an index past the end and wraps a negative one; both take another group.
+
+    `function(problem, position, arguments)` runs the part of the model that matters.
+    """
+    suspects = index_suspects(problem, arguments)
+
+    def out_of_bounds(arguments: Arguments) -> tuple[int, int] | None:
+        program = problem.compile(_checked, arguments, quick=True, function=function)
+        message = program(arguments).get()
+        found = re.search(r"index (-?\d+) is out of bounds .* size (\d+)", message or "")
+        return None if found is None else (int(found[1]), int(found[2]))
+
+    def refuse(name: str, bad: np.ndarray, size: int) -> DataError:
+        first = tuple(np.argwhere(bad)[0])
+        return DataError(
+            f"Argument {name!r} is {suspects[name][first]} in row {first_row + first[0]} (counting "
+            f"from 0), which indexes outside an array of {size}. Number groups from 0; for a new "
+            "group, also pass the larger number of groups."
+        )
+
+    if suspects and (found := out_of_bounds(arguments)):
+        index, size = found
+        # The culprit is the argument whose extreme is nearest to the index that failed.
+        extremes = {name: a.max() if index >= 0 else a.min() for name, a in suspects.items()}
+        name = min(extremes, key=lambda name: abs(extremes[name] - index))
+        raise refuse(name, suspects[name] == extremes[name], size)
+    for name, array in suspects.items():
+        lowest = array == array.min()
+        # The model may shift the argument, so ask which index its lowest value leads to.
+        is_traced = name in arguments.arrays
+        if is_traced and array.dtype.kind == "i":
+            found = out_of_bounds(arguments.updated({name: array - _FAR * lowest}))
+            if found and found[0] < 0 and found[0] + _FAR - found[1] < 0:
+                raise refuse(name, lowest, found[1])
+        elif not is_traced and array.min() < 0:
+            raise refuse(name, lowest, len(np.unique(array)) - 1)
+
+
+def index_suspects(problem: "Problem", arguments: Arguments) -> dict[str, np.ndarray]:
+    """The arguments that may be used as indices, other than the labels of observed sites."""
+    structure = problem._structure
+    if not structure.walk.indexes:
+        return {}
+    inputs = frozenset().union(
+        *(names(site.distribution_from, "argument") for site in structure.sites.values())
+    )
+    traced = {
+        n: a for n, a in arguments.arrays.items() if n in structure.walk.index_arguments & inputs
+    }
+    static = {
+        n: a for n, a in arguments.static.values.items() if is_numbers(a) and a.dtype.kind == "i"
+    }
+    return {name: np.atleast_1d(a) for name, a in {**traced, **static}.items() if a.size}

@@ -81,7 +81,7 @@ def full_data_notes(settings: Optimising) -> tuple[str, ...]:
     """What becomes of the settings for networks on a model that is none."""
     if settings.augment is not None:
         raise UnsupportedModelError(
-            "augment needs stochastic training, but this model has no hidden layer and is optimised "
+            "augment needs stochastic training, but a model with no hidden layer is optimised "
             "exactly. Add the augmented rows to the data and pass weights=, or use sgld."
         )
     if settings.batch_size is None:
@@ -118,7 +118,7 @@ def _members(
     return Member(weights, noise), (note,) if unanchored else ()
 
 
-def _finite_starts(objective: Objective, draws: np.ndarray, safe: np.ndarray) -> np.ndarray:
+def finite_starts(objective: Objective, draws: np.ndarray, safe: np.ndarray) -> np.ndarray:
     """Prior draws, pulled towards a safe position where the loss overflows."""
     starts, index = np.where(np.isfinite(draws), draws, safe), np.arange(len(draws))
     for shrink in (*[0.3] * 12, 0.0):
@@ -137,7 +137,7 @@ def solve_group(
     A draw from a vague prior can lead to a dead end, such as noise that explains everything.
     """
     index = np.arange(len(draws))
-    optima = minimise(objective, _finite_starts(objective, draws, safe), index, num_steps)
+    optima = minimise(objective, finite_starts(objective, draws, safe), index, num_steps)
     converged = np.flatnonzero(optima.status == Status.CONVERGED)
     if len(converged):
         # One member's loss ranks the optima, since each member's own has its own offset.

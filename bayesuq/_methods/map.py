@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.ensemble import Optimising, Recipe, full_data_notes, train_members
+from bayesuq._methods.newton import Status
 from bayesuq._methods.objective import Loss
 from bayesuq._methods.optimise import search
 from bayesuq._problem.problem import Problem
@@ -40,6 +42,7 @@ def point_estimate(
         return train_members(problem, key, Recipe(loss, 1), settings)
     notes = full_data_notes(settings)
     mode = search(problem, key, loss, settings.num_steps)
-    mode.require_defined()
+    if mode.status == Status.UNDEFINED:
+        raise InferenceError(mode.reason)
     check = Check.at_least("converged", mode.converged, 1, mode.reason)
     return Approximation(mode.position[None, None], checks=(check,), notes=notes)

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._methods.perturbations import Noise, perturbation
@@ -21,6 +22,7 @@ class Member(NamedTuple):
 
     row_weights: Any = None
     noise: Noise | None = None
+    held: Any = None  # (size,) values at which to hold coordinates; NaN for the free ones.
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,14 @@ def _derivatives(
 ) -> tuple[jax.Array, ...]:
     def one(position: jax.Array, member: Member) -> tuple[jax.Array, ...]:
         own = data if member.row_weights is None else data.reweighted(member.row_weights)
-        both = jax.value_and_grad(lambda point: loss(problem, point, own, member.noise))
+
+        def own_loss(point: jax.Array) -> jax.Array:
+            if member.held is None:
+                return loss(problem, point, own, member.noise)
+            kept = jnp.where(jnp.isnan(member.held), point, member.held)
+            return loss(problem, kept, own, member.noise) + jnp.sum((point - kept) ** 2) / 2
+
+        both = jax.value_and_grad(own_loss)
         if vectors is None:
             return both(position)
         (value, gradient), (_, products) = jax.vmap(

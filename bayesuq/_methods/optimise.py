@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesuq._errors import InferenceError
 from bayesuq._methods.newton import Optima, Status, newton
 from bayesuq._methods.objective import Loss, Objective, site_at
 from bayesuq._methods.wolfe import cross_kinks, limited_memory
@@ -48,7 +47,7 @@ class Mode:
             network, and past `NEWTON_LIMIT` parameters.
         converged: Whether the point is a strict local mode.
         reason: If not, why, and what to do.
-        undefined: Whether the cause is a loss that turns NaN.
+        status: The same, for programs.
     """
 
     position: np.ndarray
@@ -56,12 +55,7 @@ class Mode:
     precision: np.ndarray | None
     converged: bool
     reason: str = ""
-    undefined: bool = False
-
-    def require_defined(self) -> None:
-        """Raise if the search ran into a NaN loss."""
-        if self.undefined:
-            raise InferenceError(self.reason)
+    status: Status = Status.CONVERGED
 
 
 def explain(problem: Problem, optima: Optima, member: int) -> str:
@@ -115,8 +109,8 @@ def search(problem: Problem, key: np.ndarray, loss: Loss, num_steps: int | None 
         hessian = objective.hessians(best.positions, only)[0]
         precision = hessian if is_positive_definite(hessian) else None
     reason = explain(problem, best, 0)
-    undefined = bool(best.status[0] == Status.UNDEFINED)
-    return Mode(best.positions[0], -float(best.losses[0]), precision, not reason, reason, undefined)
+    status = Status(best.status[0])
+    return Mode(best.positions[0], -float(best.losses[0]), precision, not reason, reason, status)
 
 
 def is_positive_definite(matrix: np.ndarray) -> bool:

@@ -30,7 +30,7 @@ class Survey(NamedTuple):
         prior_locations: Of location-scale priors; zero for others.
         prior_scales: Of location-scale priors; NaN for others.
         slope: Of the log likelihood.
-        mean_slope: Of a sum over the rows' locations; NaN if they have none.
+        mean_slope: Of a sum over the rows' locations; nowhere zero if they have none.
         noise_slope: Of the mean log scale of the rows.
         prior_slope: Of the log prior scales, summed with the weights given.
         positive: The names of the latent sites with a lower bound, as keys.
@@ -82,7 +82,7 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
                 means += jnp.sum(family.loc**2)
                 noise += jnp.sum(shares * jnp.log(family.scale))
             else:
-                means += jnp.nan * point.sum()
+                means += point.sum()
         totals = jnp.stack([likelihood, means, noise / count, weights @ jnp.log(scales)])
         priors = {n: sites[n].log_prob.sum() + sites[n].log_jacobian for n in problem.layout}
         positive = {

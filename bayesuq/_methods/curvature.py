@@ -1,0 +1,204 @@
+"""The precision of a Laplace approximation: the exact Hessian, or Gauss-Newton's.
+
+Gauss-Newton's matrix is the prior's curvature plus the Fisher information of the rows. That is a
+sum of outer products of gradients, which are computed a block at a time and never all kept.
+"""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.lax import stop_gradient
+
+from bayesuq._errors import InferenceError, UnsupportedModelError
+from bayesuq._methods.objective import Loss, Objective
+from bayesuq._methods.perturbations import unwrap
+from bayesuq._methods.scales import survey
+from bayesuq._problem.problem import Problem
+
+_FISHER_SAMPLES = 32
+_BLOCK_ELEMENTS = 2_000_000
+_ONLY = np.zeros(1, int)
+
+
+class Hessian:
+    """The negative Hessian of the log density at `position`, in the coordinates `free`."""
+
+    def __init__(self, problem: Problem, position: np.ndarray, free: np.ndarray) -> None:
+        self.problem, self.position, self.free = problem, position, free
+        self._objective = Objective(problem, Loss())
+
+    def products(self, vectors: np.ndarray) -> np.ndarray:
+        """The matrix times each of `vectors` (k, free)."""
+        return self._multiply(self._objective, vectors)
+
+    def dense(self) -> np.ndarray:
+        """(free, free)."""
+        matrix = np.vstack([self.products(units) for _, units in self._unit_vectors()])
+        return (matrix + matrix.T) / 2
+
+    def diagonal(self) -> np.ndarray:
+        """(free,)."""
+        return np.concatenate(
+            [np.diagonal(self.products(units), start) for start, units in self._unit_vectors()]
+        )
+
+    @cached_property
+    def prior(self) -> np.ndarray:
+        """(free,) the precision of each coordinate before any row is seen.
+
+        A Laplace prior has no curvature and a Student's t has a negative one in its tails, so a
+        location-scale prior counts for at least half of what a normal one of its scale would.
+        """
+        scales = survey(self.problem, self.position).prior_scales[self.free]
+        return np.maximum(self._prior_diagonal, np.nan_to_num(0.5 / scales**2))
+
+    @cached_property
+    def _prior_objective(self) -> Objective:
+        return Objective(self.problem, Loss(rows=False))
+
+    @cached_property
+    def _prior_diagonal(self) -> np.ndarray:
+        """Hutchinson's estimate, which is exact for independent priors."""
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], (32, len(self.free)))
+        return (signs * self._multiply(self._prior_objective, signs)).mean(axis=0)
+
+    def _multiply(self, objective: Objective, vectors: np.ndarray) -> np.ndarray:
+        whole = np.zeros((len(vectors), self.problem.size))
+        whole[:, self.free] = vectors
+        return objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
+
+    def _unit_vectors(self) -> Iterator[tuple[int, np.ndarray]]:
+        size, block = len(self.free), int(np.clip(_BLOCK_ELEMENTS // self.problem.size, 8, 512))
+        for start in range(0, size, block):
+            yield start, np.eye(min(block, size - start), size, start)
+
+
+def _whitened(name: str, site: Any, key: jax.Array) -> jax.Array:
+    """Values, (k, *batch), whose gradients' outer products sum to the site's Fisher information."""
+    family, shape = unwrap(site.distribution), site.log_prob.shape
+    kind = type(family)
+    if kind is dist.Normal:
+        values = [family.loc / stop_gradient(family.scale), 2**0.5 * jnp.log(family.scale)]
+    elif kind is dist.Poisson:
+        values = [2 * jnp.sqrt(family.rate + 1e-30)]
+    elif kind in (dist.BernoulliLogits, dist.BinomialLogits):
+        spread = jax.nn.sigmoid(family.logits) * jax.nn.sigmoid(-family.logits)
+        values = [
+            family.logits * stop_gradient(jnp.sqrt(getattr(family, "total_count", 1) * spread))
+        ]
+    elif kind in (dist.BernoulliProbs, dist.BinomialProbs):
+        spread = jnp.maximum(family.probs * (1 - family.probs), 1e-30)
+        values = [
+            family.probs * stop_gradient(jnp.sqrt(getattr(family, "total_count", 1) / spread))
+        ]
+    elif isinstance(family, dist.CategoricalLogits | dist.CategoricalProbs):
+        roots = jnp.broadcast_to(
+            2 * jnp.sqrt(family.probs + 1e-30), (*shape, family.probs.shape[-1])
+        )
+        return jnp.moveaxis(roots, -1, 0)
+    else:
+        try:
+            draws = site.distribution.expand(shape).sample(key, (_FISHER_SAMPLES,))
+        except NotImplementedError:
+            raise UnsupportedModelError(
+                f"Gauss-Newton needs draws from the likelihood of {name!r}, which cannot be "
+                "sampled. Use curvature='hessian'."
+            ) from None
+        return site.distribution.log_prob(stop_gradient(draws)) / _FISHER_SAMPLES**0.5
+    return jnp.stack([jnp.broadcast_to(value, shape) for value in values])
+
+
+def _gradients(
+    problem: Problem, position: Any, rows: Any, shares: Any, columns: Any, seed: Any, data: Any
+) -> tuple[jax.Array, int]:
+    """For each group of rows, the gradient of one whitened value, or of a random signed sum."""
+
+    def one(indices: Any, share: Any, column: Any, key: Any) -> tuple[jax.Array, int]:
+        batch = problem.minibatch(data, indices).reweighted(share)
+
+        def values(point: jax.Array) -> jax.Array:
+            parts, sites = [], problem.sites(point, batch)
+            for number, name in enumerate(problem.row_sites):
+                whitened = _whitened(name, sites[name], jax.random.fold_in(key, number + 1))
+                weight = sites[name].weight
+                parts.append(jnp.where(weight > 0, whitened * jnp.sqrt(weight), 0).ravel())
+            return jnp.concatenate(parts)
+
+        outputs, pull_back = jax.vjp(values, position)
+        signs = jax.random.rademacher(key, outputs.shape, outputs.dtype)
+        chosen = jnp.where(column < 0, signs, jnp.arange(outputs.size) == column)
+        return pull_back(chosen)[0], outputs.size
+
+    return jax.vmap(one, out_axes=(0, None))(rows, shares, columns, seed)
+
+
+class GaussNewton(Hessian):
+    """Gauss-Newton's matrix: exact if `budget` gradients are enough, and else unbiased."""
+
+    def __init__(
+        self, problem: Problem, position: np.ndarray, free: np.ndarray, key: np.ndarray, budget: int
+    ) -> None:
+        super().__init__(problem, position, free)
+        problem.require_minibatches("Gauss-Newton curvature")
+        self._key, self._budget = key, budget
+
+    def gradients(self, stream: int = 0) -> Iterator[np.ndarray]:
+        """Blocks (k, free) of vectors whose outer products sum to the Fisher information."""
+        problem, random = self.problem, np.random.default_rng([*self._key, stream])
+        count = problem.num_rows or 0
+        group = -(-count // self._budget)
+        # The last group is padded with rows that get no weight.
+        order = np.pad(random.permutation(count), (0, -count % group)).reshape(-1, group)
+        shares = (np.arange(order.size) < count).reshape(order.shape) * group / count
+        block = int(np.clip(_BLOCK_ELEMENTS // (problem.size * min(group, 8)), 4, 256))
+        position = self.position.astype(problem.dtype)
+
+        def inputs(groups: np.ndarray, columns: np.ndarray, seeds: np.ndarray) -> tuple[Any, ...]:
+            return (
+                position,
+                order[groups],
+                shares[groups].astype(problem.dtype),
+                columns,
+                seeds,
+                problem.data,
+            )
+
+        first = np.zeros(block, int)
+        example = inputs(first, first, np.zeros((block, 2), np.uint32))
+        program = problem.compile(_gradients, *example)
+        width, affordable = int(program(*example)[1]), self._budget // len(order)
+        exact = width <= affordable
+        repeats = width if exact else affordable
+        groups, columns = np.divmod(np.arange(len(order) * repeats), repeats)
+        seeds = random.integers(2**32, size=(len(groups), 2), dtype=np.uint32)
+        for start in range(0, len(groups), block):
+            part = np.minimum(np.arange(start, start + block), len(groups) - 1)
+            chosen = columns[part] if exact else first - 1
+            found = np.asarray(program(*inputs(groups[part], chosen, seeds[part]))[0])
+            found = found[: len(groups) - start, self.free].astype(float)
+            if not np.isfinite(found).all():
+                raise InferenceError(
+                    "The Fisher information is not finite. Use curvature='hessian', or nuts."
+                )
+            yield found[found.any(axis=1)] / (1 if exact else np.sqrt(repeats))
+
+    def products(self, vectors: np.ndarray) -> np.ndarray:
+        return sum(
+            ((vectors @ block.T) @ block for block in self.gradients()), vectors * self.prior
+        )
+
+    def dense(self) -> np.ndarray:
+        prior = self._prior_objective
+        matrix = np.vstack([self._multiply(prior, units) for _, units in self._unit_vectors()])
+        matrix += np.diag(np.maximum(self.prior - self._prior_diagonal, 0) * (self.prior > 0))
+        for block in self.gradients():
+            matrix += block.T @ block
+        return matrix
+
+    def diagonal(self) -> np.ndarray:
+        return sum(((block**2).sum(axis=0) for block in self.gradients()), self.prior)

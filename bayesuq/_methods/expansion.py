@@ -1,0 +1,254 @@
+"""From a mode to the Gaussian round it: the choices that both Laplace methods make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._methods.base import Method
+from bayesuq._methods.curvature import GaussNewton, Hessian
+from bayesuq._methods.evidence import update_scales
+from bayesuq._methods.gaussians import Dense, Diagonal, Gaussian, Kronecker, LowRank
+from bayesuq._methods.newton import Status
+from bayesuq._methods.objective import Loss, Member, Objective
+from bayesuq._methods.optimise import explain, minimise
+from bayesuq._methods.scales import Scales, has_minibatches, site_mask, site_names
+from bayesuq._methods.training import Trainer, convergence_check
+from bayesuq._problem.problem import Problem
+from bayesuq._progress import bar
+from bayesuq._seeds import generator, split_key
+
+DENSE_LIMIT = 5000
+_DEFAULT_DENSE_LIMIT = 2000
+_LOW_RANK_LIMIT = 100_000_000
+_TRAINING_ROUNDS = 6
+_MAX_ROUNDS = 50
+_MAX_LAST_CHANGE = 0.7
+_MAX_GAIN_LEFT_OUT = 1.0
+
+_CHOICES = {
+    "curvature": (None, "hessian", "gauss_newton"),
+    "structure": (None, "full", "diagonal", "kronecker", "low_rank"),
+    "linearize": (None, True, False),
+    "tune_scales": (None, True, False),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expanding(Method):
+    """The settings of both Laplace methods, which document them."""
+
+    num_draws: int | None = None
+    curvature: Literal["hessian", "gauss_newton"] | None = None
+    structure: Literal["full", "diagonal", "kronecker", "low_rank"] | None = None
+    rank: int = 200
+    sites: Sequence[str] | None = None
+    linearize: bool | None = None
+    tune_scales: bool | None = None
+    num_steps: int | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, allowed in _CHOICES.items():
+            if getattr(self, name) not in allowed:
+                raise DataError(f"{name} must be one of {allowed}; got {getattr(self, name)!r}.")
+        if not isinstance(self.rank, int | np.integer) or self.rank < 1:
+            raise DataError(f"rank must be a whole number of at least 1; got {self.rank!r}.")
+        if (self.curvature, self.structure) == ("hessian", "kronecker"):
+            raise DataError("structure='kronecker' needs curvature='gauss_newton'.")
+        if self.sites is not None:
+            names = (self.sites,) if isinstance(self.sites, str) else tuple(self.sites)
+            object.__setattr__(self, "sites", names)
+
+
+class Component(NamedTuple):
+    """A Gaussian over the free coordinates, and the position (size,) round which it lies."""
+
+    position: np.ndarray
+    gaussian: Gaussian
+    checks: tuple[Check, ...] = ()
+
+
+class Plan:
+    """What is expanded, and how. Refuses at once what would not fit in memory.
+
+    Attributes:
+        free: The coordinates that the Gaussian covers.
+        tuned: (size,) a mask of the scales that are set by the marginal likelihood.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        settings: Expanding,
+        scales: Scales | None,
+        given: np.ndarray | None = None,
+    ) -> None:
+        self.problem, self.settings, self.scales = problem, settings, scales
+        names = problem.layout if settings.sites is None else settings.sites
+        if not names or not set(names) <= set(problem.layout):
+            raise DataError(
+                f"sites must name some of the latent sites {list(problem.layout)}; got {names}."
+            )
+        held = np.zeros(problem.size, bool) if scales is None else scales.all
+        self.free = np.flatnonzero(site_mask(problem, names) & ~held)
+        self.tuned = held if given is None else held & ~given
+        size = len(self.free)
+        if not size:
+            raise DataError(
+                f"{list(names)} are all scales. Add other sites, or pass tune_scales=False."
+            )
+        dense = size <= (_DEFAULT_DENSE_LIMIT if problem.is_network else DENSE_LIMIT)
+        factored = settings.structure == "kronecker"
+        fisher = factored or ((problem.is_network or not dense) and has_minibatches(problem))
+        self.curvature = settings.curvature or ("gauss_newton" if fisher else "hessian")
+        large = "kronecker" if self.curvature == "gauss_newton" else "diagonal"
+        self.structure = settings.structure or ("full" if dense else large)
+        self.linearize = problem.is_network if settings.linearize is None else settings.linearize
+        if self.curvature == "gauss_newton":
+            problem.require_minibatches("Gauss-Newton curvature")
+        if self.structure == "full" and size > DENSE_LIMIT:
+            raise UnsupportedModelError(
+                f"A full precision over {size:,} parameters is past the limit of {DENSE_LIMIT:,}. "
+                "Use structure='kronecker', 'low_rank' or 'diagonal', or fewer sites."
+            )
+        if self.structure == "low_rank" and size * min(settings.rank, size) > _LOW_RANK_LIMIT:
+            raise UnsupportedModelError(
+                f"rank times {size:,} parameters is past the limit of {_LOW_RANK_LIMIT:,}. Lower "
+                "rank, or use structure='kronecker'."
+            )
+
+    def notes(self) -> tuple[str, ...]:
+        """What was chosen."""
+        kind = {"hessian": "exact Hessian", "gauss_newton": "Gauss-Newton matrix"}[self.curvature]
+        notes = [
+            f"The precision is the {kind}, {self.structure.replace('_', ' ')}, over "
+            f"{len(self.free):,} of {self.problem.size:,} parameters."
+        ]
+        if self.problem.is_network and self.curvature == "hessian":
+            notes.append(
+                "Where the Hessian is flatter than the prior, the prior's curvature is used."
+            )
+        if self.tuned.any():
+            notes.append(
+                f"The scales {site_names(self.problem, self.tuned)} are fixed where they maximise "
+                "the marginal likelihood times their priors."
+            )
+        if self.linearize:
+            notes.append("Predictions are linearised in the parameters round the mode.")
+        return tuple(notes)
+
+    def _curvature(self, position: np.ndarray, key: np.ndarray) -> Hessian:
+        if self.curvature == "hessian":
+            return Hessian(self.problem, position, self.free)
+        size = len(self.free)
+        # As many gradients as take a few seconds, and enough for the structure to be stable.
+        budget = {
+            "full": max(5e10 / size**2, 8 * size),
+            "low_rank": max(2e10 / size / self.settings.rank, 4 * self.settings.rank),
+            "kronecker": max(1e10 / size**1.5, 256),
+            "diagonal": max(2e8 / size, 256),
+        }[self.structure]
+        return GaussNewton(self.problem, position, self.free, key, int(min(budget, 200_000)))
+
+    def _gaussian(self, curvature: Hessian, key: np.ndarray) -> Gaussian:
+        # A network's mode is a valley whose floor curves both ways.
+        repair = self.problem.is_network and self.curvature == "hessian"
+        if self.structure == "kronecker" and isinstance(curvature, GaussNewton):
+            return Kronecker(curvature)
+        if self.structure == "low_rank":
+            return LowRank(curvature, self.settings.rank, generator(key))
+        if self.structure == "diagonal":
+            diagonal = curvature.diagonal()
+            return Diagonal(np.maximum(diagonal, curvature.prior) if repair else diagonal)
+        precision = curvature.dense()
+        if repair:
+            values, vectors = np.linalg.eigh(precision - np.diag(curvature.prior))
+            precision = (vectors * np.maximum(values, 0)) @ vectors.T + np.diag(curvature.prior)
+        return Dense(precision)
+
+    def expand(self, position: np.ndarray, key: np.ndarray) -> tuple[Hessian, Gaussian]:
+        """The curvature at a position, and its Gaussian."""
+        curvature = self._curvature(position, key)
+        try:
+            return curvature, self._gaussian(curvature, key)
+        except np.linalg.LinAlgError:
+            raise InferenceError(
+                "The precision at the mode is not positive definite, so no Gaussian fits it: some "
+                "direction has no curvature from the data or the prior. Give every site a proper "
+                "prior and try curvature='gauss_newton', or use nuts."
+            ) from None
+
+    def component(self, position: np.ndarray, key: np.ndarray, *checks: Check) -> Component:
+        """The Gaussian at a position."""
+        gaussian = self.expand(position, key)[1]
+        if isinstance(gaussian, LowRank):
+            reason = (
+                f"rank={self.settings.rank} leaves out directions in which the data are up to "
+                f"{gaussian.least_gain:.3g} times as precise as the prior, so the draws are too "
+                "wide. Raise rank, or use structure='kronecker'."
+            )
+            checks += (
+                Check.at_most("gain_left_out", gaussian.least_gain, _MAX_GAIN_LEFT_OUT, reason),
+            )
+        return Component(position, gaussian, checks)
+
+    def retune(
+        self, position: np.ndarray, key: np.ndarray, *, regauge: bool = True
+    ) -> tuple[np.ndarray, float]:
+        """One update of the scales, and the largest change in a log scale."""
+        if self.scales is None or not self.tuned.any():
+            return position, 0.0
+        moved = update_scales(*self.expand(position, key), self.scales, self.tuned, regauge=regauge)
+        return moved, float(np.abs(moved - position)[self.tuned].max())
+
+    def settled(self, change: float, limit: float = _MAX_LAST_CHANGE) -> tuple[Check, ...]:
+        """Whether tuning had come to rest."""
+        reason = (
+            f"A scale was still changing by a factor of {np.exp(change):.2f} when tuning ended. "
+            "Raise num_steps, or give the scales tighter priors."
+        )
+        return (Check.at_most("scale_change", change, limit, reason),) if self.tuned.any() else ()
+
+
+def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component:
+    """Train a network's weights and tune its scales in turn, and expand round the result."""
+    start_key, last_key, *keys = split_key(key, _TRAINING_ROUNDS + 3)
+    run, total = trainer.prepare(Loss(), Member(), guarded=False), trainer.num_steps
+    rounds = min(_TRAINING_ROUNDS, total // 300) if plan.tuned.any() else 0
+    each, change = total // (rounds + 2), 0.0
+    with bar("training", total) as advance:
+        # The noise is first learnt with the weights, which brings it to the size of the residuals.
+        frozen = plan.tuned & trainer.scales.of_priors
+        start, steps = trainer.start(start_key), total - rounds * each
+        trained = run(start, keys[0], Member(), frozen=frozen, num_steps=steps, advance=advance)
+        for round_key in keys[1 : rounds + 1]:
+            position, change = plan.retune(trained.position.astype(float), round_key)
+            trained = run(
+                position, round_key, Member(), frozen=plan.tuned, num_steps=each, advance=advance
+            )
+    checks = (convergence_check([trained]), *plan.settled(change if rounds else np.inf))
+    return plan.component(trained.position.astype(float), last_key, *checks)
+
+
+def tune_and_expand(
+    plan: Plan, position: np.ndarray, key: np.ndarray, *, optimise: bool
+) -> Component:
+    """Tune the scales until they rest, and in turn `optimise` the other coordinates exactly."""
+    change = np.inf
+    for _ in range(_MAX_ROUNDS):
+        if optimise:
+            held = Member(held=np.where(plan.tuned, position, np.nan)[None])
+            objective = Objective(plan.problem, Loss(), held)
+            optima = minimise(objective, position[None], np.zeros(1, int), plan.settings.num_steps)
+            if optima.status[0] != Status.CONVERGED:
+                raise InferenceError(explain(plan.problem, optima, 0))
+            position = optima.positions[0]
+        if change < 1e-3:
+            break
+        position, change = plan.retune(position, key, regauge=optimise)
+    return plan.component(position, key, *plan.settled(change, 0.05))

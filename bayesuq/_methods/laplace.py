@@ -1,0 +1,174 @@
+"""The Laplace approximation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+from bayesuq._diagnostics.importance import CHECK_DRAWS
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import DataError, InferenceError
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.evidence import log_evidence
+from bayesuq._methods.expansion import Component, Expanding, Plan, train_and_expand, tune_and_expand
+from bayesuq._methods.gaussians import Dense
+from bayesuq._methods.newton import Status
+from bayesuq._methods.objective import Loss
+from bayesuq._methods.optimise import Mode, search
+from bayesuq._methods.scales import find_scales, has_minibatches, site_mask
+from bayesuq._methods.training import Trainer
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import generator, split_key
+
+_DRAW_ELEMENTS = 20_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(Expanding):
+    """A Gaussian round the mode of the unconstrained posterior.
+
+    From Tierney and Kadane (1986); for networks, Daxberger et al. (2021), "Laplace redux", and
+    Immer et al. (2021), "Improving predictions of Bayesian neural nets via local linearization".
+    Settings left at `None` are chosen from the model, and `diagnostics.notes` says how.
+    `posterior.info["log_evidence"]` is the log marginal likelihood.
+
+    Attributes:
+        num_draws: By default 2,000, or 500 for a network, and fewer for a very large model.
+        curvature: `"hessian"`, or `"gauss_newton"`, the default for networks.
+        structure: `"full"` (up to 5,000 parameters), `"diagonal"`, `"kronecker"` or `"low_rank"`.
+        rank: The directions that `"low_rank"` keeps.
+        sites: The latent sites that get a spread, such as a last layer's. Others stay at the mode.
+        linearize: Whether predictions are linearised round the mode; by default for networks.
+        tune_scales: Whether the sites that are scales of the prior or the noise are fixed where
+            they maximise the marginal likelihood; by default for networks.
+        num_steps: The most steps of the optimiser.
+        batch_size: Rows in a network's minibatch.
+        at: Values of the latent sites, by name, to expand round instead of optimising. Scales
+            that are left out are tuned.
+    """
+
+    name = "laplace"
+
+    at: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        scale_key, fit_key, draw_key = split_key(key, 3)
+        problem = problem if problem.is_network else problem.astype("float64")
+        tuning = problem.is_network if self.tune_scales is None else self.tune_scales
+        scales = find_scales(problem, scale_key) if tuning else None
+        given = None if self.at is None else _given_mask(problem, self.at)
+        plan = Plan(problem, self, scales, given)
+        if self.at is not None:
+            position = _given_position(plan, self.at)
+            component = tune_and_expand(plan, position, fit_key, optimise=False)
+        elif problem.is_network:
+            trainer = Trainer(
+                problem, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
+            )
+            component = train_and_expand(plan, trainer, fit_key)
+        elif plan.tuned.any():
+            component = tune_and_expand(plan, np.zeros(problem.size), fit_key, optimise=True)
+        else:
+            component = _expand_mode(
+                plan, search(problem, fit_key, Loss(), self.num_steps), fit_key
+            )
+        evidence = log_evidence(problem, component.position, plan.free, component.gaussian)
+        return draw_mixture(plan, [component], np.zeros(1), draw_key, {"log_evidence": evidence})
+
+
+def _expand_mode(plan: Plan, mode: Mode, key: np.ndarray) -> Component:
+    problem = plan.problem
+    if mode.status not in (Status.CONVERGED, Status.STALLED):
+        raise InferenceError(mode.reason)
+    converged = Check.at_least("converged", mode.converged, 1, mode.reason)
+    whole = (plan.curvature, plan.structure, len(plan.free)) == ("hessian", "full", problem.size)
+    if whole and mode.precision is not None:
+        return Component(mode.position, Dense(mode.precision), (converged,))
+    try:
+        return plan.component(mode.position, key, converged)
+    except InferenceError:
+        if not mode.converged:
+            raise InferenceError(mode.reason) from None
+        if plan.settings.curvature or plan.curvature != "hessian" or not has_minibatches(problem):
+            raise
+    # A mode on a kink can have no curvature of its own.
+    plan.curvature = "gauss_newton"
+    return plan.component(mode.position, key, converged)
+
+
+def _given_mask(problem: Problem, values: Mapping[str, Any]) -> np.ndarray:
+    if not isinstance(values, Mapping) or not set(values) <= set(problem.layout):
+        raise DataError(f"at must be a dict of values for the latent sites {list(problem.layout)}.")
+    return site_mask(problem, values)
+
+
+def _with_values(problem: Problem, position: jax.Array, values: Any, data: Any) -> jax.Array:
+    return problem.unconstrain({**problem.constrain(position, data), **values}, data)
+
+
+def _site_shapes(problem: Problem, position: jax.Array, data: Any) -> Any:
+    return problem.constrain(position, data)
+
+
+def _given_position(plan: Plan, at: Mapping[str, Any]) -> np.ndarray:
+    problem = plan.problem
+    origin = np.zeros(problem.size, problem.dtype)
+    examples = problem.compile(_site_shapes, origin, problem.data, quick=True).numpy(
+        origin, problem.data
+    )
+    values = {name: np.asarray(value, problem.dtype) for name, value in at.items()}
+    for name in problem.layout:
+        optional = name not in values and plan.tuned[site_mask(problem, [name])].all()
+        if not optional and (name not in values or values[name].shape != examples[name].shape):
+            raise DataError(f"at needs a value of shape {examples[name].shape} for {name!r}.")
+    inputs = (origin, values, problem.data)
+    position = problem.compile(_with_values, *inputs, quick=True).numpy(*inputs).astype(float)
+    if not np.isfinite(position).all() or not np.isfinite(problem.value_and_grad(position)[0]):
+        raise DataError(
+            "The model has no density at the values in at. Keep each inside its support."
+        )
+    return position
+
+
+def draw_mixture(
+    plan: Plan,
+    components: list[Component],
+    log_shares: np.ndarray,
+    key: np.ndarray,
+    info: Mapping[str, Any],
+) -> Approximation:
+    """Draws from the components, with their density if that can be held against the posterior."""
+    problem, free, random = plan.problem, plan.free, generator(key)
+    affordable = max(100, _DRAW_ELEMENTS // problem.size)
+    kept = plan.settings.num_draws or min(500 if problem.is_network else 2000, affordable)
+    comparable = not plan.linearize and len(free) == problem.size
+    count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
+    log_shares = log_shares - logsumexp(log_shares)
+    index = random.choice(len(components), count, p=np.exp(log_shares))
+    anchors = np.array([component.position for component in components])
+    positions, log_q = anchors[index], np.zeros(count)
+    for part in np.array_split(np.arange(count), 1 + count * problem.size // 2_000_000):
+        for number, component in enumerate(components):
+            rows = part[index[part] == number]
+            white = random.standard_normal((len(rows), len(free)))
+            positions[np.ix_(rows, free)] += component.gaussian.colour(white)
+        if comparable:
+            each = [c.gaussian.log_density(positions[part] - c.position) for c in components]
+            log_q[part] = logsumexp(log_shares[:, None] + each, axis=0)
+    worst: dict[str, Check] = {}
+    for check in (check for component in components for check in component.checks):
+        if check.name not in worst or worst[check.name].passed:
+            worst[check.name] = check
+    return Approximation(
+        positions[None],
+        log_q=log_q[None] if comparable else None,
+        num_draws=kept,
+        anchors=anchors if plan.linearize else None,
+        anchor_index=index[None] if plan.linearize else None,
+        checks=tuple(worst.values()),
+        notes=plan.notes(),
+        info={**info, "curvature": plan.curvature, "structure": plan.structure},
+    )

@@ -1,0 +1,105 @@
+"""A mixture of Laplace approximations."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bayesuq._errors import DataError, InferenceError
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.ensemble import finite_starts
+from bayesuq._methods.evidence import log_evidence
+from bayesuq._methods.expansion import Component, Expanding, Plan, train_and_expand, tune_and_expand
+from bayesuq._methods.laplace import draw_mixture
+from bayesuq._methods.newton import Status
+from bayesuq._methods.objective import Loss, Objective
+from bayesuq._methods.optimise import explain, minimise
+from bayesuq._methods.scales import find_scales
+from bayesuq._methods.training import Trainer
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import split_key
+
+# Modes nearer than this many sds are one mode.
+_SAME_MODE = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaplaceMixture(Expanding):
+    """A Laplace approximation at each mode that is reached from a prior draw.
+
+    From Eschenhagen et al. (2021), "Mixtures of Laplace approximations for improved post-hoc
+    uncertainty in deep learning". The modes are the model's own: round optima of perturbed data
+    the spread would be counted twice. A mode that is reached many times counts once.
+    `posterior.info` holds `"mode_weights"`, `"mode_log_evidence"` and `"log_evidence"`.
+
+    Attributes:
+        num_members: How many starts; by default 16, or 4 for a network.
+        weighting: `"evidence"` weights each mode by its marginal likelihood. `"equal"` is the
+            default for networks, whose evidences differ so much that one mode would take all.
+
+    The other settings are those of `Laplace`.
+    """
+
+    name = "laplace_mixture"
+
+    num_members: int | None = None
+    weighting: Literal["equal", "evidence"] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.weighting not in (None, "equal", "evidence"):
+            raise DataError(f"weighting must be 'equal' or 'evidence'; got {self.weighting!r}.")
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        scale_key, fit_key, draw_key = split_key(key, 3)
+        problem = problem if problem.is_network else problem.astype("float64")
+        tuning = problem.is_network if self.tune_scales is None else self.tune_scales
+        plan = Plan(problem, self, find_scales(problem, scale_key) if tuning else None)
+        count = self.num_members or (4 if problem.is_network else 16)
+        if problem.is_network:
+            trainer = Trainer(
+                problem, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
+            )
+            components = [train_and_expand(plan, trainer, one) for one in split_key(fit_key, count)]
+        else:
+            components = _distinct_modes(plan, fit_key, count)
+        evidences = np.array(
+            [log_evidence(problem, c.position, plan.free, c.gaussian) for c in components]
+        )
+        weighting = self.weighting or ("equal" if problem.is_network else "evidence")
+        log_shares = evidences * (weighting == "evidence")
+        info = {
+            "log_evidence": float(logsumexp(evidences)),
+            "mode_log_evidence": evidences,
+            "mode_weights": softmax(log_shares),
+        }
+        result = draw_mixture(plan, components, log_shares, draw_key, info)
+        note = f"Distinct modes from {count} starts: {len(components)}, with {weighting} weights."
+        return replace(result, notes=(note, *result.notes))
+
+
+def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
+    problem = plan.problem
+    prior_key, safe_key, curvature_key = split_key(key, 3)
+    objective = Objective(problem, Loss(), count=count)
+    # Every draw from a vague prior may miss the main mode, so a quarter start near the origin.
+    safe = problem.initial_positions(safe_key, -(-count // 4))
+    starts = finite_starts(objective, problem.prior_positions(prior_key, count), safe[0])
+    starts[: len(safe)] = safe
+    if plan.tuned.any():
+        found = [tune_and_expand(plan, start, curvature_key, optimise=True) for start in starts]
+        modes = [component.position for component in found]
+    else:
+        optima = minimise(objective, starts, np.arange(count), plan.settings.num_steps)
+        if Status.CONVERGED not in optima.status:
+            raise InferenceError(explain(problem, optima, int(optima.status.argmin())))
+        modes = list(optima.positions[optima.status == Status.CONVERGED])
+    components: list[Component] = []
+    for number, mode in enumerate(modes):
+        gaps = (c.gaussian.whiten((mode - c.position)[None, plan.free]) for c in components)
+        if all(np.linalg.norm(gap) > _SAME_MODE for gap in gaps):
+            components.append(
+                found[number] if plan.tuned.any() else plan.component(mode, curvature_key)
+            )
+    return components

@@ -22,7 +22,13 @@ from bayesuq._problem.arguments import (
 )
 from bayesuq._problem.compiling import Program, compile_cached, precision
 from bayesuq._problem.layout import Layout, fitted, flatten, sites_at, this_step
-from bayesuq._problem.new_rows import NewRows, read_new_rows, target_site
+from bayesuq._problem.new_rows import (
+    NewRows,
+    observed,
+    read_new_rows,
+    target_site,
+    training_overlap,
+)
 from bayesuq._problem.provenance import names
 from bayesuq._problem.rows import Rows, find_rows, per_row, require_declared
 from bayesuq._problem.sites import Site, run_model
@@ -104,16 +110,14 @@ class Problem:
             None if rows is None else (rows,) if isinstance(rows, str) else tuple(rows)
         )
         require_declared(self, self._declared_rows or ())
-        self._weights: np.ndarray | None = None
         self._other_precisions: dict[np.dtype, Problem] = {}
-        self.data = self._on_device()
+        self._load(None)
         refuse_unhandled_nan(self)
         self._start = self.initial_positions(derive_key(0, "validation"), 1)[0]
         refuse_bad_indices(self, self._arguments, _density_of_arguments)
         if weights is not None:
             self.require_rows("weights=")
-            self._weights = targets.read_weights(weights, data, self.num_rows or 0)
-            self.data = self._on_device()
+            self._load(targets.read_weights(weights, data, self.num_rows or 0))
 
     def log_density(self, position: jax.Array, data: Batch) -> jax.Array:
         """The unnormalised log posterior density of a position, a scalar."""
@@ -144,7 +148,7 @@ class Problem:
         return {
             name: site.value
             for name, site in self.sites(position, data).items()
-            if site.role == "latent" or (site.role == "deterministic" and _is_array(site.value))
+            if site.role in ("latent", "deterministic")
         }
 
     def unconstrain(self, values: Mapping[str, Any], data: Batch) -> jax.Array:
@@ -153,7 +157,12 @@ class Problem:
         return flatten(self.layout, sites)
 
     def compile(
-        self, function: Callable[..., Any], /, *examples: Any, quick: bool = False, **static: Hashable
+        self,
+        function: Callable[..., Any],
+        /,
+        *examples: Any,
+        quick: bool = False,
+        **static: Hashable,
     ) -> Program:
         """Compile `function(problem, *arguments, **static)` for arguments like `examples`.
 
@@ -167,8 +176,7 @@ class Problem:
 
     def value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
         """The log density and its gradient, (size,), as NumPy values."""
-        inputs = (np.asarray(position, self.dtype), self.data)
-        value, gradient = self.compile(_value_and_grad, *inputs).numpy(*inputs)
+        value, gradient = self._density.numpy(np.asarray(position, self.dtype), self.data)
         return float(value), gradient
 
     def initial_positions(self, key: np.ndarray, count: int) -> np.ndarray:
@@ -240,6 +248,14 @@ class Problem:
         """Validate data to predict on."""
         return read_new_rows(self, data)
 
+    def observed(self, data: Any) -> np.ndarray:
+        """The target in `data` as its site sees it, (rows, ...); masked where the model masks."""
+        return observed(self, data)
+
+    def training_overlap(self, data: Any) -> int:
+        """How many rows of `data` are also training rows."""
+        return training_overlap(self, data)
+
     def target_distribution(
         self, position: jax.Array, arguments: Arguments, member_key: jax.Array, row_key: jax.Array
     ) -> Any:
@@ -252,7 +268,7 @@ class Problem:
         if dtype == self.dtype:
             return self
         if dtype not in self._other_precisions:
-            self._other_precisions[dtype] = _rebuild(self._given_model, self._recipe(dtype))
+            self._other_precisions[dtype] = rebuild(self._given_model, self._recipe(dtype))
         return self._other_precisions[dtype]
 
     @property
@@ -316,9 +332,11 @@ class Problem:
         """Non-zero, and at several scales, since unscaled inputs can saturate a link."""
         return [self._start, self._start * 1e-2, self._start * 1e-5]
 
-    def _on_device(self) -> Batch:
+    def _load(self, weights: np.ndarray | None) -> None:
+        self._weights = weights
         with precision(self.dtype):
-            return jax.device_put(Batch(self._arguments, self._weights))
+            self.data: Batch = jax.device_put(Batch(self._arguments, weights))
+        self._density = self.compile(_value_and_grad, np.zeros(self.size, self.dtype), self.data)
 
     def _recipe(self, dtype: np.dtype) -> dict[str, Any]:
         """What rebuilds this problem from its model."""
@@ -332,10 +350,10 @@ class Problem:
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild, (self._given_model, self._recipe(self.dtype))
+        return rebuild, (self._given_model, self._recipe(self.dtype))
 
 
-def _rebuild(model: Model, recipe: Mapping[str, Any]) -> Problem:
+def rebuild(model: Model, recipe: Mapping[str, Any]) -> Problem:
     settings = {name: recipe[name] for name in ("target", "rows", "weights", "dtype")}
     problem = Problem(model, nest(recipe["values"]), **settings)
     problem._columns = recipe["columns"]
@@ -347,10 +365,6 @@ def _float_type(dtype: Any) -> np.dtype:
         if supported.name == (dtype if isinstance(dtype, str) else np.dtype(dtype).name):
             return supported
     raise DataError(f"dtype must be 'float64' or 'float32'; got {dtype!r}.")
-
-
-def _is_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray | int | float)
 
 
 def _value_and_grad(problem: Problem, position: jax.Array, data: Batch) -> tuple[Any, Any]:

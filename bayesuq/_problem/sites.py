@@ -21,6 +21,7 @@ Message = dict[str, Any]
 Role = Literal["latent", "observed", "factor", "deterministic"]
 PARAM_TAG = "param:"
 KEY_TAG = "prng_key"
+_NUMBERS = (jax.Array, np.ndarray, np.number, int, float)
 _CENSORED = (
     dist.LeftCensoredDistribution,
     dist.RightCensoredDistribution,
@@ -73,6 +74,12 @@ class Site:
             return 0.0
         bijection = biject_to(self.distribution.support)
         return jnp.sum(bijection.log_abs_det_jacobian(self.unconstrained, self.value))
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its value differs from its unconstrained value."""
+        support = self.distribution.support
+        return getattr(support, "base_constraint", support) is not dist.constraints.real
 
     @property
     def in_support(self) -> jax.Array:
@@ -215,13 +222,14 @@ def run_model(
     return {
         name: _read(message)
         for name, message in trace.items()
-        if message["type"] in ("sample", "deterministic")
+        if message["type"] == "sample"
+        or (message["type"] == "deterministic" and isinstance(message["value"], _NUMBERS))
     }
 
 
 def _read(message: Message) -> Site:
     if message["type"] == "deterministic":
-        return Site("deterministic", message["value"])
+        return Site("deterministic", jnp.asarray(message["value"]))
     scanned = bool(message.get("_control_flow_done"))
     # The batch shapes of distributions stacked by `scan` are too loose to rebuild from.
     distribution, mask = (message["fn"], True) if scanned else unwrap(message["fn"])

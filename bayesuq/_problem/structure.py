@@ -176,8 +176,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
 
 def _parts(site: Site) -> dict[str, Any]:
     if site.role == "deterministic":
-        is_array = isinstance(site.value, jax.Array | np.ndarray | int | float)
-        return {"value": site.value} if is_array else {}
+        return {"value": site.value}
     parts = {"value": site.value, "density": site.log_prob.sum() + site.log_jacobian}
     distribution = site.distribution
     if site.role == "observed" and not site.scanned:
@@ -190,7 +189,7 @@ def _parts(site: Site) -> dict[str, Any]:
 
 def _facts(name: str, site: Site) -> SiteFacts:
     if site.role == "deterministic":
-        return SiteFacts(site.role, getattr(site.value, "shape", ()))
+        return SiteFacts(site.role, site.value.shape)
     shape, expected = jnp.shape(site.value), site.distribution.shape()
     if site.role == "observed" and shape and not site.scanned:
         _refuse_broadcast(name, shape, expected)

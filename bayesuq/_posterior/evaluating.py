@@ -1,0 +1,103 @@
+"""Functions of the model evaluated at every draw."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesuq._problem.compiling import thread_map
+from bayesuq._problem.problem import Batch, Problem
+from bayesuq._problem.rows import per_row
+
+# Arrays with an entry per draw and row outgrow memory long before the fit does.
+MAX_VALUES = 100_000_000
+_WORK_PER_BLOCK = 20_000_000
+
+
+def _mapped(
+    problem: Problem, positions: Any, data: Batch, *, function: Callable[..., Any], **static: Any
+) -> Any:
+    return jax.lax.map(lambda position: function(problem, position, data, **static), positions)
+
+
+def at_draws(
+    problem: Problem, function: Callable[..., Any], positions: np.ndarray, **static: Any
+) -> Any:
+    """`function(problem, position, data, **static)` at (draws, size) positions, stacked.
+
+    Blocks have a size that only the problem decides, so all methods share one program.
+    """
+    work = problem.size + sum(array.size for array in problem._arguments.arrays.values())
+    size = int(np.clip(_WORK_PER_BLOCK // work, 1, 100))
+
+    def block(start: int) -> np.ndarray:
+        indices = np.minimum(np.arange(start, start + size), len(positions) - 1)
+        return positions[indices].astype(problem.dtype)
+
+    program = problem.compile(_mapped, block(0), problem.data, function=function, **static)
+    parts = thread_map(
+        lambda start: program.numpy(block(start), problem.data), range(0, len(positions), size)
+    )
+    return jax.tree.map(lambda *blocks: np.concatenate(blocks)[: len(positions)], *parts)
+
+
+def _values(problem: Problem, position: Any, data: Batch, *, sites: tuple[str, ...]) -> list[Any]:
+    values = problem.constrain(position, data)
+    return [values[name] for name in sites]
+
+
+def constrained_draws(
+    problem: Problem, positions: np.ndarray
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Latent and deterministic sites, (draws, ...), and the deterministic ones too large to keep."""
+    kept, omitted = [], []
+    for name, site in problem._structure.sites.items():
+        if site.role == "deterministic" and len(positions) * math.prod(site.shape) > MAX_VALUES:
+            omitted.append(name)
+        elif site.role in ("latent", "deterministic"):
+            kept.append(name)
+    values = at_draws(problem, _values, positions, sites=tuple(kept))
+    return dict(zip(kept, values, strict=True)), omitted
+
+
+def _log_likelihoods(problem: Problem, position: Any, data: Batch) -> dict[str, Any]:
+    sites = problem.sites(position, Batch(data.arguments))
+    return {
+        name: per_row(site.log_prob, len(site.value))
+        if name in problem.row_sites
+        else site.log_prob
+        for name, site in sites.items()
+        if site.role == "observed"
+    }
+
+
+def _observations(problem: Problem, position: Any, data: Batch) -> dict[str, Any]:
+    return {
+        name: (site.value, jax.numpy.broadcast_to(site.mask, site.log_prob.shape))
+        for name, site in problem.sites(position, data).items()
+        if site.role == "observed"
+    }
+
+
+def pointwise(
+    problem: Problem, positions: np.ndarray, max_values: int
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Each observed site's value, and its unweighted log likelihoods, (draws, ...), if few enough.
+
+    Masked rows are left out of both: a log likelihood of zero would pass for a perfect prediction.
+    """
+    inputs = (positions[0].astype(problem.dtype), problem.data)
+    found = problem.compile(_observations, *inputs, quick=True).numpy(*inputs)
+    observed = {name: value for name, (value, _) in found.items()}
+    num_values = len(positions) * sum(mask.size for _, mask in found.values())
+    scores = at_draws(problem, _log_likelihoods, positions) if 0 < num_values <= max_values else {}
+    for name in problem.row_sites:
+        value, mask = found[name]
+        counted = mask.reshape(len(value), -1).any(axis=1)
+        if not counted.all():
+            observed[name] = value[counted]
+            if scores:
+                scores[name] = scores[name][:, counted]
+    return observed, scores

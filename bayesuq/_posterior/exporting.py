@@ -1,0 +1,63 @@
+"""A posterior in ArviZ's layout."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+import xarray
+
+from bayesuq._posterior.evaluating import MAX_VALUES, pointwise
+
+if TYPE_CHECKING:
+    from bayesuq._posterior.posterior import Posterior
+
+_GROUPS = ("posterior", "sample_stats", "observed_data", "log_likelihood")
+_SAMPLE_DIMS = ("chain", "draw")
+
+
+def variable_names(names: Iterable[str]) -> dict[str, str]:
+    """Distinct names that xarray and netCDF accept: a `/` would name a group."""
+    taken, safe = set(_SAMPLE_DIMS), {}
+    for name in sorted(names, key=lambda name: "/" in name):
+        candidate = name.replace("/", ".")
+        while candidate in taken:
+            candidate += "_"
+        taken.add(candidate)
+        safe[name] = candidate
+    return safe
+
+
+def as_dataset(arrays: Mapping[str, np.ndarray], num_chains: int | None = None) -> xarray.Dataset:
+    """Arrays as variables, each with its own dimensions; given `num_chains`, by chain and draw."""
+    variables, safe = {}, variable_names(arrays)
+    leading = () if num_chains is None else _SAMPLE_DIMS
+    for name, array in arrays.items():
+        if num_chains is not None:
+            array = array.reshape(num_chains, len(array) // num_chains, *array.shape[1:])
+        own = (f"{safe[name]}_dim_{axis}" for axis in range(np.ndim(array) - len(leading)))
+        variables[safe[name]] = ((*leading, *own), array)
+    return xarray.Dataset(variables)
+
+
+def to_arviz(posterior: "Posterior", max_log_likelihoods: int = MAX_VALUES) -> xarray.DataTree:
+    if (stored := posterior._stored) is not None:
+        groups = {name: stored[name].to_dataset() for name in _GROUPS if name in stored}
+        return xarray.DataTree.from_dict(groups).copy(deep=True)
+    problem, num_chains = posterior._require_problem(), posterior._num_chains
+    observed, scores = pointwise(problem, posterior._positions, max_log_likelihoods)
+    datasets = (
+        as_dataset(posterior.draws, num_chains),
+        as_dataset(posterior._sample_stats, num_chains),
+        as_dataset(observed),
+        as_dataset(scores, num_chains),
+    )
+    attributes = {"inference_library": "bayesuq", "method": posterior.method}
+    return xarray.DataTree.from_dict(
+        {
+            name: dataset.assign_coords(
+                {dim: np.arange(size) for dim, size in dataset.sizes.items()}
+            ).assign_attrs(attributes)
+            for name, dataset in zip(_GROUPS, datasets, strict=True)
+            if dataset.data_vars
+        }
+    )

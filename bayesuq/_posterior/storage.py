@@ -1,0 +1,82 @@
+"""Versioned netCDF files, written atomically. docs/saving.md describes the format."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bayesuq._errors import DataError
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only once it is whole."""
+    final = Path(path).expanduser().resolve()
+    temporary = final.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        temporary.touch()
+        try:
+            yield temporary
+            with temporary.open("rb+") as file:
+                os.fsync(file.fileno())
+            if final.is_file():
+                temporary.chmod(final.stat().st_mode)
+            temporary.replace(final)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise DataError(
+            f"Cannot write {path}: {error.strerror or error}. Choose a file in a folder that "
+            "exists and has room."
+        ) from error
+
+
+def save_tree(tree: "xarray.DataTree", path: str | os.PathLike[str], kind: str) -> None:
+    tree.attrs.update(
+        bayesuq_format=FORMAT_VERSION, bayesuq_kind=kind, bayesuq_version=version("bayesuq")
+    )
+    # Checksums turn a damaged array into an error instead of other numbers.
+    encoding = {
+        node.path: {
+            name: {"fletcher32": True}
+            for name, array in node.data_vars.items()
+            if array.ndim and array.size and array.dtype.kind in "bif"
+        }
+        for node in tree.subtree
+    }
+    with writing(path) as temporary:
+        tree.to_netcdf(temporary, engine="h5netcdf", encoding=encoding)
+
+
+def open_tree(path: str | os.PathLike[str]) -> tuple[str, "xarray.DataTree"]:
+    """The kind of object that a file holds, and its content, in memory."""
+    import xarray
+
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise DataError(f"There is no file {path}.")
+    try:
+        tree = xarray.load_datatree(file, engine="h5netcdf")
+    except (OSError, KeyError, RuntimeError, ValueError) as error:
+        raise DataError(
+            f"{path} is truncated, damaged or not a netCDF file ({error}). "
+            "Restore it from a copy, or fit and save again."
+        ) from error
+    found = tree.attrs.get("bayesuq_format")
+    if found is None:
+        raise DataError(f"{path} was not saved by bayesuq. Open it with xarray or ArviZ.")
+    if found != FORMAT_VERSION:
+        raise DataError(
+            f"{path} has format version {found}, from a newer bayesuq "
+            f"({tree.attrs.get('bayesuq_version')}); this one reads version {FORMAT_VERSION}. "
+            "Upgrade bayesuq."
+        )
+    return str(tree.attrs["bayesuq_kind"]), tree

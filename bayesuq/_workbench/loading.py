@@ -1,0 +1,39 @@
+"""`load`: any file that bayesuq saved."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+from bayesuq._errors import DataError
+from bayesuq._posterior.storage import open_tree
+from bayesuq._problem.arguments import Model
+
+# A file names a kind, never a class, so it cannot make anything else run.
+_KINDS = {
+    "posterior": ("bayesuq._posterior.posterior", "Posterior"),
+    "comparison": ("bayesuq._workbench.comparison", "Comparison"),
+}
+
+
+def load(path: str | os.PathLike[str], model: Model | None = None) -> Any:
+    """Open a saved posterior, comparison or calibrated predictor. No code in the file is run.
+
+    Args:
+        path: The file.
+        model: The model that was fitted. Without it there are draws and diagnostics, but no
+            predictions.
+
+    Raises:
+        DataError: The model is not the one that was fitted, or the file is damaged or newer.
+    """
+    kind, tree = open_tree(path)
+    if kind not in _KINDS:
+        raise DataError(f"{path} holds a {kind!r}, which needs a newer bayesuq. Upgrade it.")
+    module, name = _KINDS[kind]
+    try:
+        return getattr(import_module(module), name)._from_tree(tree, model)
+    except KeyError as error:
+        raise DataError(
+            f"{path} lacks its entry {error}, so it has been edited or damaged. "
+            "Restore it from a copy, or fit and save again."
+        ) from error

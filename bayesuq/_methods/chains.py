@@ -12,6 +12,7 @@ from blackjax.mcmc.hmc import HMCState
 from blackjax.mcmc.metrics import Metric
 
 from bayesuq._methods.tempering import tempered_log_density
+from bayesuq._methods.tree_keys import tree_key
 from bayesuq._methods.whitening import Whitening, unwhiten
 from bayesuq._problem.compiling import Program, thread_map
 from bayesuq._problem.problem import Problem
@@ -29,11 +30,13 @@ class Kernel:
         build: BlackJAX's `build_kernel`.
         length: The kernel's last argument: its most doublings, or its number of steps.
         jitter: Each transition scales the step size by a uniform draw from 1 - jitter to 1.
+        max_prolonged: The most states to which a trajectory may be made to run past a U-turn.
     """
 
     build: Callable[..., Any]
     length: int
     jitter: float
+    max_prolonged: int = 0
 
 
 @dataclass(eq=False)
@@ -85,6 +88,7 @@ class Chains:
         progress: Callable[[int], object],
         *,
         gains: np.ndarray | None = None,
+        min_states: float = 0,
         max_states: float = np.inf,
         stop_on_divergence: bool = False,
     ) -> Stretch:
@@ -95,6 +99,7 @@ class Chains:
             progress: Called with the number of transitions just made.
             gains: (count,) rates at which the log step size follows the acceptance rate. Given
                 during warm-up, and only then are gradients kept.
+            min_states: Trajectories of fewer states double even if they have turned.
             max_states: Trajectories stop doubling at this many states.
             stop_on_divergence: Return fewer draws, soon after a divergence.
         """
@@ -102,7 +107,11 @@ class Chains:
         positions = np.empty((*shape, size))
         gradients = np.empty((*shape, 0 if gains is None else size))
         table = np.empty((*shape, len(STATISTICS)))
-        runs = [self._start(chain, max_states) for chain in self.members]
+        settings = np.array([*self._settings, min_states, max_states])
+        runs = [
+            _Run(self._problem, self._kernel, chain, settings, self._capacity)
+            for chain in self.members
+        ]
         stop = 0
         while stop < count:
             start, stop = stop, min(stop + self._capacity, count)
@@ -125,10 +134,6 @@ class Chains:
         statistics = dict(zip(STATISTICS, np.moveaxis(table[:, :stop], -1, 0), strict=True))
         return Stretch(positions[:, :stop], gradients[:, :stop], statistics)
 
-    def _start(self, chain: Chain, max_states: float) -> "_Run":
-        settings = np.array([*self._settings, max_states])
-        return _Run(self._problem, self._kernel, chain, settings, self._capacity)
-
     def _finish(self, runs: list["_Run"], progress: Callable[[int], object]) -> None:
         """Work through the loaded transitions. The clock decides where calls end, never a draw."""
         while pending := [run for run in runs if run.done < run.count]:
@@ -147,13 +152,9 @@ class _Run:
     ) -> None:
         dtype = problem.dtype
         self.chain, self._jitter = chain, kernel.jitter
-        self._fixed = (
-            problem.data,
-            chain.position.astype(dtype),
-            chain.whitening.operands(dtype),
-            settings.astype(dtype),
-        )
-        self._keys = np.zeros((capacity, 2), np.uint32)
+        self._fixed = problem.data, chain.position.astype(dtype), chain.whitening.operands(dtype)
+        self._settings = np.array([*settings[:2], 0, 0], dtype)
+        self._keys = np.zeros((capacity, 1), np.uint32)
         self._momenta = np.ones((capacity, problem.size + 1), dtype)
         self._schedule = np.zeros((capacity, 2), dtype)
         origin = np.zeros(problem.size + 1, dtype)
@@ -166,14 +167,13 @@ class _Run:
         )
         # A step of size zero from a very low density is accepted at once, and so fills in the true
         # density and gradient without a second compiled copy of the model.
-        self._fixed[3][2] = 0
         self.call(1)
-        self._fixed[3][2] = settings[2]
+        self._settings = settings.astype(dtype)
 
     def load(self, gains: np.ndarray) -> None:
         """Draw the randomness of the next transitions, which is cheaper than compiling it."""
         random, count = self.chain.random, len(gains)
-        self._keys[:count] = random.integers(2**32, size=(count, 2), dtype=np.uint32)
+        self._keys[:count] = random.integers(2**32, size=(count, 1), dtype=np.uint32)
         self._momenta[:count, :-1] = random.standard_normal((count, len(self.chain.position)))
         self._schedule[:count, 0] = 1 - self._jitter * random.random(count)
         self._schedule[:count, 1] = gains
@@ -192,7 +192,7 @@ class _Run:
     def _arguments(self, budget: float) -> tuple[Any, ...]:
         limits = np.array([self.done, self.count, np.clip(budget, 1, 2**30)], np.int32)
         inputs = self._keys, self._momenta, self._schedule
-        return *self._fixed, inputs, self._state, self.log_step, limits
+        return *self._fixed, self._settings, inputs, self._state, self.log_step, limits
 
 
 def _chunk(
@@ -210,7 +210,7 @@ def _chunk(
     length: int,
 ) -> Any:
     """Transitions from `limits[0]` to `limits[1]`, or until `limits[2]` gradients are spent."""
-    temperature, target_accept, max_states = settings
+    temperature, target_accept, min_states, max_states = settings
     start, stop, budget = limits
     keys, momenta, schedule = inputs
 
@@ -222,9 +222,10 @@ def _chunk(
         index, spent, state, log_step, record = carry
         jitter, gain = schedule[index]
         step_size = jitter * jnp.exp(log_step)
-        metric = _unit_metric(momenta[index], max_states)
+        metric = _unit_metric(momenta[index], min_states, max_states)
         energy = metric.kinetic_energy(momenta[index]) - state.logdensity
-        state, info = build()(keys[index], state, log_density, step_size, metric, length)
+        key = tree_key(keys[index])
+        state, info = build()(key, state, log_density, step_size, metric, length)
         steps, accept = info.num_integration_steps, info.acceptance_rate
         # Plain HMC reports the energy of its proposal even when it stays where it was.
         energy = jnp.where(getattr(info, "is_accepted", True), info.energy, energy)
@@ -241,11 +242,11 @@ def _chunk(
     )
 
 
-def _unit_metric(momentum: jax.Array, max_states: jax.Array) -> Metric:
+def _unit_metric(momentum: jax.Array, min_states: jax.Array, max_states: jax.Array) -> Metric:
     """The identity metric, on a state whose last coordinate is a clock.
 
     BlackJAX fixes the deepest tree when it compiles. The clock's momentum is always 1, so its sum
-    counts a trajectory's states, and early warm-up can cut trees short without a second program.
+    counts a trajectory's states, and the host can bound their number without a second program.
     """
 
     def kinetic_energy(momentum: jax.Array, position: Any = None) -> jax.Array:
@@ -254,6 +255,6 @@ def _unit_metric(momentum: jax.Array, max_states: jax.Array) -> Metric:
     def is_turning(left: jax.Array, right: jax.Array, total: jax.Array) -> jax.Array:
         span = (total - (left + right) / 2)[:-1]
         progress = jnp.minimum(jnp.sum(left[:-1] * span), jnp.sum(right[:-1] * span))
-        return (progress <= 0) | (total[-1] >= max_states)
+        return ((progress <= 0) & (total[-1] >= min_states)) | (total[-1] >= max_states)
 
     return Metric(lambda key, position: momentum, kinetic_energy, is_turning, None)  # type: ignore[arg-type]

@@ -16,8 +16,8 @@ from bayesuq._progress import bar
 # under a poor metric are most of a usual warm-up's cost, and teach little more than short ones.
 _ALONE = ((5, 16), (5, 16), (10, 16), (10, 32), (15, 32), (15, 32), (20, 32), (20, 32))
 _TOGETHER = ((25, 32), (35, 64), (60, 256), (80, np.inf), (100, np.inf))
-_SETTLING = 100
 _MAX_HALVINGS = 4
+_MAX_AUTOCORRELATION_TIME = 3
 _MIN_BFMI = 0.3
 
 
@@ -37,20 +37,27 @@ def sample(
         problem, kernel, key, count=num_chains, temperature=temperature, target_accept=target_accept
     )
     with bar("warm-up", num_chains * num_warmup) as progress:
-        notes = [*temperature_notes(temperature), *_warm_up(chains, num_warmup, progress)]
+        settling = num_warmup // 5
+        notes = [*temperature_notes(temperature), *_adapt(chains, num_warmup - settling, progress)]
+        min_states = _settle(chains, settling, progress)
     for halvings in range(_MAX_HALVINGS + 1):
         may_retry = halvings < _MAX_HALVINGS
         with bar("sampling", num_chains * num_draws) as progress:
             positions, _, statistics = chains.advance(
-                num_draws, progress, stop_on_divergence=may_retry
+                num_draws,
+                progress,
+                min_states=min(min_states * 2**halvings, kernel.max_prolonged),
+                stop_on_divergence=may_retry,
             )
         if not (may_retry and statistics["diverging"].any()):
             break
         for chain in chains.members:
             chain.step_size /= 2
+    if min_states and kernel.max_prolonged:
+        notes.append("Some parameters moved slowly, so short trajectories ran on past a U-turn.")
     if halvings:
         notes.append(
-            f"Trajectories diverged, so sampling began again with steps {2**halvings} times smaller."
+            f"Trajectories diverged, so sampling restarted with steps {2**halvings} times smaller."
         )
     statistics["diverging"] = statistics["diverging"].astype(bool)
     statistics["n_steps"] = statistics["n_steps"].astype(int)
@@ -64,15 +71,15 @@ def sample(
     )
 
 
-def _warm_up(chains: Chains, num_warmup: int, progress: Callable[[int], object]) -> list[str]:
-    """Tune each chain alone while they are far apart, then all together, then the step sizes."""
+def _adapt(chains: Chains, total: int, progress: Callable[[int], object]) -> list[str]:
+    """Tune each chain alone while they are far apart, then all together. Returns notes."""
     windows = (*_ALONE, *_TOGETHER)
     shares = np.cumsum([share for share, _ in windows])
-    ends = shares * num_warmup // (shares[-1] + _SETTLING)
+    ends = shares * total // shares[-1]
     notes, done = [], 0
     for index, (end, (_, max_states)) in enumerate(zip(ends, windows, strict=True)):
         count = int(end) - done
-        if count < 5:
+        if count < 5 and (count == 0 or end < total):
             continue
         done += count
         gains = 2 / np.sqrt(1 + np.arange(count))
@@ -89,9 +96,28 @@ def _warm_up(chains: Chains, num_warmup: int, progress: Callable[[int], object])
             "warm-up to a draw of another chain."
             for row in stranded
         ]
-    if count := num_warmup - done:
-        stretch = chains.advance(count, progress, gains=2 / (2 + np.arange(count)) ** 0.75)
     return notes
+
+
+def _settle(chains: Chains, count: int, progress: Callable[[int], object]) -> float:
+    """Fix the step sizes, and return the fewest states that a trajectory should have.
+
+    Along a curved ridge, a whitened trajectory turns long before it has crossed the posterior.
+    Running on gains distance in proportion to its cost, where a new trajectory gains the root.
+    """
+    if count == 0:
+        return 0
+    stretch = chains.advance(count, progress, gains=2 / (2 + np.arange(count)) ** 0.75)
+    if count * len(chains.members) < 200 or count < 50:
+        return 0
+    jumps = np.mean(np.diff(stretch.positions, axis=1) ** 2, axis=(0, 1))
+    if not jumps.all():
+        return 0
+    # The autocorrelation time of the slowest coordinate, were it a first-order autoregression.
+    slowest = np.max(4 * stretch.positions.var(axis=1).mean(axis=0) / jumps) - 1
+    if slowest < _MAX_AUTOCORRELATION_TIME:
+        return 0
+    return float((stretch.statistics["n_steps"].mean() + 1) * np.sqrt(slowest) / 2)
 
 
 def _stranded(chains: Chains, stretch: Stretch) -> list[int]:

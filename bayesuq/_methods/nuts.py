@@ -53,10 +53,11 @@ class NUTS(Method):
             )
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        cap = int(self.max_tree_depth)
         result = hamiltonian.sample(
             problem,
             # On a well whitened posterior, a fixed step can resonate and hide every U-turn.
-            Kernel(nuts.build_kernel, int(self.max_tree_depth), jitter=0.2),
+            Kernel(nuts.build_kernel, cap, jitter=0.2, max_prolonged=2**cap // 8),
             key,
             num_chains=self.num_chains,
             num_warmup=self.num_warmup,
@@ -65,13 +66,13 @@ class NUTS(Method):
             temperature=self.temperature,
         )
         depth = np.ceil(np.log2(result.sample_stats["n_steps"] + 1)).astype(int)
-        at_cap = depth >= self.max_tree_depth
+        at_cap = depth >= cap
         check = Check.at_most(
             "tree_depth",
             at_cap.mean(),
             _MAX_SHARE_CUT_SHORT,
             f"{at_cap.mean():.0%} of trajectories reached the tree depth cap of "
-            f"{self.max_tree_depth}, so the chains explore slowly. Raise max_tree_depth, or "
+            f"{cap}, so the chains explore slowly. Raise max_tree_depth, or "
             "look for parameters that neither the data nor the prior pin down.",
         )
         statistics = {**result.sample_stats, "tree_depth": depth, "reached_max_treedepth": at_cap}

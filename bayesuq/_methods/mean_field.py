@@ -1,0 +1,40 @@
+"""Mean-field variational inference."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.densities import Augment, Batching
+from bayesuq._methods.gaussian_family import fit_gaussian
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class MeanField(Method):
+    """Independent Gaussians on the unconstrained parameters, fitted by maximising the ELBO.
+
+    From Kucukelbir et al. (2017), "Automatic differentiation variational inference". Means are
+    usually right; standard deviations are too small wherever parameters are correlated.
+
+    Attributes:
+        num_draws: Draws to keep.
+        num_steps: The most optimiser steps; it stops sooner once it has converged. By default
+            2,000 of L-BFGS, or on a network 20,000 of Adam.
+        batch_size: Rows that each draw of the parameters is evaluated on; by default all.
+        augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
+            arguments, randomly changed.
+    """
+
+    name: ClassVar[str] = "mean_field"
+    num_draws: int = 1000
+    num_steps: int | None = None
+    batch_size: int | None = None
+    augment: Augment | None = None
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        batching = Batching.checked(problem, self.batch_size, self.augment)
+        return fit_gaussian(
+            problem, key, batching, dense=False, num_draws=self.num_draws, num_steps=self.num_steps
+        )

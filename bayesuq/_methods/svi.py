@@ -1,0 +1,211 @@
+"""Stochastic variational inference with any NumPyro guide."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from numpyro.infer.autoguide import AutoLaplaceApproximation
+
+from bayesuq._errors import DataError
+from bayesuq._methods.annealing import Annealer, Schedule
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.densities import Augment, Batching
+from bayesuq._methods.gaussian_family import fit_gaussian, importance_plan, plain_schedule
+from bayesuq._methods.quasi_newton import Iterate, Objective, descend, evaluate
+from bayesuq._problem.guides import Guide, build
+from bayesuq._problem.problem import Problem
+from bayesuq._progress import bar
+from bayesuq._seeds import split_key
+
+_PARTICLES = 16
+_MAX_WHITENED = 400
+_ROUNDS = 20
+_ROUND_STEPS = 25
+_DRAW_BLOCK = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class SVI(Method):
+    """Fit a NumPyro guide by maximising the ELBO.
+
+    From Hoffman et al. (2013), "Stochastic variational inference", with the gradients of Kingma and
+    Welling (2014). No step size is needed: L-BFGS on fixed draws brings the guide near its optimum,
+    and Adam finishes in coordinates whitened by the ELBO's curvature.
+
+    Attributes:
+        guide: An autoguide (its class, an instance, or a function from the model to one), or a
+            function of the model's arguments that uses `numpyro.param`. It is never changed. The
+            default is the family of `AutoNormal`, fitted as `MeanField` fits it.
+        num_draws: Draws to keep.
+        num_steps: The most optimiser steps; it stops sooner once it has converged. By default
+            20,000.
+        batch_size: Rows that each draw of the parameters is evaluated on; by default all.
+        augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
+            arguments, randomly changed.
+    """
+
+    name: ClassVar[str] = "svi"
+    guide: Callable[..., Any] | None = None
+    num_draws: int = 1000
+    num_steps: int | None = None
+    batch_size: int | None = None
+    augment: Augment | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.guide is None or callable(self.guide)):
+            raise DataError(
+                "SVI's guide must be a NumPyro autoguide, such as AutoNormal, or a function; "
+                f"got {self.guide!r}."
+            )
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        batching = Batching.checked(problem, self.batch_size, self.augment)
+        if self.guide is None:
+            settings = {"num_draws": self.num_draws, "num_steps": self.num_steps}
+            result = fit_gaussian(problem, key, batching, dense=False, **settings)  # type: ignore[arg-type]
+            return replace(result, notes=("The guide is mean-field, by default.", *result.notes))
+        source = build(problem, self.guide)
+        if isinstance(source, AutoLaplaceApproximation):
+            return self._laplace(problem, key, batching)
+
+        start_key, warm_key, anneal_key, draw_key = split_key(key, 4)
+        dtype = problem.dtype
+        if not problem.is_network:
+            problem = problem.astype("float64")  # Line searches and curvature need the digits.
+        guide = Guide.read(problem, source)
+        parameters, reaches = guide.start(problem, start_key)
+        count, schedule = len(parameters), plain_schedule(problem, batching, self.num_steps)
+        if problem.is_network:
+            frame, steps = np.ones(count), 0
+            annealer = Annealer(problem, guide, batching, frame_shape=frame.shape, particles=2)
+        else:
+            frame = np.eye(count) if count <= _MAX_WHITENED else np.ones(count)
+            annealer = Annealer(
+                problem, guide, batching, frame_shape=frame.shape, particles=_PARTICLES
+            )
+            # A full-rank guide has no optimum on fewer draws than the model has parameters.
+            keys = split_key(warm_key, 2 * int(np.clip(problem.size // 8, 2, 8)))
+            budget = schedule.num_steps // 2
+            parameters, frame, steps = _warm_start(annealer, parameters, frame, keys, budget)
+            # Averaging over 50 passes leaves the minibatches' noise at about 0.15 sd.
+            passes = 50 * (problem.num_rows or 0) / (batching.size or np.inf) / _PARTICLES
+            window = int(max(200 if frame.ndim == 2 else 500, passes))
+            total = self.num_steps or max(schedule.num_steps, 16 * window)
+            schedule = Schedule(0.1 if frame.ndim == 2 else schedule.rate, window, total - steps)
+        parameters, checks, info = annealer.minimise(parameters, anneal_key, frame, schedule)
+
+        checked, notes = importance_plan(problem, batching, self.num_draws)
+        if not guide.has_density:
+            checked, notes = None, ("Pareto k is left out: the guide's density is not known.",)
+        elif not reaches:
+            checked, notes = None, ("Pareto k is left out: the guide misses part of a support.",)
+        positions, log_q = _draw(problem, guide, parameters, draw_key, checked or self.num_draws)
+        return Approximation(
+            positions.astype(dtype)[None],
+            log_q=log_q[None] if checked else None,
+            num_draws=self.num_draws,
+            checks=checks,
+            notes=notes,
+            info={**info, "num_steps": info["num_steps"] + steps},
+        )
+
+    def _laplace(self, problem: Problem, key: np.ndarray, batching: Batching) -> Approximation:
+        """That guide is a point while it is trained, and takes its Hessian without weights."""
+        from bayesuq._methods.laplace import Laplace
+
+        if batching != Batching():
+            raise DataError(
+                "AutoLaplaceApproximation takes neither batch_size nor augment. Drop them."
+            )
+        result = Laplace(num_draws=self.num_draws).run(problem, key)
+        note = "AutoLaplaceApproximation was fitted by the method laplace."
+        return replace(result, notes=(note, *result.notes))
+
+
+def _warm_start(
+    annealer: Annealer, parameters: np.ndarray, frame: np.ndarray, keys: np.ndarray, budget: int
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Run L-BFGS on half of the draws for as long as it helps on the other half.
+
+    Returns:
+        The parameters, a frame that whitens the loss there if `frame` was dense, and the steps.
+    """
+    fitted, held_out, few = (
+        partial(annealer.evaluate, keys=part) for part in (keys[::2], keys[1::2], keys[:2])
+    )
+    best, steps = evaluate(held_out, parameters), 0
+    if not best.is_finite:
+        return parameters, frame, steps  # Adam's first step reports it.
+    with bar("warm start") as advance:
+        for _ in range(_ROUNDS):
+            start = best
+            frame = _whiten(few, start.point, frame) if frame.ndim == 2 else frame
+            moved = partial(_in_frame, fitted, start.point, frame)
+            path = descend(moved, evaluate(moved, np.zeros(len(frame))))
+            length = _ROUND_STEPS * (1 if frame.ndim == 2 else 4)
+            for iterate in islice(path, min(length, budget - steps)):
+                steps += 1
+                advance(1)
+                trial = evaluate(held_out, start.point + _times(frame, iterate.point))
+                if trial.is_finite and trial.loss < best.loss:
+                    best = trial
+                if np.abs(iterate.gradient).max() < 0.01:
+                    break
+            if start.loss - best.loss < 0.05:
+                break
+    return best.point, frame, steps
+
+
+def _times(frame: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    return frame * vector if frame.ndim == 1 else frame @ vector
+
+
+def _in_frame(
+    objective: Objective, origin: np.ndarray, frame: np.ndarray, point: np.ndarray
+) -> tuple[float, np.ndarray]:
+    loss, gradient = objective(origin + _times(frame, point))
+    return loss, _times(frame.T, gradient)
+
+
+@np.errstate(all="ignore")
+def _whiten(objective: Objective, point: np.ndarray, frame: np.ndarray) -> np.ndarray:
+    """Improve `frame`, so that a step along any column changes the loss by about one half."""
+    centre = evaluate(objective, point)
+
+    def at(step: np.ndarray) -> Iterate:
+        return evaluate(objective, point + step)
+
+    changes = np.array([at(1e-5 * column).gradient - centre.gradient for column in frame.T])
+    hessian = changes @ frame / 1e-5
+    if not np.isfinite(hessian).all():
+        return frame
+    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
+    columns = (frame @ vectors / np.sqrt(np.abs(values).clip(min=1e-4))).T
+    for column in columns:
+        # Flat to second order need not mean flat; and a parameter that does nothing has no scale.
+        column /= max(1.0, np.linalg.norm(column) / 1e7)
+        for _ in range(20):
+            if at(column).loss + at(-column).loss - 2 * centre.loss <= 4 + 1e-12 * abs(centre.loss):
+                break
+            column /= 3
+    return columns.T
+
+
+def _draw(
+    problem: Problem, guide: Guide, parameters: np.ndarray, key: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Positions (count, size) and their log densities (count,)."""
+    flat = parameters.astype(problem.dtype)
+    keys = split_key(key, -(-count // _DRAW_BLOCK) * _DRAW_BLOCK).reshape(-1, _DRAW_BLOCK, 2)
+    program = problem.compile(_draw_block, flat, keys[0], problem.data, quick=True, guide=guide)
+    positions, log_q = zip(*(program.numpy(flat, part, problem.data) for part in keys), strict=True)
+    return np.concatenate(positions)[:count], np.concatenate(log_q)[:count]
+
+
+def _draw_block(problem: Problem, flat: Any, keys: Any, data: Any, *, guide: Guide) -> Any:
+    return jax.vmap(lambda key: guide.draw(problem, flat, key, data))(keys)

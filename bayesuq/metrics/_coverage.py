@@ -60,7 +60,7 @@ def coverage_by_group(
     flags, names = flags[keep], names[keep]
     try:
         distinct = np.unique(names)
-        missing = np.any(distinct != distinct)
+        missing = bool(np.any(distinct != distinct))
     except TypeError:
         missing = True
     if missing:

@@ -93,7 +93,7 @@ def pit(values: Any, y: ArrayLike | None = None, *, ax: Axes | None = None) -> A
     entries: list[tuple[Any, str]] = []
     for label, style in styles(ordered).items():
         gap = np.searchsorted(ordered[label], grid, side="right") / rows - grid
-        entries.append((*ax.plot(grid, gap, **style.line()), label))
+        entries.append((ax.plot(grid, gap, **style.line())[0], label))
         reach = max(reach, np.abs(gap).max())
     ax.set(xlim=(0, 1), ylim=(-1.3 * reach, 1.3 * reach))
     name_axes(ax, "Predicted CDF at the outcome (PIT)", "ECDF minus uniform")
@@ -130,7 +130,7 @@ def coverage(levels: ArrayLike, covered: Any, *, ax: Axes | None = None) -> Axes
     for label, style in styles(results).items():
         rates = np.array([item.rate for item in results[label]])
         lines = ax.plot(levels[order], rates[order], marker=style.marker, ms=4, **style.line())
-        entries.append((*lines, label))
+        entries.append((lines[0], label))
     name_axes(ax, "Level claimed", "Coverage")
     legend(ax, [*entries, (band, "95% band if valid")])
     return ax
@@ -161,7 +161,7 @@ def set_sizes(sizes: Any, *, ax: Axes | None = None) -> Axes:
         else:
             shares = np.linspace(0, 1, 201)
             steps = np.quantile(array, shares, method="inverted_cdf")
-            entries.append((*ax.step(steps, shares, where="pre", **style.line()), label))
+            entries.append((ax.step(steps, shares, where="pre", **style.line())[0], label))
     if whole:
         ax.set_xticks(range(int(max(array.max() for array in arrays.values())) + 1))
         name_axes(ax, "Set size", "Share of rows")

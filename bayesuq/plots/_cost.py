@@ -45,10 +45,10 @@ def error_against_cost(comparison: Any, error: str = "nll", *, ax: Axes | None =
         place = row["seconds"], row[error]
         if f"{error}_se" in row:
             ax.errorbar(*place, row[f"{error}_se"], color=style.color, linewidth=1)
-        entries.append((*ax.plot(*place, style.marker, color=style.color, ms=7, zorder=3), label))
+        entries.append((ax.plot(*place, style.marker, color=style.color, ms=7, zorder=3)[0], label))
     if f"{error}_floor" in table:
         floors = ax.plot(table["seconds"], table[f"{error}_floor"], "_", color=GUIDE, ms=14)
-        entries.append((*floors, "noise floor"))
+        entries.append((floors[0], "noise floor"))
     ax.set_xscale("log")
     ax.margins(x=0.15, y=0.1)
     low, high = ax.get_xlim()

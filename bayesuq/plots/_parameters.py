@@ -218,6 +218,8 @@ def _contour(ax: Axes, points: np.ndarray, style: Style) -> Any:
     height = ordered[np.searchsorted(ordered.cumsum(), 0.1 * ordered.sum())]
     centres = (edges[1:] + edges[:-1]) / 2
     grid = np.stack(np.meshgrid(centres, centres, indexing="ij"), axis=-1) @ factor.T + centre
+    # Smoothing must not carry a contour past the draws, where a bound may lie.
+    grid = np.clip(grid, points.min(axis=0), points.max(axis=0))
     limits = ax.dataLim.frozen()
     lines = ax.contour(
         grid[..., 0],

@@ -117,7 +117,8 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
         [artist for artist, _ in shown],
         ["label"] * len(shown),
         fontsize=8,
-        frameon=False,
+        fancybox=False,
+        edgecolor=BAND,
         ncols=1 + (len(shown) > 7),
     )
     for text, (_, label) in zip(box.get_texts(), shown, strict=True):

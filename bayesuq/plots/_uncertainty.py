@@ -50,7 +50,7 @@ def predictive_band(
             x[order], region.lower[order], region.upper[order], alpha=0.15, **shade
         )
         inner = ax.fill_between(x[order], low[order], high[order], alpha=0.4, **shade)
-        entries.append((*ax.plot(x[order], item.mean[order], **style.line()), label or "mean"))
+        entries.append((ax.plot(x[order], item.mean[order], **style.line())[0], label or "mean"))
     name_axes(ax, "Input", "Target")
     share = f"{100 * level:g}%"
     legend(ax, [*entries, (inner, f"epistemic, {share}"), (outer, f"with aleatoric, {share}")])

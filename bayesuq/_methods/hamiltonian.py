@@ -38,7 +38,7 @@ def sample(
     )
     with bar("warm-up", num_chains * num_warmup) as progress:
         settling = num_warmup // 5
-        notes = [*temperature_notes(temperature), *_adapt(chains, num_warmup - settling, progress)]
+        notes = [*temperature_notes(temperature), *adapt(chains, num_warmup - settling, progress)]
         min_states = _settle(chains, settling, progress)
     for halvings in range(_MAX_HALVINGS + 1):
         may_retry = halvings < _MAX_HALVINGS
@@ -71,7 +71,7 @@ def sample(
     )
 
 
-def _adapt(chains: Chains, total: int, progress: Callable[[int], object]) -> list[str]:
+def adapt(chains: Chains, total: int, progress: Callable[[int], object]) -> list[str]:
     """Tune each chain alone while they are far apart, then all together. Returns notes."""
     windows = (*_ALONE, *_TOGETHER)
     shares = np.cumsum([share for share, _ in windows])

@@ -1,0 +1,34 @@
+"""Stochastic gradient Hamiltonian Monte Carlo."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.stochastic_gradient import StochasticGradientSampler
+from bayesuq._methods.tempering import require_between
+from bayesuq._problem.problem import Problem
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGHMC(StochasticGradientSampler):
+    """Stochastic gradient Hamiltonian Monte Carlo (Chen, Fox and Guestrin 2014).
+
+    A step moves by `step_size` times a velocity. The paper's Euler scheme inflates variances; the
+    BAOAB splitting used here does not. It takes every setting of `SGLD`, and one more.
+
+    Attributes:
+        friction: A step keeps `exp(-friction * step_size)` of the velocity.
+    """
+
+    name: ClassVar[str] = "sghmc"
+
+    friction: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between(self, "friction", 0)
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        return self._sample(problem, key, self.friction)

@@ -1,5 +1,19 @@
 from . import metrics as metrics
 from . import plots as plots
+from ._conformal.bayes import ConformalBayes as ConformalBayes
+from ._conformal.bayes import conformal_bayes as conformal_bayes
+from ._conformal.jackknife import JackknifePlus as JackknifePlus
+from ._conformal.jackknife import jackknife_plus as jackknife_plus
+from ._conformal.recalibrating import Recalibrated as Recalibrated
+from ._conformal.recalibrating import recalibrate as recalibrate
+from ._conformal.scores import APS as APS
+from ._conformal.scores import CQR as CQR
+from ._conformal.scores import LAC as LAC
+from ._conformal.scores import RAPS as RAPS
+from ._conformal.scores import Absolute as Absolute
+from ._conformal.scores import Scaled as Scaled
+from ._conformal.split import SplitConformal as SplitConformal
+from ._conformal.split import conformalize as conformalize
 from ._diagnostics.verdict import Check as Check
 from ._diagnostics.verdict import Diagnostics as Diagnostics
 from ._errors import BayesuqError as BayesuqError
@@ -29,6 +43,7 @@ from ._methods.svi import SVI as SVI
 from ._posterior.fit import fit as fit
 from ._posterior.posterior import Posterior as Posterior
 from ._predictive.predictive import Predictive as Predictive
+from ._predictive.predictive import Predictor as Predictor
 from ._predictive.regions import Intervals as Intervals
 from ._predictive.regions import LabelSets as LabelSets
 from ._problem.problem import Problem as Problem

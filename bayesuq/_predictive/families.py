@@ -9,17 +9,12 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, constraints
 
-CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
 MULTINOMIAL = (dist.MultinomialProbs, dist.MultinomialLogits)
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent, dist.MaskedDistribution, *CENSORED)
+_WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
 
 
 def core(distribution: Distribution) -> Distribution:
-    """The law of the outcome itself, without reshaping, masks or censoring."""
+    """The law of the outcome itself, without the wrappers that only reshape it."""
     while isinstance(distribution, _WRAPPERS):
         distribution = distribution.base_dist
     return distribution

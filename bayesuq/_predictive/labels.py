@@ -32,7 +32,8 @@ class LabelMixture:
         """Each component's probabilities as this mixture holds them."""
         return probs / probs.sum(axis=-1, keepdims=True)
 
-    def _probs(self) -> Iterator[np.ndarray]:
+    def component_probs(self) -> Iterator[np.ndarray]:
+        """(components, rows, ..., classes), a block at a time."""
         for block in self.components.blocks(self.chunk):
             yield self._adjust(np.exp(block.trim(block.content)))
 
@@ -42,7 +43,7 @@ class LabelMixture:
         moments = []
 
         def recording() -> Iterator[np.ndarray]:
-            for probs in self._probs():
+            for probs in self.component_probs():
                 mean = probs @ labels
                 moments.append((mean, (probs @ labels**2 - mean**2).clip(0)))
                 yield probs
@@ -59,20 +60,24 @@ class LabelMixture:
         return split_variance(moments, replicates) | entropies
 
     def means(self) -> np.ndarray:
-        means = (probs @ np.arange(probs.shape[-1], dtype=float) for probs in self._probs())
+        means = (
+            probs @ np.arange(probs.shape[-1], dtype=float) for probs in self.component_probs()
+        )
         pooled = over_replicates(means, self.components.replicates)
         return over_variants(np.concatenate([m for m, _ in pooled]), self.components.variants)
 
     def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        labels = y.astype(np.intp)
         if y.ndim == 1:
-            return pick(self.log_probs, labels)
+            return pick(self.log_probs, y.astype(np.intp))
         # A row's labels are independent within a component, but not in the mixture.
+        return log_mean_exp(self.component_log_probs(y, missing))
+
+    def component_log_probs(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        """(components, rows)."""
+        labels = y.astype(np.intp)[None]
         with np.errstate(divide="ignore"):
-            terms = np.log(np.concatenate([pick(probs, labels[None]) for probs in self._probs()]))
-        return log_mean_exp(
-            np.where(missing, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
-        )
+            terms = np.log(np.concatenate([pick(p, labels) for p in self.component_probs()]))
+        return np.where(missing, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         below = np.arange(self.log_probs.shape[-1]) <= y[..., None]

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._predictive import families
@@ -46,10 +45,9 @@ class Laws:
         mean, variance = map(block.trim, block.content.moments)
         return mean, np.sqrt(np.abs(variance))
 
-    def log_prob(self, block: Block, y: np.ndarray, *, censored: bool = False) -> np.ndarray:
+    def log_prob(self, block: Block, y: np.ndarray) -> np.ndarray:
         """Log densities, of each coordinate if they are independent, else of each event."""
-        function = _observation_log_prob if censored else _outcome_log_prob
-        return block.trim(self._run(function, block.content, self._pad(block, y)))
+        return block.trim(self._run(_log_prob, block.content, self._pad(block, y)))
 
     @property
     def has_cdf(self) -> bool:
@@ -111,18 +109,8 @@ class Laws:
         return self._program(function, example).executable.out_tree.num_leaves > 0
 
 
-def _outcome_log_prob(numbers: Numbers, y: jax.Array) -> jax.Array:
-    return _log_prob(families.core(numbers.distribution.thaw()), numbers, y)
-
-
-def _observation_log_prob(numbers: Numbers, y: jax.Array) -> jax.Array:
-    law = numbers.distribution.thaw()
-    while isinstance(law, dist.ExpandedDistribution | dist.Independent):
-        law = law.base_dist
-    return _log_prob(law, numbers, y)
-
-
-def _log_prob(law: dist.Distribution, numbers: Numbers, y: jax.Array) -> jax.Array:
+def _log_prob(numbers: Numbers, y: jax.Array) -> jax.Array:
+    law = families.core(numbers.distribution.thaw())
     possible = (numbers.bounds[0] <= y) & (y <= numbers.bounds[1]) & jnp.isfinite(y)
     if numbers.discrete:
         possible, y = possible & (y == jnp.floor(y)), y.astype(int)

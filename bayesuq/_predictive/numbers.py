@@ -35,12 +35,16 @@ class NumberMixture:
             return over_variants(np.concatenate([m for m, _ in pooled]), self._components.variants)
 
     def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        return log_mean_exp(self.component_log_probs(y, missing))
+
+    def component_log_probs(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+        """(components, rows)."""
         parts = []
         for block in self._blocks:
-            terms = self._laws.log_prob(block, y, censored=True)
+            terms = self._laws.log_prob(block, y)
             skipped = missing.reshape(*terms.shape[1:], -1).any(axis=-1)
             parts.append(np.where(skipped, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1))
-        return log_mean_exp(np.concatenate(parts))
+        return np.concatenate(parts)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         finite = np.isfinite(y)

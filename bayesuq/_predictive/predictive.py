@@ -29,6 +29,7 @@ from bayesuq._seeds import derive_key, generator
 
 # A predictive with at most this many components by rows keeps them between calls.
 _KEPT_ELEMENTS = 2**22
+_KEPT_QUANTILES = 8
 
 
 class Predictive:
@@ -43,6 +44,7 @@ class Predictive:
         self._shape: tuple[int, ...] = (components.rows.num_rows, *components.rows.shape)
         self._num_draws = len(components.positions)
         self._kept: dict[int, Mixture] = {}
+        self._quantiles: dict[float, np.ndarray] = {}
 
     @classmethod
     def _from_draws(
@@ -139,10 +141,15 @@ class Predictive:
             levels.size and levels.dtype.kind in "iuf" and ((levels >= 0) & (levels <= 1)).all()
         ):
             raise DataError(f"q must hold probabilities between 0 and 1; got {q!r}.")
-        found = self._collect(
-            lambda mixture, _: np.stack([mixture.quantile(float(p)) for p in levels.flat]), axis=1
-        )
-        return found.reshape(*levels.shape, *self._shape)
+        wanted = [float(p) for p in levels.flat]
+        known = dict(self._quantiles)
+        if new := [p for p in dict.fromkeys(wanted) if p not in known]:
+            found = self._collect(
+                lambda mixture, _: np.stack([*map(mixture.quantile, new)]), axis=1
+            )
+            known.update(zip(new, found, strict=True))
+            self._quantiles = dict(list(known.items())[-_KEPT_QUANTILES:])
+        return np.stack([known[p] for p in wanted]).reshape(*levels.shape, *self._shape)
 
     def sample(self, num_samples: int = 1000, *, seed: int = 0) -> np.ndarray:
         """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows."""

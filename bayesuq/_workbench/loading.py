@@ -10,6 +10,10 @@ from bayesuq._problem.arguments import Model
 
 # A file names a kind, never a class, so it cannot make anything else run.
 _KINDS = {
+    "conformal": ("bayesuq._conformal.split", "SplitConformal"),
+    "conformal_bayes": ("bayesuq._conformal.bayes", "ConformalBayes"),
+    "jackknife_plus": ("bayesuq._conformal.jackknife", "JackknifePlus"),
+    "recalibrated": ("bayesuq._conformal.recalibrating", "Recalibrated"),
     "posterior": ("bayesuq._posterior.posterior", "Posterior"),
     "comparison": ("bayesuq._workbench.comparison", "Comparison"),
 }

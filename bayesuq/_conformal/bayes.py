@@ -1,0 +1,179 @@
+"""Full conformal prediction from one posterior, by add-one-in importance sampling."""
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from bayesuq._conformal.scores import tidy
+from bayesuq._conformal.whole import FromTrainingRows
+from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.regions import LabelSets, Region, as_outcomes
+
+_LEAST_DRAWS = 400
+_LEAST_EFFECTIVE_DRAWS = 50
+_MOST_LIKELIHOODS = 100_000_000
+_CANDIDATES = (0.002, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 0.998)
+_HALVINGS = 12
+_USE_SPLIT = "Use bq.conformalize with held-out rows."
+
+# Maps a candidate outcome per row to how well it conforms (in the region from 0 on), and its ESS.
+Judge = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+class ConformalBayes(FromTrainingRows):
+    """Full conformal regions from a posterior. Made by `conformal_bayes`."""
+
+    _kind = "conformal_bayes"
+
+    @cached_property
+    def _likelihoods(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows' likelihoods, (draws, rows), over their greatest, and its log."""
+        predictive, y = self._on_training_rows()
+        values, missing = as_outcomes(y, predictive._shape)
+        logs = predictive._collect(
+            lambda mixture, rows: mixture.component_log_probs(values[rows], missing[rows]), axis=1
+        )[:, ~missing]
+        peaks = logs.max(axis=0)
+        if not np.isfinite(peaks).all():
+            raise InferenceError(
+                "A training row has no finite likelihood in any draw. Check the fit."
+            )
+        return np.exp(logs - peaks), peaks
+
+    def _count_rows(self) -> int:
+        return len(self._likelihoods[1])
+
+    def _judge(self, log_likelihoods: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """Add each candidate, given as (draws, rows), to the data; compare predictive densities."""
+        training, training_peaks = self._likelihoods
+        peaks = log_likelihoods.max(axis=0)
+        possible = np.isfinite(peaks)
+        weights = np.exp(np.where(possible, log_likelihoods - np.where(possible, peaks, 0), 0))
+        squares = (weights**2).sum(axis=0)
+        others = np.log((weights.T @ training).clip(1e-300)) + training_peaks
+        index = len(training_peaks) - rank
+        margin = np.log(squares) + peaks - np.partition(others, index, axis=1)[:, index]
+        # A candidate that equals a training row ties with it, whatever the rounding.
+        return margin + 1e-10, weights.sum(axis=0) ** 2 / squares
+
+    def _region_at(self, predictive: Predictive, rank: int) -> Region:
+        if predictive._components.rows.has_new_members:
+            raise UnsupportedModelError(
+                f"conformal_bayes cannot weigh groups that the fit has not seen. {_USE_SPLIT}"
+            )
+        if predictive.kind == "categorical":
+            parts = [self._label_sets(mixture, rank) for mixture, _ in predictive._mixtures()]
+        else:
+            search = partial(self._intervals, rank=rank, whole=predictive.kind == "count")
+            parts = [search(mixture) for mixture, _ in predictive._mixtures()]
+        found, sizes = (np.concatenate(part) for part in zip(*parts, strict=True))
+        if poor := int((sizes < _LEAST_EFFECTIVE_DRAWS).sum()):
+            warnings.warn(
+                f"In {poor} of {len(sizes)} rows the importance weights have an effective sample "
+                f"size under {_LEAST_EFFECTIVE_DRAWS} (least: {sizes.min():.0f}, in row "
+                f"{sizes.argmin()}), so their regions are unreliable. Fit with more draws, or use "
+                "bq.conformalize with held-out rows.",
+                InferenceWarning,
+                3,
+            )
+        return LabelSets(found) if predictive.kind == "categorical" else tidy(predictive, *found.T)
+
+    def _label_sets(self, mixture: Any, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        with np.errstate(divide="ignore"):
+            logs = np.log(np.concatenate(list(mixture.component_probs())))
+        judged = [self._judge(logs[..., label], rank) for label in range(logs.shape[-1])]
+        margins, sizes = (np.stack(part, axis=1) for part in zip(*judged, strict=True))
+        # A label that is far outside its set stays there, however rough its weights are.
+        return margins >= 0, np.where(margins > -np.log(2), sizes, np.inf).min(axis=1)
+
+    def _intervals(self, mixture: Any, rank: int, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The ends, (rows, 2), of the outcomes that conform, and the least ESS at them."""
+
+        def judge(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return self._judge(mixture.component_log_probs(y, np.zeros(y.shape, bool)), rank)
+
+        grid = np.stack([mixture.quantile(q) for q in _CANDIDATES])
+        margins = np.stack([judge(y)[0] for y in grid])
+        inside = margins >= np.minimum(margins.max(axis=0), 0)
+        ends = []
+        for side in (-1, 1):
+            ordered, rows = grid[::side], np.arange(grid.shape[1])
+            last = len(grid) - 1 - inside[::side][::-1].argmax(axis=0)
+            start, following = (
+                ordered[last, rows],
+                ordered[np.minimum(last + 1, len(grid) - 1), rows],
+            )
+            step = np.where(following == start, side * (grid[-1] - grid[0]) / 4, following - start)
+            step = side * np.ceil(abs(step)).clip(1) if whole else step
+            ends.append(_edge(judge, start, step, whole))
+        return np.stack([end for end, _ in ends], axis=1), np.minimum(ends[0][1], ends[1][1])
+
+
+def _edge(
+    judge: Judge, inner: np.ndarray, step: np.ndarray, whole: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """From outcomes that conform, step outwards until one does not, then bisect."""
+    outer, conforms = inner + step, step != 0
+    for _ in range(60):
+        conforms &= judge(outer)[0] >= 0
+        if not conforms.any():
+            break
+        step = step * np.where(conforms, 2, 1)
+        inner, outer = np.where(conforms, outer, inner), np.where(conforms, outer + step, outer)
+    for _ in range(int(np.ceil(np.log2(abs(step).max()))) if whole else _HALVINGS):
+        middle = np.floor((inner + outer) / 2) if whole else (inner + outer) / 2
+        inside = judge(middle)[0] >= 0
+        inner, outer = np.where(inside, middle, inner), np.where(inside, outer, middle)
+    # The outer end errs on the side of coverage.
+    end = np.where(conforms, np.copysign(np.inf, step), inner if whole else outer)
+    return end, judge(inner)[1]
+
+
+def conformal_bayes(posterior: Posterior) -> ConformalBayes:
+    """Conformal regions with no held-out rows (Fong and Holmes 2021).
+
+    A candidate outcome is added to the data by reweighting the draws, and is kept unless its
+    predictive density is then among the lowest. The model may be wrong, but the draws must follow
+    its posterior, and the rows must be exchangeable. An interval spans all the outcomes kept.
+
+    Raises:
+        InferenceError: The fit has fewer than 400 distinct draws.
+        UnsupportedModelError: The model or its weights treat rows unequally, or it is too large.
+
+    Warns:
+        InferenceWarning: The fit's verdict is not `"ok"`; later, from `region`, the weights'
+            effective sample size is under 50.
+    """
+    predictor = ConformalBayes(posterior)
+    problem = posterior._require_problem()
+    problem.require_rows("conformal_bayes")
+    draws = len(np.unique(posterior._positions, axis=0))
+    if draws < _LEAST_DRAWS:
+        raise InferenceError(
+            f"conformal_bayes reweights draws, so it needs at least {_LEAST_DRAWS} distinct ones; "
+            f"this fit has {draws}. Fit with more draws, or use bq.conformalize with held-out rows."
+        )
+    size = len(posterior._positions) * (problem.num_rows or 0)
+    obstacles = {
+        "rows with weights": problem._weights is not None,
+        "several observed sites per row": len(problem.row_sites) > 1,
+        "a vector target": len(problem._structure.sites[problem.target].shape) > 1,
+        f"more than {_MOST_LIKELIHOODS:,} draws times rows": size > _MOST_LIKELIHOODS,
+    }
+    for obstacle, is_present in obstacles.items():
+        if is_present:
+            raise UnsupportedModelError(f"conformal_bayes cannot handle {obstacle}. {_USE_SPLIT}")
+    if posterior.diagnostics.verdict != "ok":
+        warnings.warn(
+            "conformal_bayes guarantees coverage only if the draws follow the posterior, and this "
+            f"fit's verdict is {posterior.diagnostics.verdict!r}. Fit with nuts, or use "
+            "bq.conformalize with held-out rows.",
+            InferenceWarning,
+            2,
+        )
+    return predictor

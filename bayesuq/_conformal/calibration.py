@@ -1,0 +1,67 @@
+"""Calibration rows sorted into cells, each with thresholds of its own."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._conformal.ranks import thresholds, warn_too_few
+from bayesuq._errors import InferenceWarning
+
+
+@dataclass(frozen=True, eq=False)
+class Cells:
+    """Where each calibration row belongs.
+
+    Attributes:
+        groups: (rows,) indices into `names`; all 0 without groups.
+        names: The groups, or None.
+        labels: (rows,) each row's class; all 0 unless coverage is by class.
+        weights: (rows,) density ratios, or None.
+    """
+
+    groups: np.ndarray
+    names: list[float | str] | None
+    labels: np.ndarray
+    weights: np.ndarray | None
+
+    def thresholds(
+        self,
+        scores: np.ndarray,
+        level: float,
+        groups: tuple[np.ndarray, list[float | str]],
+        weights: np.ndarray | None,
+        classes: int,
+    ) -> np.ndarray:
+        """(new rows, classes) thresholds, given the new rows' groups and weights."""
+        codes, names = groups
+        known = {name: index for index, name in enumerate(self.names or [""])}
+        cells = self.groups * classes + self.labels
+        order = np.lexsort((scores, cells))
+        cells = cells[order]
+        by_group = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
+        found, short = np.empty((len(codes), classes)), []
+        for name, rows in zip(names, by_group, strict=True):
+            for label in range(classes):
+                cell = known.get(name, -1) * classes + label
+                members = order[slice(*np.searchsorted(cells, [cell, cell + 1]))]
+                pair = (None, None)
+                if self.weights is not None and weights is not None:
+                    pair = (self.weights[members], weights[rows])
+                found[rows, label] = threshold = thresholds(scores[members], level, *pair)
+                if np.isinf(threshold).any():
+                    place = f" in group {name!r}" * bool(self.names)
+                    short.append((len(members), place + f" of class {label}" * (classes > 1)))
+        if short and weights is None:
+            rows_there, place = min(short)
+            others = f" (and in {len(short) - 1} more cells)" * (len(short) > 1)
+            warn_too_few(rows_there, level, f"calibration rows{place}{others}", stacklevel=4)
+        elif short:
+            warnings.warn(
+                f"{np.isinf(found).any(axis=1).sum()} rows weigh too much against the calibration "
+                f"rows for level {level}, so their regions are infinite or hold every label. Add "
+                "calibration rows like them, or lower the level.",
+                InferenceWarning,
+                4,
+            )
+        return found

@@ -1,0 +1,94 @@
+"""Jackknife+-after-bootstrap: leave-one-out regions from the members of one bootstrap fit."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bayesuq._conformal.scores import tidy
+from bayesuq._conformal.whole import FromTrainingRows
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._predictive.pooling import over_variants
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.regions import LabelSets, Region, as_outcomes, pick
+
+_PAIRS = 2**22
+
+
+class JackknifePlus(FromTrainingRows):
+    """Regions from a bootstrap fit's out-of-bag errors. Made by `jackknife_plus`."""
+
+    _kind = "jackknife_plus"
+
+    @cached_property
+    def _left_out(self) -> tuple[np.ndarray, np.ndarray]:
+        """Weights, (rows, members), on the members that missed each row, and its score by them."""
+        predictive, y = self._on_training_rows()
+        values, missing = as_outcomes(y, predictive._shape)
+        missed = self._posterior.info["row_counts"].T == 0
+        shares = missed / missed.sum(axis=1, keepdims=True).clip(1)
+        parts = [np.einsum("rm,mr...->r...", shares[rows], m) for m, rows in _members(predictive)]
+        estimates = np.concatenate(parts)
+        if predictive.kind == "categorical":
+            scores = -pick(estimates, values.astype(int))
+        else:
+            scores = abs(values - estimates)
+        scores = np.where(missing, -np.inf, scores).reshape(len(scores), -1).max(axis=1)
+        usable = missed.any(axis=1) & (scores > -np.inf)
+        return shares[usable], scores[usable]
+
+    def _count_rows(self) -> int:
+        return len(self._left_out[1])
+
+    def _region_at(self, predictive: Predictive, rank: int) -> Region:
+        shares, scores = self._left_out
+        step = max(1, _PAIRS // len(scores))
+
+        def ranked(members: np.ndarray) -> np.ndarray:
+            """The prediction without row i, plus row i's score: the one of this rank over i."""
+            flat = members.reshape(len(members), -1).T
+            sums = (flat[at : at + step] @ shares.T + scores for at in range(0, len(flat), step))
+            found = [np.partition(part, rank - 1, axis=1)[:, rank - 1] for part in sums]
+            return np.concatenate(found).reshape(members.shape[1:])
+
+        if predictive.kind == "categorical":
+            margins = np.concatenate([ranked(probs) for probs, _ in _members(predictive)])
+            return LabelSets(margins >= -1e-12)
+        ends = [(-ranked(-means), ranked(means)) for means, _ in _members(predictive)]
+        return tidy(predictive, *np.concatenate(ends, axis=1))
+
+
+def _members(predictive: Predictive) -> Iterator[tuple[np.ndarray, slice]]:
+    """Each member's means, or class probabilities, on each chunk of rows."""
+    mixture: Any
+    for mixture, rows in predictive._mixtures():
+        if predictive.kind == "categorical":
+            probs = np.concatenate(list(mixture.component_probs()))
+            yield over_variants(probs, predictive._components.variants), rows
+        elif np.isfinite(means := mixture.means()).all():
+            yield means, rows
+        else:
+            raise UnsupportedModelError(
+                "jackknife_plus needs the likelihood to have a finite mean. Use bq.conformalize "
+                "with held-out rows."
+            )
+
+
+def jackknife_plus(posterior: Posterior) -> JackknifePlus:
+    """Conformal regions from a `bootstrap` fit, with no held-out rows (Kim, Xu and Barber 2020).
+
+    Each training row is scored by the members whose resamples missed it. Coverage is usually close
+    to `level`; the proven bound is `2 * level - 1`.
+
+    Raises:
+        DataError: The fit did not resample its rows.
+    """
+    predictor = JackknifePlus(posterior)
+    if "row_counts" not in posterior.info:
+        raise DataError(
+            f"jackknife_plus needs members that each missed some rows, and this {posterior.method} "
+            "fit has none. Fit with 'bootstrap', without Bayesian weights."
+        )
+    return predictor

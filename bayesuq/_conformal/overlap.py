@@ -1,0 +1,77 @@
+"""Tell rows that were used twice from rows that are equal by chance."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import bdtrc
+
+from bayesuq._errors import InferenceWarning
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._problem.arguments import as_numbers, is_numbers, nest, select
+
+Fingerprints = Mapping[str, np.ndarray]
+
+
+class Overlap(NamedTuple):
+    """How many rows seem to be shared, and whether chance is ruled out."""
+
+    rows: int
+    certain: bool
+
+
+def training_data(posterior: Posterior) -> dict[str, Any]:
+    return nest(posterior._require_problem()._arguments.values)
+
+
+def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
+    """For each per-row argument in `data`, a hash of each row, (rows,)."""
+    problem = posterior._require_problem()
+    given, _ = select(problem.model, data)
+    arrays = {name: as_numbers(given[name]) for name in problem._rows.arrays if name in given}
+    return {
+        name: _hash(np.add(array.reshape(len(array), -1), 0.0, order="C").view(np.uint64))
+        for name, array in arrays.items()
+        if is_numbers(array) and array.ndim
+    }
+
+
+def _hash(words: np.ndarray) -> np.ndarray:
+    """(rows, columns) 64-bit words to (rows,), with SplitMix64's mixing."""
+    columns = np.arange(1, words.shape[1] + 1, dtype=np.uint64)
+    words = words + columns * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(factor)
+    return (words ^ (words >> np.uint64(31))).sum(axis=1)
+
+
+def overlap(earlier: Fingerprints, later: Fingerprints) -> Overlap:
+    """Rows of `later` that repeat `earlier`; none if that is no more than discrete data would."""
+    names = sorted(earlier.keys() & later.keys())
+    if not names:
+        return Overlap(0, False)
+    old, new = (_hash(np.stack([side[n] for n in names], axis=1)) for side in (earlier, later))
+    values, counts = np.unique(old, return_counts=True)
+    shared = int(np.isin(new, values).sum())
+    # By Good and Turing's argument, a fresh row hits a value seen once with probability
+    # 2 * pairs / len(old). Given hits + pairs, the hits are then binomial.
+    hits, pairs = int(np.isin(values[counts == 1], new).sum()), int((counts == 2).sum())
+    odds = 2 * len(new) / len(old)
+    surprising = hits > 0 and bdtrc(hits - 1, hits + pairs, odds / (1 + odds)) < 1e-4
+    distinct = len(values) == len(old)
+    if surprising or np.array_equal(old, new) or (distinct and shared == len(new)):
+        return Overlap(shared, True)
+    return Overlap(shared if distinct else 0, False)
+
+
+def warn_of_training_rows(
+    posterior: Posterior, held_out: Fingerprints, consequence: str, stacklevel: int
+) -> None:
+    if rows := overlap(fingerprints(posterior, training_data(posterior)), held_out).rows:
+        warnings.warn(
+            f"{rows} of the calibration rows equal training rows. If they were used in the fit, "
+            f"{consequence}. Calibrate on held-out rows.",
+            InferenceWarning,
+            stacklevel + 1,
+        )

@@ -1,0 +1,280 @@
+"""Split conformal prediction: regions with guaranteed coverage, from held-out rows."""
+
+import json
+import os
+import warnings
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from bayesuq._conformal.calibration import Cells
+from bayesuq._conformal.columns import look_up, read_groups, read_weights
+from bayesuq._conformal.overlap import fingerprints, overlap, warn_of_training_rows
+from bayesuq._conformal.recalibrating import Recalibrated
+from bayesuq._conformal.scores import SCORES, LabelScore, Score, resolve_score
+from bayesuq._errors import DataError, InferenceError, InferenceWarning
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.storage import save_tree
+from bayesuq._predictive.predictive import Predictive, Predictor
+from bayesuq._predictive.regions import LabelSets, Region, check_level
+from bayesuq._problem.arguments import Model, nest
+from bayesuq._seeds import derive_key
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    seed: int
+    by_class: bool
+    never_empty: bool
+    group_column: str | None
+    weight_column: str | None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SplitConformal:
+    """A calibrated predictor of regions, for any level. Made by `conformalize`.
+
+    Attributes:
+        score: The score's settings.
+    """
+
+    score: Score
+    _predictor: Predictor
+    _options: _Options
+    _cells: Cells
+    _y: np.ndarray
+    # The scores of the rows that count, by level; under None if they serve every level.
+    _scores: dict[float | None, np.ndarray] = field(default_factory=dict)
+    # Only a score that follows the level needs the calibration rows again.
+    _predictive: Predictive | None = None
+    _arguments: dict[str, Any] = field(default_factory=dict)
+
+    def region(
+        self, data: Any, level: float = 0.9, *, groups: Any = None, weights: Any = None
+    ) -> Region:
+        """`Intervals` or `LabelSets` that hold a new row's outcome with probability >= `level`.
+
+        Args:
+            data: The rows to predict.
+            level: Any level; one calibration serves them all.
+            groups: (rows,) each row's group, if calibration had groups and named no column.
+            weights: (rows,) each row's weight, likewise, on the calibration weights' scale.
+
+        Warns:
+            InferenceWarning: There are too few calibration rows, so some regions are everything.
+        """
+        check_level(level)
+        groups = self._options.group_column if groups is None else groups
+        weights = self._options.weight_column if weights is None else weights
+        extras = look_up("groups", groups, data), look_up("weights", weights, data)
+        return self._region_of(self._predictor.predict(data), level, *extras)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `bq.load`. It holds the fit, its data and calibration rows."""
+        save_tree(self._to_tree(), path, "conformal")
+
+    def __repr__(self) -> str:
+        return f"SplitConformal(score={self.score}, rows={len(self._cells.groups)})"
+
+    def _region_of(
+        self, predictive: Predictive, level: float, groups: Any = None, weights: Any = None
+    ) -> Region:
+        score, cells = self.score, self._cells
+        for name, given, used in (
+            ("groups", groups, cells.names),
+            ("weights", weights, cells.weights),
+        ):
+            if (given is None) != (used is None):
+                raise DataError(
+                    f"{name}= must be given to both conformalize and region, or to neither."
+                )
+        probs = _probs(predictive) if isinstance(score, LabelScore) else np.zeros(())
+        band = None if isinstance(score, LabelScore) else score._checked_band(predictive, level)
+        rows = len(band[0] if band else probs)
+        thresholds = cells.thresholds(
+            self._scores_at(level),
+            level,
+            (np.zeros(rows, int), [""]) if groups is None else read_groups(groups, rows),
+            None if weights is None else read_weights(weights, rows),
+            probs.shape[-1] if self._options.by_class else 1,
+        )
+        if not isinstance(score, LabelScore):
+            return score._region(predictive, thresholds[:, 0], level)
+        scores = score._scores(probs, self._options.seed, calibrating=False)
+        mask = scores <= thresholds.reshape(rows, *(1,) * (probs.ndim - 2), -1)
+        if self._options.never_empty:
+            likeliest = np.arange(probs.shape[-1]) == probs.argmax(axis=-1)[..., None]
+            mask |= likeliest & ~mask.any(axis=-1, keepdims=True)
+        return LabelSets(mask)
+
+    def _scores_at(self, level: float) -> np.ndarray:
+        if isinstance(self.score, LabelScore) or None in self._scores:
+            return self._scores[None]
+        if level not in self._scores:
+            if self._predictive is None:
+                self._predictive = self._predictor.predict(nest(self._arguments))
+            scores = self.score._calibration(self._predictive, self._y, level)
+            self._scores[level] = scores[_counted(self._y)]
+        return self._scores[level]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A Predictive holds compiled code, and can be made again from the arguments.
+        return vars(self) | ({"_predictive": None} if self._arguments else {})
+
+    def _to_tree(self) -> "xarray.DataTree":
+        from bayesuq._posterior.saving import _pack
+
+        if not isinstance(self._predictor, Posterior | Recalibrated):
+            raise DataError(
+                f"Cannot save a {type(self._predictor).__name__}: a file holds no code. Only a "
+                "conformal predictor over the result of bq.fit or bq.recalibrate can be saved."
+            )
+        tree = self._predictor._to_tree()
+        record = {
+            "score": [self.score.name, asdict(self.score)],  # type: ignore[call-overload]
+            "options": asdict(self._options),
+            "recalibrated": isinstance(self._predictor, Recalibrated),
+        }
+        state = vars(self._cells) | {"scores": self._scores.get(None)}
+        state |= {"y": np.ma.filled(self._y, 0), "missing": np.ma.getmaskarray(self._y)}
+        tree["conformal"], record["state"] = _pack(state)
+        tree["calibration_data"], record["arguments"] = _pack(self._arguments)
+        tree.attrs["conformal"] = json.dumps(record, default=float)
+        return tree
+
+    @classmethod
+    def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
+        from bayesuq._posterior.saving import _unpack
+
+        record = json.loads(tree.attrs["conformal"])
+        state = _unpack(tree, "conformal", record["state"])
+        name, settings = record["score"]
+        scores, y = state.pop("scores"), np.ma.masked_array(state.pop("y"), state.pop("missing"))
+        return cls(
+            score=replace(SCORES[name], **settings),  # type: ignore[type-var]
+            _predictor=(Recalibrated if record["recalibrated"] else Posterior)._from_tree(
+                tree, model
+            ),
+            _options=_Options(**record["options"]),
+            _cells=Cells(**state),
+            _y=y,
+            _scores={} if scores is None else {None: scores},
+            _arguments=_unpack(tree, "calibration_data", record["arguments"]),
+        )
+
+
+def conformalize(
+    predictor: Predictor,
+    held_out: Any,
+    score: str | Score = "auto",
+    *,
+    seed: int = 0,
+    by_class: bool = False,
+    groups: Any = None,
+    weights: Any = None,
+    never_empty: bool = False,
+) -> SplitConformal:
+    """Calibrate any predictor's regions on held-out rows, however wrong its model is.
+
+    The guarantee needs calibration rows and new rows to be exchangeable. Masked rows are left out.
+
+    Args:
+        predictor: A `Posterior`, a recalibrated one, or any object with `predict` and `observed`.
+        held_out: Rows with their targets, that the predictor has not seen.
+        score: `"absolute"`, `"scaled"` or `"cqr"` for numbers; `"lac"`, `"aps"`, `"aps_classic"`
+            or `"raps"` for labels; or settings, such as `bq.RAPS(penalty=0.1)`. `"auto"` is
+            `bq.CQR(level=0.9, relative=True)` or `bq.LAC()`.
+        seed: For randomised scores.
+        by_class: Whether to guarantee coverage within each class.
+        groups: (rows,) groups, or their column's name, to guarantee coverage within each.
+        weights: (rows,) ratios of the new inputs' density to the held-out inputs', up to a
+            constant, or their column's name: for covariate shift (Tibshirani et al. 2019).
+        never_empty: Whether to give an empty label set its likeliest label, which adds coverage.
+
+    Raises:
+        DataError: A setting does not suit the target, or `recalibrate` has used these rows.
+
+    Warns:
+        InferenceWarning: Some of the rows were training rows, which voids the guarantee.
+    """
+    if not isinstance(predictor, Predictor):
+        raise DataError(
+            "conformalize needs an object with predict and observed, such as the result of "
+            f"bq.fit; got a {type(predictor).__name__}."
+        )
+    derive_key(seed)
+    predictive, y = (
+        predictor.predict(held_out),
+        np.ma.array(predictor.observed(held_out), copy=True),
+    )
+    score = resolve_score(score, predictive.kind)
+    if by_class and (predictive.kind != "categorical" or y.ndim != 1):
+        raise DataError("by_class needs a target with one label per row. Use groups= instead.")
+    counted = _counted(y)
+    if not counted.any():
+        raise DataError("No calibration row has an observed target. Pass rows with their targets.")
+    _check_rows_are_new(predictor, held_out)
+    codes, names, ratios = np.zeros(len(y), int), None, None
+    if groups is not None:
+        codes, names = read_groups(look_up("groups", groups, held_out), len(y))
+    if weights is not None:
+        ratios = read_weights(look_up("weights", weights, held_out), len(y))[counted]
+        if not ratios.any():
+            raise DataError("Every calibration row's weight is 0. Pass ratios of densities.")
+    scores: dict[float | None, np.ndarray] = {}
+    if isinstance(score, LabelScore):
+        scores[None] = score._calibration(_probs(predictive), y, seed)[counted]
+    elif not score._follows_level:
+        scores[None] = score._calibration(predictive, y, 0.9)[counted]
+    labels = y.filled(0).astype(int) if by_class else np.zeros(len(y), int)
+    is_remade = not scores and isinstance(predictor, Posterior | Recalibrated)
+    return SplitConformal(
+        score=score,
+        _predictor=predictor,
+        _options=_Options(
+            seed=int(seed),
+            by_class=bool(by_class),
+            never_empty=bool(never_empty),
+            group_column=groups if isinstance(groups, str) else None,
+            weight_column=weights if isinstance(weights, str) else None,
+        ),
+        _cells=Cells(codes[counted], names, labels[counted], ratios),
+        _y=y,
+        _scores=scores,
+        _predictive=None if scores else predictive,
+        _arguments=predictive._components.rows.arguments.values if is_remade else {},
+    )
+
+
+def _counted(y: np.ndarray) -> np.ndarray:
+    return ~np.ma.getmaskarray(y).all(axis=tuple(range(1, y.ndim)))
+
+
+def _probs(predictive: Predictive) -> np.ndarray:
+    probs = np.asarray(predictive.probs, float)
+    if not np.isfinite(probs).all():
+        row = np.argwhere(~np.isfinite(probs))[0, 0]
+        raise InferenceError(f"The probabilities of row {row} are not finite. Check the predictor.")
+    return probs
+
+
+def _check_rows_are_new(predictor: Predictor, held_out: Any) -> None:
+    posterior = predictor._posterior if isinstance(predictor, Recalibrated) else predictor
+    if not isinstance(posterior, Posterior):
+        return
+    rows = fingerprints(posterior, held_out)
+    if isinstance(predictor, Recalibrated):
+        shared = overlap(predictor._rows, rows)
+        message = (
+            f"{shared.rows} of the calibration rows equal rows that recalibrate used. Sharing rows "
+            "voids the guarantee: split the held-out rows in two, a part for each step."
+        )
+        if shared.certain:
+            raise DataError(message)
+        if shared.rows:
+            warnings.warn(message, InferenceWarning, 3)
+    warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)

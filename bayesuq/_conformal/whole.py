@@ -1,0 +1,72 @@
+"""What the conformal predictors that need no held-out rows have in common."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from bayesuq._conformal.overlap import training_data
+from bayesuq._conformal.ranks import conformal_rank, warn_too_few
+from bayesuq._conformal.scores import tidy
+from bayesuq._errors import DataError
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.storage import save_tree
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.regions import LabelSets, Region, check_level
+from bayesuq._problem.arguments import Model
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class FromTrainingRows(ABC):
+    """A conformal predictor that is a function of one posterior."""
+
+    _kind: ClassVar[str]
+
+    def __init__(self, posterior: Posterior) -> None:
+        if not isinstance(posterior, Posterior):
+            raise DataError(
+                f"{self._kind} takes the result of bq.fit, not a {type(posterior).__name__}."
+            )
+        self._posterior = posterior
+
+    def region(self, data: Any, level: float = 0.9) -> Region:
+        """`Intervals` or `LabelSets` for the rows of `data`, at any level."""
+        check_level(level)
+        predictive, rows = self._posterior.predict(data), self._count_rows()
+        rank = conformal_rank(rows, level)
+        if rank <= rows:
+            return self._region_at(predictive, rank)
+        warn_too_few(rows, level, "usable training rows", stacklevel=2)
+        if predictive.kind == "categorical":
+            return LabelSets(np.ones(predictive.probs.shape, bool))
+        endless = np.full(predictive._shape, np.inf)
+        return tidy(predictive, -endless, endless)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `bq.load`. It holds the fit and its training data."""
+        save_tree(self._to_tree(), path, self._kind)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._posterior.method})"
+
+    @abstractmethod
+    def _count_rows(self) -> int:
+        """How many training rows have a score."""
+
+    @abstractmethod
+    def _region_at(self, predictive: Predictive, rank: int) -> Region:
+        """The outcomes that are no stranger than the training row of this rank."""
+
+    def _on_training_rows(self) -> tuple[Predictive, np.ndarray]:
+        data = training_data(self._posterior)
+        return self._posterior.predict(data), self._posterior.observed(data)
+
+    def _to_tree(self) -> "xarray.DataTree":
+        return self._posterior._to_tree()
+
+    @classmethod
+    def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
+        return cls(Posterior._from_tree(tree, model))

@@ -26,10 +26,16 @@ _ONLY = np.zeros(1, int)
 
 
 class Hessian:
-    """The negative Hessian of the log density at `position`, in the coordinates `free`."""
+    """The negative Hessian of the log density at `position`, in the coordinates `free`.
 
-    def __init__(self, problem: Problem, position: np.ndarray, free: np.ndarray) -> None:
+    `tightening`, (size,), is added to the prior's precision.
+    """
+
+    def __init__(
+        self, problem: Problem, position: np.ndarray, free: np.ndarray, tightening: np.ndarray
+    ) -> None:
         self.problem, self.position, self.free = problem, position, free
+        self.tightening = tightening
         self._objective = Objective(problem, Loss())
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
@@ -70,7 +76,8 @@ class Hessian:
     def _multiply(self, objective: Objective, vectors: np.ndarray) -> np.ndarray:
         whole = np.zeros((len(vectors), self.problem.size))
         whole[:, self.free] = vectors
-        return objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
+        products = objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
+        return products + vectors * self.tightening[self.free]
 
     def _unit_vectors(self) -> Iterator[tuple[int, np.ndarray]]:
         size, block = len(self.free), int(np.clip(_BLOCK_ELEMENTS // self.problem.size, 8, 512))
@@ -141,9 +148,15 @@ class GaussNewton(Hessian):
     """Gauss-Newton's matrix: exact if `budget` gradients are enough, and else unbiased."""
 
     def __init__(
-        self, problem: Problem, position: np.ndarray, free: np.ndarray, key: np.ndarray, budget: int
+        self,
+        problem: Problem,
+        position: np.ndarray,
+        free: np.ndarray,
+        tightening: np.ndarray,
+        key: np.ndarray,
+        budget: int,
     ) -> None:
-        super().__init__(problem, position, free)
+        super().__init__(problem, position, free, tightening)
         problem.require_minibatches("Gauss-Newton curvature")
         self._key, self._budget = key, budget
 

@@ -5,45 +5,69 @@ for any model: the log determinant is taken as linear in the log scales, with sl
 weights which the data determine, and the rest of the log density is maximised as it is.
 """
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.lax import stop_gradient
 from scipy.optimize import minimize
 
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import InferenceError
 from bayesuq._methods.curvature import Hessian
+from bayesuq._methods.expansion import Component, Plan
 from bayesuq._methods.gaussians import Gaussian
-from bayesuq._methods.scales import Scales, site_mask, site_names, survey
+from bayesuq._methods.newton import Status
+from bayesuq._methods.objective import Loss, Member, Objective
+from bayesuq._methods.optimise import explain, minimise
+from bayesuq._methods.perturbations import location_scale
+from bayesuq._methods.scales import has_minibatches, site_mask, site_names, survey
+from bayesuq._methods.training import Trainer, convergence_check
 from bayesuq._problem.problem import Problem
+from bayesuq._progress import bar
+from bayesuq._seeds import generator, split_key
 
 # The counts hold only near the scales at which they were taken.
 _MAX_LOG_CHANGE = 1.0
+_TRAINING_ROUNDS = 6
+_MAX_ROUNDS = 50
+_MAX_LEVERAGE = 0.9
 
 
-def log_evidence(
-    problem: Problem, position: np.ndarray, free: np.ndarray, gaussian: Gaussian
-) -> float:
-    """The log marginal likelihood, given the values of the sites that are not `free`."""
+def log_evidence(plan: Plan, component: Component) -> float:
+    """The log marginal likelihood, given the values of the sites that are not integrated over."""
+    problem, position, tightening = plan.problem, component.position, component.tightening
     value = problem.value_and_grad(position)[0]
-    if len(free) < problem.size:
-        integrated = site_names(problem, np.isin(np.arange(problem.size), free))
-        priors = survey(problem, position).log_priors
-        value -= sum(float(prior) for name, prior in priors.items() if name not in integrated)
-    return float(value + (len(free) * np.log(2 * np.pi) - gaussian.log_determinant) / 2)
+    if len(plan.free) < problem.size or tightening.any():
+        integrated = site_names(problem, np.isin(np.arange(problem.size), plan.free))
+        found = survey(problem, position)
+        value -= sum(
+            float(prior) for name, prior in found.log_priors.items() if name not in integrated
+        )
+        value += (
+            np.nansum(np.log1p(tightening * found.prior_scales**2) - tightening * position**2) / 2
+        )
+    volume = len(plan.free) * np.log(2 * np.pi) - component.gaussian.log_determinant
+    return float(value + volume / 2)
 
 
-def update_scales(
-    curvature: Hessian, gaussian: Gaussian, scales: Scales, tuned: np.ndarray, *, regauge: bool
-) -> np.ndarray:
-    """The position, with the coordinates in the mask `tuned` moved towards more evidence.
+def _update(
+    plan: Plan, curvature: Hessian, gaussian: Gaussian, tuned: np.ndarray, *, regauge: bool
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """A position and a tightening with more evidence, and the largest change in a log scale.
 
     With `regauge`, weights shrink as a site that multiplies them grows, so that predictions stay.
     """
-    problem, position = curvature.problem, curvature.position
+    problem, scales = plan.problem, plan.scales
+    position, tightening = curvature.position, curvature.tightening
     determined, undetermined = np.zeros((2, problem.size))
-    undetermined[curvature.free] = np.clip(curvature.prior * gaussian.variances(), 0, 1)
-    determined[curvature.free] = 1 - undetermined[curvature.free]
+    undetermined[plan.free] = np.clip(curvature.prior * gaussian.variances(), 0, 1)
+    determined[plan.free] = 1 - undetermined[plan.free]
     found = survey(problem, position, undetermined)
     # A structure that ignores correlations counts some weights twice, and can count past the rows.
-    determined *= min(1, 0.9 * found.num_observations / (determined.sum() + 1e-30))
-    slopes = found.prior_slope + scales.of_noise * determined.sum() * found.noise_slope
+    count = min(determined.sum(), 0.9 * found.num_observations)
+    slopes = found.prior_slope + scales.of_noise * count * found.noise_slope
     gauges = []
     for name, powers in scales.multiplied.items():
         share = site_mask(problem, [name]) / site_mask(problem, [name]).sum()
@@ -65,7 +89,124 @@ def update_scales(
             ascent = ascent - share * (gradient @ (point * powers))
         return -(value + slopes[tuned] @ change), -ascent
 
-    start, bounds = np.zeros(tuned.sum()), [(-_MAX_LOG_CHANGE, _MAX_LOG_CHANGE)] * tuned.sum()
-    return moved(
-        minimize(loss, start, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 40}).x
+    change = np.zeros(tuned.sum())
+    if tuned.any():
+        bounds = [(-_MAX_LOG_CHANGE, _MAX_LOG_CHANGE)] * len(change)
+        change = minimize(
+            loss, change, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxfun": 40}
+        ).x
+    largest, tightening = np.abs(change).max(initial=0), tightening.copy()
+    for name in plan.tightened:
+        site = site_mask(problem, [name])
+        given = found.prior_scales[site] ** -2.0
+        factor = np.mean(1 + tightening[site] / given)
+        # One pseudo-weight as large as the prior's keeps a lone bias from being pinned to zero.
+        wanted = (determined[site].sum() + 1) / (given @ position[site] ** 2 + 1)
+        step = np.clip(np.log(max(wanted, 1) / factor) / 2, -_MAX_LOG_CHANGE, _MAX_LOG_CHANGE)
+        tightening[site] = given * (factor * np.exp(2 * step) - 1)
+        largest = max(largest, abs(step))
+    return moved(change), tightening, float(largest)
+
+
+def _settled(plan: Plan, change: float, limit: float) -> tuple[Check, ...]:
+    reason = (
+        f"A scale was still changing by a factor of {np.exp(change):.2f} when tuning ended. "
+        "Raise num_steps, or give the scales tighter priors."
     )
+    tuning = plan.tuned.any() or plan.tightened
+    return (Check.at_most("scale_change", change, limit, reason),) if tuning else ()
+
+
+def _squared_moves(problem: Problem, position: Any, move: Any, data: Any) -> jax.Array:
+    """(rows,) the squared change of each row's linearised location, in units of its scale."""
+
+    def locations(point: jax.Array) -> list[jax.Array]:
+        sites = problem.sites(point, data)
+        return [
+            jnp.broadcast_to(
+                family.loc * stop_gradient(jnp.sqrt(site.weight) / family.scale),
+                site.log_prob.shape,
+            )
+            for site in (sites[name] for name in problem.row_sites)
+            if (family := location_scale(site))
+        ]
+
+    changes = jax.jvp(locations, (position,), (move,))[1]
+    squares = jnp.hstack([change.reshape(len(change), -1) ** 2 for change in changes])
+    return squares.mean(axis=1)
+
+
+def _leverages(plan: Plan, position: np.ndarray, gaussian: Gaussian, key: np.ndarray) -> np.ndarray:
+    """(rows,) each row's linearised variance over its noise variance, estimated from draws."""
+    problem = plan.problem
+    count = int(np.clip(2e9 / problem.size / (problem.num_rows or 1), 8, 128))
+    moves = np.zeros((count, problem.size), problem.dtype)
+    moves[:, plan.free] = gaussian.colour(generator(key).standard_normal((count, len(plan.free))))
+    position = position.astype(problem.dtype)
+    program = problem.compile(_squared_moves, position, moves[0], problem.data)
+    squares = [program.numpy(position, move, problem.data) for move in moves]
+    return np.minimum(np.mean(squares, axis=0), _MAX_LEVERAGE)
+
+
+def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component:
+    """Train a network's weights and tune its scales in turn, and expand round the result.
+
+    The noise is trained with the weights, and kept from fitting their residuals by the leverages,
+    which also serves where it depends on the inputs.
+    """
+    problem, dtype = plan.problem, plan.problem.dtype
+    start_key, last_key, *keys = split_key(key, _TRAINING_ROUNDS + 3)
+    position, tightening = trainer.start(start_key), np.zeros(problem.size)
+    frozen = plan.held & plan.scales.of_priors
+    noisy = (
+        plan.tunes_scales
+        and survey(problem, position).noise_slope.any()
+        and has_minibatches(problem)
+    )
+    leverages = np.zeros(problem.num_rows or 0, dtype) if noisy else None
+    member = Member(tightening=tightening.astype(dtype), leverages=leverages)
+    run, total = trainer.prepare(Loss(), member, guarded=False), trainer.num_steps
+    rounds = _TRAINING_ROUNDS if noisy or plan.tuned.any() or plan.tightened else 0
+    each, change = max(1, total // (rounds + 2)), 0.0
+    with bar("training", total) as advance:
+        steps = max(1, total - rounds * each)
+        trained = run(position, keys[0], member, frozen=frozen, num_steps=steps, advance=advance)
+        for round_key in keys[1 : rounds + 1]:
+            position = trained.position.astype(float)
+            curvature, gaussian = plan.expand(position, tightening, round_key)
+            if noisy:
+                leverages = _leverages(plan, position, gaussian, round_key).astype(dtype)
+            position, tightening, change = _update(
+                plan, curvature, gaussian, plan.tuned & frozen, regauge=True
+            )
+            member = Member(tightening=tightening.astype(dtype), leverages=leverages)
+            trained = run(
+                position, round_key, member, frozen=frozen, num_steps=each, advance=advance
+            )
+    # Rectifiers let one layer's scale creep up as the next one's creeps down, which does no harm.
+    checks = (convergence_check([trained]), *_settled(plan, change, 0.95 * _MAX_LOG_CHANGE))
+    return plan.component(trained.position.astype(float), last_key, *checks, tightening=tightening)
+
+
+def tune_and_expand(
+    plan: Plan, position: np.ndarray, key: np.ndarray, *, optimise: bool
+) -> Component:
+    """Tune the scales until they rest, and in turn `optimise` the other coordinates exactly."""
+    change = np.inf if plan.tuned.any() or plan.tightened else 0.0
+    tightening = np.zeros(plan.problem.size)
+    for _ in range(_MAX_ROUNDS):
+        if optimise:
+            member = Member(
+                tightening=tightening[None], held=np.where(plan.held, position, np.nan)[None]
+            )
+            objective = Objective(plan.problem, Loss(), member)
+            optima = minimise(objective, position[None], np.zeros(1, int), plan.settings.num_steps)
+            if optima.status[0] != Status.CONVERGED:
+                raise InferenceError(explain(plan.problem, optima, 0))
+            position = optima.positions[0]
+        if change < 1e-3:
+            break
+        position, tightening, change = _update(
+            plan, *plan.expand(position, tightening, key), plan.tuned, regauge=optimise
+        )
+    return plan.component(position, key, *_settled(plan, change, 0.05), tightening=tightening)

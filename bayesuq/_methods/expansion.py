@@ -10,23 +10,14 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Method
 from bayesuq._methods.curvature import GaussNewton, Hessian
-from bayesuq._methods.evidence import update_scales
 from bayesuq._methods.gaussians import Dense, Diagonal, Gaussian, Kronecker, LowRank
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss, Member, Objective
-from bayesuq._methods.optimise import explain, minimise
-from bayesuq._methods.scales import Scales, has_minibatches, site_mask, site_names
-from bayesuq._methods.training import Trainer, convergence_check
+from bayesuq._methods.scales import Scales, find_scales, has_minibatches, site_mask, site_names
 from bayesuq._problem.problem import Problem
-from bayesuq._progress import bar
-from bayesuq._seeds import generator, split_key
+from bayesuq._seeds import generator
 
 DENSE_LIMIT = 5000
 _DEFAULT_DENSE_LIMIT = 2000
 _LOW_RANK_LIMIT = 100_000_000
-_TRAINING_ROUNDS = 6
-_MAX_ROUNDS = 50
-_MAX_LAST_CHANGE = 0.7
 _MAX_GAIN_LEFT_OUT = 1.0
 
 _CHOICES = {
@@ -34,6 +25,7 @@ _CHOICES = {
     "structure": (None, "full", "diagonal", "kronecker", "low_rank"),
     "linearize": (None, True, False),
     "tune_scales": (None, True, False),
+    "tune_prior": (None, True, False),
 }
 
 
@@ -48,6 +40,7 @@ class Expanding(Method):
     sites: Sequence[str] | None = None
     linearize: bool | None = None
     tune_scales: bool | None = None
+    tune_prior: bool | None = None
     num_steps: int | None = None
     batch_size: int | None = None
 
@@ -70,6 +63,7 @@ class Component(NamedTuple):
 
     position: np.ndarray
     gaussian: Gaussian
+    tightening: np.ndarray
     checks: tuple[Check, ...] = ()
 
 
@@ -78,25 +72,47 @@ class Plan:
 
     Attributes:
         free: The coordinates that the Gaussian covers.
-        tuned: (size,) a mask of the scales that are set by the marginal likelihood.
+        held: (size,) a mask of the scales, which it does not cover.
+        tuned: (size,) a mask of those of them that are set by the marginal likelihood.
+        tightened: The sites whose fixed prior is narrowed by the marginal likelihood.
     """
 
     def __init__(
         self,
         problem: Problem,
         settings: Expanding,
-        scales: Scales | None,
+        key: np.ndarray,
         given: np.ndarray | None = None,
     ) -> None:
-        self.problem, self.settings, self.scales = problem, settings, scales
+        self.problem, self.settings = problem, settings
         names = problem.layout if settings.sites is None else settings.sites
         if not names or not set(names) <= set(problem.layout):
             raise DataError(
                 f"sites must name some of the latent sites {list(problem.layout)}; got {names}."
             )
-        held = np.zeros(problem.size, bool) if scales is None else scales.all
-        self.free = np.flatnonzero(site_mask(problem, names) & ~held)
-        self.tuned = held if given is None else held & ~given
+        tune_scales = problem.is_network if settings.tune_scales is None else settings.tune_scales
+        tune_prior = settings.tune_prior
+        if tune_prior is None:
+            tune_prior = problem.is_network and tune_scales and given is None
+        nothing = np.zeros(problem.size, bool)
+        self.scales = (
+            find_scales(problem, key)
+            if tune_scales or tune_prior
+            else Scales(nothing, nothing, {}, ())
+        )
+        self.tunes_scales = tune_scales
+        self.held = self.scales.all if tune_scales else nothing
+        free = site_mask(problem, names) & ~self.held
+        self.free = np.flatnonzero(free)
+        self.tuned = self.held & ~(nothing if given is None else given)
+        if settings.sites is not None:
+            # The evidence says nothing of the prior of weights that it does not integrate over.
+            governing = {parent for name in names for parent in problem.parents[name]}
+            governing |= {
+                name for name, powers in self.scales.multiplied.items() if powers[free].any()
+            }
+            self.tuned &= self.scales.of_noise | site_mask(problem, governing)
+        self.tightened = [name for name in self.scales.unscaled if tune_prior and name in names]
         size = len(self.free)
         if not size:
             raise DataError(
@@ -138,13 +154,18 @@ class Plan:
                 f"The scales {site_names(self.problem, self.tuned)} are fixed where they maximise "
                 "the marginal likelihood times their priors."
             )
+        if self.tightened:
+            notes.append(
+                f"The fixed priors of {self.tightened} are narrowed where that raises the marginal "
+                "likelihood; tune_prior=False keeps them."
+            )
         if self.linearize:
             notes.append("Predictions are linearised in the parameters round the mode.")
         return tuple(notes)
 
-    def _curvature(self, position: np.ndarray, key: np.ndarray) -> Hessian:
+    def _curvature(self, position: np.ndarray, tightening: np.ndarray, key: np.ndarray) -> Hessian:
         if self.curvature == "hessian":
-            return Hessian(self.problem, position, self.free)
+            return Hessian(self.problem, position, self.free, tightening)
         size = len(self.free)
         # As many gradients as take a few seconds, and enough for the structure to be stable.
         budget = {
@@ -153,7 +174,9 @@ class Plan:
             "kronecker": max(1e10 / size**1.5, 256),
             "diagonal": max(2e8 / size, 256),
         }[self.structure]
-        return GaussNewton(self.problem, position, self.free, key, int(min(budget, 200_000)))
+        return GaussNewton(
+            self.problem, position, self.free, tightening, key, int(min(budget, 200_000))
+        )
 
     def _gaussian(self, curvature: Hessian, key: np.ndarray) -> Gaussian:
         # A network's mode is a valley whose floor curves both ways.
@@ -171,9 +194,11 @@ class Plan:
             precision = (vectors * np.maximum(values, 0)) @ vectors.T + np.diag(curvature.prior)
         return Dense(precision)
 
-    def expand(self, position: np.ndarray, key: np.ndarray) -> tuple[Hessian, Gaussian]:
+    def expand(
+        self, position: np.ndarray, tightening: np.ndarray, key: np.ndarray
+    ) -> tuple[Hessian, Gaussian]:
         """The curvature at a position, and its Gaussian."""
-        curvature = self._curvature(position, key)
+        curvature = self._curvature(position, tightening, key)
         try:
             return curvature, self._gaussian(curvature, key)
         except np.linalg.LinAlgError:
@@ -183,9 +208,16 @@ class Plan:
                 "prior and try curvature='gauss_newton', or use nuts."
             ) from None
 
-    def component(self, position: np.ndarray, key: np.ndarray, *checks: Check) -> Component:
+    def component(
+        self,
+        position: np.ndarray,
+        key: np.ndarray,
+        *checks: Check,
+        tightening: np.ndarray | None = None,
+    ) -> Component:
         """The Gaussian at a position."""
-        gaussian = self.expand(position, key)[1]
+        tightening = np.zeros(self.problem.size) if tightening is None else tightening
+        gaussian = self.expand(position, tightening, key)[1]
         if isinstance(gaussian, LowRank):
             reason = (
                 f"rank={self.settings.rank} leaves out directions in which the data are up to "
@@ -195,60 +227,4 @@ class Plan:
             checks += (
                 Check.at_most("gain_left_out", gaussian.least_gain, _MAX_GAIN_LEFT_OUT, reason),
             )
-        return Component(position, gaussian, checks)
-
-    def retune(
-        self, position: np.ndarray, key: np.ndarray, *, regauge: bool = True
-    ) -> tuple[np.ndarray, float]:
-        """One update of the scales, and the largest change in a log scale."""
-        if self.scales is None or not self.tuned.any():
-            return position, 0.0
-        moved = update_scales(*self.expand(position, key), self.scales, self.tuned, regauge=regauge)
-        return moved, float(np.abs(moved - position)[self.tuned].max())
-
-    def settled(self, change: float, limit: float = _MAX_LAST_CHANGE) -> tuple[Check, ...]:
-        """Whether tuning had come to rest."""
-        reason = (
-            f"A scale was still changing by a factor of {np.exp(change):.2f} when tuning ended. "
-            "Raise num_steps, or give the scales tighter priors."
-        )
-        return (Check.at_most("scale_change", change, limit, reason),) if self.tuned.any() else ()
-
-
-def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component:
-    """Train a network's weights and tune its scales in turn, and expand round the result."""
-    start_key, last_key, *keys = split_key(key, _TRAINING_ROUNDS + 3)
-    run, total = trainer.prepare(Loss(), Member(), guarded=False), trainer.num_steps
-    rounds = min(_TRAINING_ROUNDS, total // 300) if plan.tuned.any() else 0
-    each, change = total // (rounds + 2), 0.0
-    with bar("training", total) as advance:
-        # The noise is first learnt with the weights, which brings it to the size of the residuals.
-        frozen = plan.tuned & trainer.scales.of_priors
-        start, steps = trainer.start(start_key), total - rounds * each
-        trained = run(start, keys[0], Member(), frozen=frozen, num_steps=steps, advance=advance)
-        for round_key in keys[1 : rounds + 1]:
-            position, change = plan.retune(trained.position.astype(float), round_key)
-            trained = run(
-                position, round_key, Member(), frozen=plan.tuned, num_steps=each, advance=advance
-            )
-    checks = (convergence_check([trained]), *plan.settled(change if rounds else np.inf))
-    return plan.component(trained.position.astype(float), last_key, *checks)
-
-
-def tune_and_expand(
-    plan: Plan, position: np.ndarray, key: np.ndarray, *, optimise: bool
-) -> Component:
-    """Tune the scales until they rest, and in turn `optimise` the other coordinates exactly."""
-    change = np.inf
-    for _ in range(_MAX_ROUNDS):
-        if optimise:
-            held = Member(held=np.where(plan.tuned, position, np.nan)[None])
-            objective = Objective(plan.problem, Loss(), held)
-            optima = minimise(objective, position[None], np.zeros(1, int), plan.settings.num_steps)
-            if optima.status[0] != Status.CONVERGED:
-                raise InferenceError(explain(plan.problem, optima, 0))
-            position = optima.positions[0]
-        if change < 1e-3:
-            break
-        position, change = plan.retune(position, key, regauge=optimise)
-    return plan.component(position, key, *plan.settled(change, 0.05))
+        return Component(position, gaussian, tightening, checks)

@@ -12,13 +12,13 @@ from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.evidence import log_evidence
-from bayesuq._methods.expansion import Component, Expanding, Plan, train_and_expand, tune_and_expand
+from bayesuq._methods.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.expansion import Component, Expanding, Plan
 from bayesuq._methods.gaussians import Dense
 from bayesuq._methods.newton import Status
 from bayesuq._methods.objective import Loss
 from bayesuq._methods.optimise import Mode, search
-from bayesuq._methods.scales import find_scales, has_minibatches, site_mask
+from bayesuq._methods.scales import has_minibatches, site_mask
 from bayesuq._methods.training import Trainer
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
@@ -44,6 +44,9 @@ class Laplace(Expanding):
         linearize: Whether predictions are linearised round the mode; by default for networks.
         tune_scales: Whether the sites that are scales of the prior or the noise are fixed where
             they maximise the marginal likelihood; by default for networks.
+        tune_prior: Whether each site's fixed normal prior is narrowed where that raises the
+            marginal likelihood; by default for networks, unless `at` is given. A prior that is
+            far too wide makes linearised predictions far too wide.
         num_steps: The most steps of the optimiser.
         batch_size: Rows in a network's minibatch.
         at: Values of the latent sites, by name, to expand round instead of optimising. Scales
@@ -57,10 +60,8 @@ class Laplace(Expanding):
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         scale_key, fit_key, draw_key = split_key(key, 3)
         problem = problem if problem.is_network else problem.astype("float64")
-        tuning = problem.is_network if self.tune_scales is None else self.tune_scales
-        scales = find_scales(problem, scale_key) if tuning else None
         given = None if self.at is None else _given_mask(problem, self.at)
-        plan = Plan(problem, self, scales, given)
+        plan = Plan(problem, self, scale_key, given)
         if self.at is not None:
             position = _given_position(plan, self.at)
             component = tune_and_expand(plan, position, fit_key, optimise=False)
@@ -69,13 +70,13 @@ class Laplace(Expanding):
                 problem, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
             )
             component = train_and_expand(plan, trainer, fit_key)
-        elif plan.tuned.any():
+        elif plan.tuned.any() or plan.tightened:
             component = tune_and_expand(plan, np.zeros(problem.size), fit_key, optimise=True)
         else:
             component = _expand_mode(
                 plan, search(problem, fit_key, Loss(), self.num_steps), fit_key
             )
-        evidence = log_evidence(problem, component.position, plan.free, component.gaussian)
+        evidence = log_evidence(plan, component)
         return draw_mixture(plan, [component], np.zeros(1), draw_key, {"log_evidence": evidence})
 
 
@@ -86,7 +87,7 @@ def _expand_mode(plan: Plan, mode: Mode, key: np.ndarray) -> Component:
     converged = Check.at_least("converged", mode.converged, 1, mode.reason)
     whole = (plan.curvature, plan.structure, len(plan.free)) == ("hessian", "full", problem.size)
     if whole and mode.precision is not None:
-        return Component(mode.position, Dense(mode.precision), (converged,))
+        return Component(mode.position, Dense(mode.precision), np.zeros(problem.size), (converged,))
     try:
         return plan.component(mode.position, key, converged)
     except InferenceError:
@@ -121,7 +122,7 @@ def _given_position(plan: Plan, at: Mapping[str, Any]) -> np.ndarray:
     )
     values = {name: np.asarray(value, problem.dtype) for name, value in at.items()}
     for name in problem.layout:
-        optional = name not in values and plan.tuned[site_mask(problem, [name])].all()
+        optional = name not in values and plan.held[site_mask(problem, [name])].all()
         if not optional and (name not in values or values[name].shape != examples[name].shape):
             raise DataError(f"at needs a value of shape {examples[name].shape} for {name!r}.")
     inputs = (origin, values, problem.data)
@@ -144,7 +145,7 @@ def draw_mixture(
     problem, free, random = plan.problem, plan.free, generator(key)
     affordable = max(100, _DRAW_ELEMENTS // problem.size)
     kept = plan.settings.num_draws or min(500 if problem.is_network else 2000, affordable)
-    comparable = not plan.linearize and len(free) == problem.size
+    comparable = not (plan.linearize or plan.tightened) and len(free) == problem.size
     count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
     log_shares = log_shares - logsumexp(log_shares)
     index = random.choice(len(components), count, p=np.exp(log_shares))

@@ -9,13 +9,12 @@ from scipy.special import logsumexp, softmax
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.ensemble import finite_starts
-from bayesuq._methods.evidence import log_evidence
-from bayesuq._methods.expansion import Component, Expanding, Plan, train_and_expand, tune_and_expand
+from bayesuq._methods.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.expansion import Component, Expanding, Plan
 from bayesuq._methods.laplace import draw_mixture
 from bayesuq._methods.newton import Status
 from bayesuq._methods.objective import Loss, Objective
 from bayesuq._methods.optimise import explain, minimise
-from bayesuq._methods.scales import find_scales
 from bayesuq._methods.training import Trainer
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import split_key
@@ -54,8 +53,7 @@ class LaplaceMixture(Expanding):
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         scale_key, fit_key, draw_key = split_key(key, 3)
         problem = problem if problem.is_network else problem.astype("float64")
-        tuning = problem.is_network if self.tune_scales is None else self.tune_scales
-        plan = Plan(problem, self, find_scales(problem, scale_key) if tuning else None)
+        plan = Plan(problem, self, scale_key)
         count = self.num_members or (4 if problem.is_network else 16)
         if problem.is_network:
             trainer = Trainer(
@@ -64,9 +62,7 @@ class LaplaceMixture(Expanding):
             components = [train_and_expand(plan, trainer, one) for one in split_key(fit_key, count)]
         else:
             components = _distinct_modes(plan, fit_key, count)
-        evidences = np.array(
-            [log_evidence(problem, c.position, plan.free, c.gaussian) for c in components]
-        )
+        evidences = np.array([log_evidence(plan, c) for c in components])
         weighting = self.weighting or ("equal" if problem.is_network else "evidence")
         log_shares = evidences * (weighting == "evidence")
         info = {
@@ -87,7 +83,8 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
     safe = problem.initial_positions(safe_key, -(-count // 4))
     starts = finite_starts(objective, problem.prior_positions(prior_key, count), safe[0])
     starts[: len(safe)] = safe
-    if plan.tuned.any():
+    tuning = plan.tuned.any() or plan.tightened
+    if tuning:
         found = [tune_and_expand(plan, start, curvature_key, optimise=True) for start in starts]
         modes = [component.position for component in found]
     else:
@@ -99,7 +96,5 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
     for number, mode in enumerate(modes):
         gaps = (c.gaussian.whiten((mode - c.position)[None, plan.free]) for c in components)
         if all(np.linalg.norm(gap) > _SAME_MODE for gap in gaps):
-            components.append(
-                found[number] if plan.tuned.any() else plan.component(mode, curvature_key)
-            )
+            components.append(found[number] if tuning else plan.component(mode, curvature_key))
     return components

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._methods.perturbations import Noise, perturbation
+from bayesuq._methods.perturbations import Noise, location_scale, perturbation
 from bayesuq._problem.compiling import Program
 from bayesuq._problem.problem import Problem
 
@@ -22,6 +22,8 @@ class Member(NamedTuple):
 
     row_weights: Any = None
     noise: Noise | None = None
+    tightening: Any = None  # (size,) precisions added to the prior's.
+    leverages: Any = None  # (rows,) how much of each row the weights can fit at no cost.
     held: Any = None  # (size,) values at which to hold coordinates; NaN for the free ones.
 
 
@@ -34,15 +36,23 @@ class Loss:
     rows: bool = True
 
     def __call__(
-        self, problem: Problem, position: jax.Array, data: Any, noise: Noise | None = None
+        self, problem: Problem, position: jax.Array, data: Any, member: Member
     ) -> jax.Array:
         terms = problem.terms(position, data)
         total = terms.rest
         for name in ("prior", "jacobian", "rows"):
             if getattr(self, name):
                 total = total + getattr(terms, name)
-        if noise is not None:
-            total = total + perturbation(problem, position, data, noise)
+        if member.noise is not None:
+            total = total + perturbation(problem, position, data, member.noise)
+        if member.tightening is not None:
+            total = total - member.tightening @ position**2 / 2
+        if member.leverages is not None:
+            # This is how the log determinant of the precision depends on each row's noise.
+            for name, site in problem.sites(position, data.reweighted(member.leverages)).items():
+                if name in problem.row_sites and (family := location_scale(site)):
+                    log_scales = jnp.broadcast_to(jnp.log(family.scale), site.log_prob.shape)
+                    total = total + jnp.sum(site.weight * log_scales)
         return -total
 
 
@@ -74,9 +84,9 @@ def _derivatives(
 
         def own_loss(point: jax.Array) -> jax.Array:
             if member.held is None:
-                return loss(problem, point, own, member.noise)
+                return loss(problem, point, own, member)
             kept = jnp.where(jnp.isnan(member.held), point, member.held)
-            return loss(problem, kept, own, member.noise) + jnp.sum((point - kept) ** 2) / 2
+            return loss(problem, kept, own, member) + jnp.sum((point - kept) ** 2) / 2
 
         both = jax.value_and_grad(own_loss)
         if vectors is None:

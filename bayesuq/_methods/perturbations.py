@@ -53,6 +53,12 @@ def unwrap(distribution: dist.Distribution) -> dist.Distribution:
     return distribution
 
 
+def location_scale(site: Any) -> dist.Distribution | None:
+    """A site's distribution, if it is elementwise with a location and a scale."""
+    family = unwrap(site.distribution)
+    return family if {"loc", "scale"} <= set(vars(family)) else None
+
+
 def _kind(problem: Problem, name: str, site: Any) -> Kind | None:
     if site.role not in ("latent", "observed") or name in problem.unsampleable:
         return None

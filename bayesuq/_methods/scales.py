@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import constraints
+from numpyro.distributions import Normal, constraints
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._methods.perturbations import unwrap
+from bayesuq._methods.perturbations import location_scale, unwrap
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator
 
@@ -34,6 +34,7 @@ class Survey(NamedTuple):
         noise_slope: Of the mean log scale of the rows.
         prior_slope: Of the log prior scales, summed with the weights given.
         positive: The names of the latent sites with a lower bound, as keys.
+        normal: Likewise those with a normal prior.
     """
 
     log_likelihood: Any
@@ -46,6 +47,7 @@ class Survey(NamedTuple):
     noise_slope: Any
     prior_slope: Any
     positive: dict[str, tuple[()]]
+    normal: dict[str, tuple[()]]
 
 
 def has_minibatches(problem: Problem) -> bool:
@@ -65,8 +67,8 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
         locations, scales = jnp.zeros_like(point), jnp.ones_like(point)
         known = np.zeros(problem.size, bool)
         for name, block in problem.layout.items():
-            family = unwrap(sites[name].distribution)
-            if family.support is constraints.real and {"loc", "scale"} <= set(vars(family)):
+            family = location_scale(sites[name])
+            if family and family.support is constraints.real:
                 span = slice(block.start, block.stop)
                 locations = locations.at[span].set(
                     jnp.broadcast_to(family.loc, block.shape).ravel()
@@ -75,10 +77,9 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
                 known[span] = True
         likelihood = count = means = noise = jnp.zeros((), point.dtype)
         for site in (sites[name] for name in problem.row_sites):
-            family = unwrap(site.distribution)
             shares = jnp.broadcast_to(site.weight, site.log_prob.shape)
             likelihood, count = likelihood + site.log_prob.sum(), count + shares.sum()
-            if {"loc", "scale"} <= set(vars(family)):
+            if family := location_scale(site):
                 means += jnp.sum(family.loc**2)
                 noise += jnp.sum(shares * jnp.log(family.scale))
             else:
@@ -90,11 +91,14 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
             for name in problem.layout
             if isinstance(sites[name].distribution.support, constraints.greater_than)
         }
+        normal = {
+            name: () for name in problem.layout if type(unwrap(sites[name].distribution)) is Normal
+        }
         scales = jnp.where(known, scales, jnp.nan)
-        return totals, (likelihood, count, priors, locations, scales, positive)
+        return totals, (likelihood, count, priors, locations, scales, positive, normal)
 
-    slopes, (*values, positive) = jax.jacrev(read, has_aux=True)(position)
-    return Survey(*values, *slopes, positive)
+    slopes, (*values, positive, normal) = jax.jacrev(read, has_aux=True)(position)
+    return Survey(*values, *slopes, positive, normal)
 
 
 def survey(problem: Problem, position: np.ndarray, weights: np.ndarray | None = None) -> Survey:
@@ -116,11 +120,13 @@ class Scales:
         of_noise: Shape the likelihood without moving its location.
         multiplied: For each multiplying site, the power (size,) with which each weight is
             multiplied by the exponential of its coordinates.
+        unscaled: The sites of weights with a zero-mean normal prior whose scale is not learnt.
     """
 
     of_priors: np.ndarray
     of_noise: np.ndarray
     multiplied: dict[str, np.ndarray]
+    unscaled: tuple[str, ...]
 
     @property
     def all(self) -> np.ndarray:
@@ -183,6 +189,13 @@ def find_scales(problem: Problem, key: np.ndarray) -> Scales:
                         ),
                         np.zeros(problem.size),
                     )
-    return Scales(
-        site_mask(problem, [*centred, *multiplied]), site_mask(problem, noise), multiplied
+    of_priors, of_noise = site_mask(problem, [*centred, *multiplied]), site_mask(problem, noise)
+    taken = (
+        of_priors | of_noise | (first.prior_locations != 0) | np.any([*multiplied.values()], axis=0)
     )
+    unscaled = [
+        name
+        for name in spans
+        if name in first.normal and not problem.parents[name] and not taken[spans[name]].any()
+    ]
+    return Scales(of_priors, of_noise, multiplied, tuple(unscaled))

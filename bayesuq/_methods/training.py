@@ -11,7 +11,7 @@ import optax
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.objective import Loss, Member
+from bayesuq._methods.objective import Loss, Member, take
 from bayesuq._methods.scales import find_scales, has_minibatches, survey
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
@@ -21,26 +21,32 @@ _BATCH_SIZE = 256
 _MAX_WATCHED_ROWS = 1024
 _RATE = 0.08
 _SCALE_RATE = 0.02
-# Nats per row that the last quarter of the steps may still gain.
-_MAX_LATE_GAIN = 0.5
+_MAX_DRIFT = 0.3
 
 
 class Trained(NamedTuple):
-    """A network's weights, (size,), and the nats per row that its last quarter of steps gained."""
+    """A trained network.
+
+    Attributes:
+        position: (size,).
+        drift: How far the weights went in the second half of training, as a share of how far the
+            steps could have taken them: near one on a slope, and near zero in a valley.
+    """
 
     position: np.ndarray
-    late_gain: float
+    drift: float
 
 
 def convergence_check(results: list[Trained]) -> Check:
-    """Fails if training was cut off while the fit was still improving fast."""
-    gain = float(np.median([result.late_gain for result in results]))
+    """Fails if training was cut off while the weights were still running downhill."""
+    drifts = np.array([result.drift for result in results])
     return Check.at_most(
-        "late_gain",
-        gain,
-        _MAX_LATE_GAIN,
-        f"Training had not converged: its last quarter still gained {gain:.2f} nats a row. "
-        "Raise num_steps, or standardise the inputs and the target.",
+        "training_drift",
+        drifts.max(),
+        _MAX_DRIFT,
+        f"{np.sum(drifts > _MAX_DRIFT)} of {len(drifts)} networks did not converge: their weights "
+        f"were still moving at up to {drifts.max():.0%} of full speed. Raise num_steps, or "
+        "standardise the inputs and the target.",
     )
 
 
@@ -60,13 +66,16 @@ def _steps(
 
     def step(state: tuple[Any, Any], inputs: tuple[Any, Any, Any]) -> tuple[Any, None]:
         (position, moments), (rate, indices, key) = state, inputs
-        batch, noise = own, member.noise
+        batch, seen = own, member
         if indices is not None:
-            batch = problem.minibatch(own, indices)
-            noise = None if noise is None else noise.of_rows(problem.row_sites, indices)
+            batch, noise = problem.minibatch(own, indices), member.noise
+            seen = member._replace(
+                noise=None if noise is None else noise.of_rows(problem.row_sites, indices),
+                leverages=take(member.leverages, indices),
+            )
         if augment is not None:
             batch = problem.augmented(batch, augment, key)
-        value, gradient = jax.value_and_grad(lambda point: loss(problem, point, batch, noise))(
+        value, gradient = jax.value_and_grad(lambda point: loss(problem, point, batch, seen))(
             position
         )
         update, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
@@ -208,9 +217,8 @@ class Run:
         total = num_steps or trainer.num_steps
         units = np.where(frozen, 0, trainer.units).astype(problem.dtype)
         state, watched = trainer._fresh(start), trainer._watched(held_out, random)
-        count = trainer._rows if held_out is None else held_out.sum()
-        scores: list[float] = []
         best, best_score, best_step = start, -np.inf, 0
+        halfway, reach = start, 0.0
         for done in range(0, total, trainer._chunk):
             schedule = trainer._schedule(done, total, random)
             state, score = self.program(state, units, schedule, member, watched, problem.data)
@@ -221,11 +229,22 @@ class Run:
                     "the model for a log, a square root or a scale that can leave its domain, and "
                     "standardise the inputs and the target."
                 )
-            scores.append(float(score) / count)
-            if held_out is None or scores[-1] > best_score:
-                best, best_score, best_step = position, scores[-1], done
+            if held_out is None or float(score) > best_score:
+                best, best_score, best_step = position, float(score), done
+            if done + trainer._chunk <= total / 2:
+                halfway = position
+            else:
+                reach += schedule[0].sum()
             advance(min(trainer._chunk, total - done))
             if done - best_step > max(total // 4, 1000):
                 advance(max(total - done - trainer._chunk, 0))
-                return Trained(best, 0.0)
-        return Trained(best, best_score - max(scores[: max(1, 3 * len(scores) // 4)]))
+                break
+        if best_score == -np.inf:
+            raise InferenceError(
+                "The trained network gives some training rows no density. Standardise the inputs "
+                "and the target, or use a likelihood with heavier tails."
+            )
+        if best_step + trainer._chunk < total / 2:
+            return Trained(best, 0.0)
+        moved = np.abs(position - halfway)[units > 0] / units[units > 0]
+        return Trained(best, float(moved.mean() / reach))

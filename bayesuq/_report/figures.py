@@ -1,0 +1,199 @@
+"""The report's figures: `bq.plots` on small panels that a page can reflow."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure
+
+from bayesuq import plots
+from bayesuq._report.formatting import filled, number
+from bayesuq._report.results import CURVE_LEVELS, Element, Results
+from bayesuq.plots._style import Style, sharing_styles, styles
+
+_MAX_MARGINALS = 6
+_MAX_LINES = 5
+_MAX_TESTS = 4
+
+
+@dataclass(frozen=True)
+class Panel:
+    source: str
+    caption: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    """Panels that share one legend. A style of `None` is the reference's grey area."""
+
+    panels: list[Panel]
+    legend: Mapping[str, Style | None]
+    heading: str = ""
+
+
+@contextmanager
+def drawing(results: Results) -> Iterator[None]:
+    """The same look whatever the user's Matplotlib settings, which are restored afterwards."""
+    # The browser sets the text, so it has glyphs that Matplotlib's font lacks.
+    settings = {"svg.fonttype": "none", "svg.hashsalt": "bayesuq", "text.parse_math": False}
+    with (
+        matplotlib.style.context(["default", settings]),
+        sharing_styles(results.fits),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def embedded(figure: Figure, kind: str) -> str:
+    """A figure as a data URI."""
+    buffer = io.BytesIO()
+    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type") if kind == "svg" else ())
+    figure.savefig(buffer, format=kind, dpi=130, metadata=metadata)
+    media = "svg+xml" if kind == "svg" else kind
+    return f"data:image/{media};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def shown_elements(results: Results, draws: Mapping[str, np.ndarray]) -> list[Element]:
+    """The parameters to draw: those that some method gets most wrong, then each site's first."""
+    worst = [item for fit in results.fits.values() for item in (fit.worst_mean, fit.worst_sd)]
+    firsts = [
+        Element(site, position)
+        for position in range(_MAX_MARGINALS)
+        for site, shape in results.shapes.items()
+        if position < np.prod(shape)
+        and (len(draws[site]) == 1 or np.ptp(column(draws, Element(site, position))) > 0)
+    ]
+    chosen = list(dict.fromkeys(item for item in worst + firsts if item))[:_MAX_MARGINALS]
+    sites = list(results.shapes)
+    return sorted(chosen, key=lambda item: (sites.index(item.site), item.position))
+
+
+def column(draws: Mapping[str, np.ndarray], element: Element) -> np.ndarray:
+    values = draws[element.site]
+    return values.reshape(len(values), -1)[:, element.position]
+
+
+def cost_galleries(results: Results) -> list[Gallery]:
+    table = results.on(results.tests[0])
+    names = filled(table, ("mean_error", "predictive_w1", "total_variation", "nll"))
+    panels = []
+    for name in names:
+        # The reference is at distance 0 from itself, which its floor would only obscure.
+        rows = table.copy()
+        if name != "nll":
+            rows.loc[results.reference, f"{name}_floor"] = np.nan
+        if np.isfinite(rows[name]).any():
+            panels.append(
+                _panel(partial(plots.error_against_cost, rows, name), f"{name} against seconds")
+            )
+    labels = table.index[table[names].notna().any(axis=1)]
+    return [Gallery(panels, styles(labels))] if panels else []
+
+
+def marginal_galleries(
+    results: Results, draws: Mapping[str, Mapping[str, np.ndarray]]
+) -> list[Gallery]:
+    if results.is_network or not draws:
+        return []
+    base = results.reference if results.reference in draws else None
+    elements = shown_elements(results, draws[base or next(iter(draws))])
+    galleries = []
+    for group in _groups([label for label in draws if label != base]):
+        labels = [base, *group] if base else group
+        panels = []
+        for element in elements:
+            name = results.name(element)
+            values = {label: {name: column(draws[label], element)} for label in labels}
+            plot = partial(plots.marginals, values, reference=base, parameters=[name])
+            panels.append(_panel(plot, f"Posterior of {name}", height=2.1))
+        galleries.append(Gallery(panels, {**styles(labels), **({base: None} if base else {})}))
+    return galleries
+
+
+def calibration_galleries(results: Results) -> list[Gallery]:
+    galleries = []
+    for test, rows in _scored(results):
+        if "probs" in next(iter(rows.values())):
+            table, panels = results.on(test), []
+            for label, values in rows.items():
+                probs = values["probs"].reshape(-1, values["probs"].shape[-1])
+                plot = partial(plots.reliability, {label: probs}, values["labels"].ravel())
+                error, floor = table.loc[label, ["ece", "ece_floor"]]
+                title = f"{label}: ECE {number(error, 2)}, floor {number(floor, 2)}"
+                panels.append(_panel(plot, title))
+            galleries.append(Gallery(panels, {}, test))
+            continue
+        for group in _groups(list(rows)):
+            entries = rows[group[0]]["pit"].shape[1]
+            panels = [
+                _panel(
+                    partial(plots.pit, {label: rows[label]["pit"][:, entry] for label in group}),
+                    f"PIT of the target's entry {entry}" if entries > 1 else "PIT",
+                )
+                for entry in range(min(entries, 3))
+            ]
+            galleries.append(Gallery(panels, styles(group), test))
+    return _with_coverage(results, galleries)
+
+
+def _with_coverage(results: Results, galleries: list[Gallery]) -> list[Gallery]:
+    """Put the coverage panels beside the calibration panels that have the same legend."""
+    for test, rows in _scored(results):
+        for group in _groups(list(rows)):
+            panels = []
+            for key, title in (
+                ("curve", "Credible regions"),
+                ("conformal_curve", "After conformal"),
+            ):
+                covered = {label: rows[label][key].T for label in group if key in rows[label]}
+                if covered:
+                    panels.append(_panel(partial(_coverage, covered), title))
+            beside = [
+                place
+                for place, item in enumerate(galleries)
+                if item.heading == test and list(item.legend) == group
+            ]
+            if beside:
+                first = galleries[beside[0]]
+                galleries[beside[0]] = replace(first, panels=first.panels + panels)
+            else:
+                galleries.append(Gallery(panels, styles(group), test))
+    return sorted(galleries, key=lambda item: results.tests.index(item.heading))
+
+
+def _coverage(covered: dict[str, np.ndarray], *, ax: Any) -> None:
+    plots.coverage(CURVE_LEVELS, covered, ax=ax).set(xlim=(0, 1), ylim=(0, 1.02))
+
+
+def _scored(results: Results) -> Iterator[tuple[str, dict[str, dict[str, np.ndarray]]]]:
+    for test in results.tests[:_MAX_TESTS]:
+        rows = {label: values for (label, name), values in results.rows.items() if name == test}
+        if rows:
+            yield test, rows
+
+
+def _groups(labels: list[str]) -> list[list[str]]:
+    """Equal groups, each few enough to tell apart in one panel."""
+    count = max(1, -(-len(labels) // _MAX_LINES))
+    return [
+        labels[len(labels) * part // count : len(labels) * (part + 1) // count]
+        for part in range(count)
+    ]
+
+
+def _panel(plot: Callable[..., Any], caption: str, height: float = 2.9) -> Panel:
+    figure = Figure(figsize=(3.6, height), layout="constrained")
+    ax = figure.add_subplot()
+    plot(ax=ax)
+    # The page shows one legend for the whole gallery, where it covers no data.
+    if (box := ax.get_legend()) is not None:
+        box.remove()
+    return Panel(embedded(figure, "svg"), caption)

@@ -1,0 +1,215 @@
+"""What a comparison found, in sentences."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bayesuq import metrics
+from bayesuq._report.formatting import number, seconds, with_error
+from bayesuq._report.judging import PARAMETERS, PREDICTIONS, joint_standing, standing
+from bayesuq._report.results import Results, paired_difference
+
+Row = Mapping[str, Any]
+
+# Stricter than 5%, because every method and test set is a further chance of a false alarm.
+_SIGNIFICANCE = 0.01
+_STANDARD_ERRORS = 2.58
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The headline, a passage per label, and what the test rows say."""
+
+    headline: str
+    methods: dict[str, str]
+    held_out: list[str]
+
+
+def find(results: Results) -> Findings:
+    rows = results.on(results.tests[0]).to_dict("index")
+    held_out = []
+    for test in results.tests:
+        scored = [label for label in results.fits if (label, test) in results.rows]
+        if scored:
+            held_out.append(" ".join(_held_out(results, test, scored)))
+    return Findings(
+        _headline(results, rows),
+        {label: " ".join(_method(results, label, rows)) for label in rows},
+        held_out,
+    )
+
+
+def doubt(results: Results) -> str:
+    """A warning to set wherever the reference is used, or nothing if it passed its checks."""
+    if results.reference is None:
+        return ""
+    verdict = results.on(results.tests[0]).loc[results.reference, "verdict"]
+    if verdict == "ok":
+        return ""
+    if verdict == "failed":
+        return f"The reference, {results.reference}, failed, so there are no distances to it."
+    return (
+        f"The reference, {results.reference}, is not known to have converged (its verdict is "
+        f"{verdict}). A distance to it does not show that a method is right or wrong."
+    )
+
+
+def _listed(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def _verb(labels: Sequence[str], one: str, several: str) -> str:
+    return f"{_listed(labels)} {one if len(labels) == 1 else several}"
+
+
+def _headline(results: Results, rows: dict[str, Row]) -> str:
+    reference = results.reference
+    if reference is None:
+        passed = [label for label, row in rows.items() if row["verdict"] == "ok"]
+        return "With no reference, each fit rests on its own checks: " + (
+            f"{_listed(passed)} passed." if passed else "none has the verdict ok."
+        )
+    base = rows[reference]
+    if base["verdict"] == "failed":
+        return f"The reference, {reference}, failed, so no method could be compared with it."
+    if base["verdict"] != "ok":
+        return (
+            f"The reference, {reference}, is not known to have converged (its verdict is "
+            f"{base['verdict']}), so no method can be said to match it."
+        )
+    others = {label: row for label, row in rows.items() if label != reference}
+    if not others:
+        return f"The reference, {reference}, passed its checks; no other method was given."
+    matching = [label for label, row in others.items() if row["matches_reference"] == "yes"]
+    if matching:
+        fastest = min(matching, key=lambda label: rows[label]["seconds"])
+        judged = [
+            word
+            for word, names in (("parameters", PARAMETERS), ("predictions", PREDICTIONS))
+            if all(joint_standing(rows[label], names) for label in matching)
+        ]
+        text = (
+            f"{_verb(matching, 'matches', 'match')} the reference, {reference}, in "
+            f"{' and '.join(judged) or 'what could be compared'}; "
+            f"{fastest if len(matching) > 1 else 'it'} took {seconds(rows[fastest]['seconds'])} "
+            f"against {seconds(base['seconds'])}."
+        )
+    elif all(row["matches_reference"] == "no" for row in others.values()):
+        text = f"No method fully matches the reference, {reference}."
+    else:
+        text = f"No method was shown to match the reference, {reference}, in full."
+    predicting = [
+        label
+        for label, row in others.items()
+        if label not in matching and joint_standing(row, PREDICTIONS) == "yes"
+    ]
+    if predicting:
+        text += f" For predictions alone, {_verb(predicting, 'is', 'are')} as good as it."
+    return text
+
+
+def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
+    row = rows[label]
+    if row["verdict"] == "failed":
+        return [f"{label} failed. {row['reason']}"]
+    cost = seconds(row["seconds"])
+    if label == results.reference:
+        if row["verdict"] == "ok":
+            return [f"{label}, the reference, passed its checks and took {cost}."]
+        return [f"{label}, the reference, took {cost} and cannot be relied on. {row['reason']}"]
+    sentences = [f"{label} took {cost}."]
+    if results.fits[label].num_draws == 1:
+        sentences.append("It is a point estimate, with no uncertainty in the parameters.")
+    if row.get("reference_verdict") == "ok":
+        sentences += _parameters(results, label, row) + _predictions(row)
+    elif row.get("reference_verdict") not in (None, "failed"):
+        sentences.append("Its distances are to an unreliable reference, and decide nothing.")
+    own = {"ok": "Its own checks passed.", "bad": "Its own checks failed."}
+    return [*sentences, own.get(row["verdict"], "Its own checks cannot vouch for it.")]
+
+
+def _parameters(results: Results, label: str, row: Row) -> list[str]:
+    overall, fit = joint_standing(row, PARAMETERS), results.fits[label]
+    if overall is None or fit.worst_mean is None or fit.worst_sd is None:
+        return []
+    if overall == "yes":
+        return ["Its parameters match."]
+    faults = []
+    if standing(row, "mean_error") == overall:
+        faults.append(
+            f"the mean of {results.name(fit.worst_mean)} is {number(row['mean_error'], 2)} sds off "
+            f"(noise floor {number(row['mean_error_floor'], 2)})"
+        )
+    if standing(row, "sd_ratio") == overall and fit.num_draws > 1:
+        faults.append(
+            f"{results.name(fit.worst_sd)} is too {'narrow' if row['sd_ratio'] < 1 else 'wide'}, "
+            f"with {number(row['sd_ratio'], 3)} times the reference's sd"
+        )
+    if not faults:
+        return []
+    if overall == "no":
+        return [f"Its parameters differ: {' and '.join(faults)}."]
+    return [f"With {fit.num_draws:,} draws its parameters are undecided: {' and '.join(faults)}."]
+
+
+def _predictions(row: Row) -> list[str]:
+    overall = joint_standing(row, PREDICTIONS)
+    if overall is None:
+        return []
+    if overall == "yes":
+        return ["Its predictions match."]
+    name = next(name for name in PREDICTIONS if standing(row, name))
+    unit = "predictive sds (W1)" if name == "relative_w1" else "in total variation"
+    return [
+        f"Its predictions {'differ' if overall == 'no' else 'are undecided'}: they are "
+        f"{number(row[name], 2)} {unit} away (noise floor {number(row[f'{name}_floor'], 2)})."
+    ]
+
+
+def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
+    table = results.on(test).loc[labels]
+    values = {label: results.rows[label, test] for label in labels}
+    count = len(values[labels[0]]["nll"])
+    best = min(labels, key=lambda label: np.nan_to_num(table.loc[label, "nll"], nan=np.inf))
+    where = f"the {count:,} rows of “{test}”" if test else f"{count:,} test rows"
+    score = with_error(table.loc[best, "nll"], table.loc[best, "nll_se"])
+    sentences = [f"On {where}, the lowest NLL is that of {best}: {score} nats per row."]
+    if test != results.tests[0] and (best, results.tests[0]) in results.rows:
+        first = results.on(results.tests[0]).loc[best, "nll"]
+        sentences.append(f"It had {number(first, 3)} on “{results.tests[0]}”.")
+    worse = []
+    for label in labels:
+        gap, error = paired_difference("nll", values[label], values[best])
+        if gap == np.inf or gap > _STANDARD_ERRORS * error:
+            worse.append(f"{label} (by {with_error(gap, error)})")
+    if worse:
+        sentences.append(f"Worse by more than paired noise: {_listed(worse)}.")
+    elif len(labels) > 1:
+        sentences.append("These rows cannot tell the other methods from it.")
+    faulty = [label for label in labels if table.loc[label, "calibration_p"] < _SIGNIFICANCE]
+    sentences.append(
+        f"The calibration test rejects {_listed(faulty)} at the 1% level."
+        if faulty
+        else "The calibration test rejects no method at the 1% level."
+    )
+    return sentences + _coverage(results.level, table, values)
+
+
+def _coverage(level: float, table: Any, values: dict[str, dict[str, np.ndarray]]) -> list[str]:
+    def span(name: str) -> str:
+        low, high = f"{table[name].min():.0%}", f"{table[name].max():.0%}"
+        return low if low == high else f"{low} to {high}"
+
+    text = f"Credible regions at {100 * level:g}% cover {span('coverage')}"
+    short = [
+        label
+        for label, rows in values.items()
+        if metrics.coverage(rows["coverage"], confidence=1 - _SIGNIFICANCE).upper < level
+    ]
+    if short:
+        text += f", too few for {_listed(short)}"
+    if "conformal_coverage" in table and table["conformal_coverage"].notna().any():
+        text += f"; conformal regions cover {span('conformal_coverage')}"
+    return [text + "."]

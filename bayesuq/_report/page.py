@@ -1,0 +1,62 @@
+"""The HTML report: one file that needs nothing else."""
+
+from collections.abc import Mapping
+from importlib import resources
+
+import jinja2
+import numpy as np
+from matplotlib.markers import MarkerStyle
+
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._report import figures
+from bayesuq._report.diagnostics import fit_diagnostics
+from bayesuq._report.findings import doubt, find
+from bayesuq._report.results import Results
+from bayesuq._report.tables import result_tables
+
+_BADGES = ("ok", "unchecked", "bad", "failed", "passed", "yes", "no", "undecided")
+_DASHES = {"-": "none", "--": "7 3", "-.": "8 2 2 2", ":": "2 2"}
+
+
+def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
+    draws = {label: fit.draws for label, fit in posteriors.items() if results.describes(fit.draws)}
+    with figures.drawing(results):
+        drawn = {
+            "costs": figures.cost_galleries(results),
+            "marginals": figures.marginal_galleries(results, draws),
+            "calibration": figures.calibration_galleries(results),
+            "diagnostics": fit_diagnostics(results, posteriors),
+        }
+    source = resources.files("bayesuq._report").joinpath("page.html.jinja").read_text("utf-8")
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
+    )
+    return environment.from_string(source).render(
+        title=results.presentation.title,
+        findings=find(results),
+        doubt=doubt(results),
+        notes=results.notes,
+        tables=result_tables(results),
+        num_parameters=sum(int(np.prod(shape)) for shape in results.shapes.values()),
+        has_reference=results.reference in draws,
+        categorical="ece" in results.table,
+        settings=_settings(results),
+        badges=_BADGES,
+        dashes=_DASHES,
+        marker=_marker_points,
+        **drawn,
+    )
+
+
+def _settings(results: Results) -> list[tuple[str, str]]:
+    shown = results.presentation
+    classes = [("Classes", ", ".join(shown.class_names))] if shown.class_names else []
+    fits = [(label, fit.settings) for label, fit in results.fits.items()]
+    return [*shown.settings.items(), *classes, *fits, *results.settings.items()]
+
+
+def _marker_points(name: str) -> str:
+    """A Matplotlib marker as the corners of an SVG polygon."""
+    marker = MarkerStyle(name)
+    corners = 9 * marker.get_transform().transform(marker.get_path().vertices[:-1])
+    return " ".join(f"{x:.1f},{-y:.1f}" for x, y in corners)

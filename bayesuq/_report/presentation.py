@@ -1,0 +1,25 @@
+"""What a caller knows about the data that the model does not: names and units."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, kw_only=True)
+class Presentation:
+    """How a comparison is shown.
+
+    Attributes:
+        title: The report's heading.
+        settings: Lines for the report's record of how it was made.
+        parameter_names: For a site, a name per element in C order.
+        class_names: A name per class.
+        target_name: What is predicted.
+        target_scale: What the target was divided by before the model saw it.
+    """
+
+    title: str = "Comparison of inference methods"
+    settings: Mapping[str, str] = field(default_factory=dict)
+    parameter_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    class_names: Sequence[str] = ()
+    target_name: str = ""
+    target_scale: float = 1.0

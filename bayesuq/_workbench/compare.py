@@ -1,0 +1,169 @@
+"""Fit one model in several ways, and say which of them can be trusted."""
+
+import platform
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from importlib import metadata
+from typing import Any
+
+from bayesuq._errors import BayesuqError, DataError, InferenceWarning
+from bayesuq._methods.base import Method
+from bayesuq._posterior.fit import fit_problem
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._predictive.regions import check_level
+from bayesuq._problem.arguments import Model
+from bayesuq._problem.problem import Problem
+from bayesuq._progress import showing
+from bayesuq._report.findings import doubt
+from bayesuq._seeds import derive_key
+from bayesuq._workbench.comparison import Comparison, Fitted, posterior_of
+from bayesuq._workbench.entrants import Entrant, HeldOut, read_entrants, read_held_out
+from bayesuq._workbench.scoring import unmasked_rows
+from bayesuq._workbench.tabulating import Tabulator
+
+Given = str | Entrant
+
+_PACKAGES = ("bayesuq", "jax", "numpyro", "blackjax", "optax", "arviz-stats", "numpy", "scipy")
+
+
+def compare(
+    model: Model,
+    train: Any = None,
+    test: Any = None,
+    methods: Sequence[Given] | Mapping[str, Given] = (
+        "laplace",
+        "mean_field",
+        "sample_then_optimize",
+    ),
+    *,
+    reference: Given | Mapping[str, Given] | None = "nuts",
+    calibration_data: Any = None,
+    level: float = 0.9,
+    seed: int = 0,
+    executor: Executor | None = None,
+    target: str | None = None,
+    rows: str | Sequence[str] | None = None,
+    weights: Any = None,
+    dtype: Any = "float64",
+    progress: bool | None = None,
+) -> Comparison:
+    """Fit a model with several methods; measure each against a reference and on held-out rows.
+
+    A method that fails becomes a row with its reason. Mistakes in the data or the arguments raise
+    before the first fit.
+
+    Args:
+        model: A NumPyro model.
+        train: Its arguments by name, or a DataFrame.
+        test: Held-out rows with their target; `{name: rows}` for several sets, the first being the
+            one most like `train`; or `None` to compare parameters alone.
+        methods: Names, `Method`s, fitted posteriors or recalibrated ones; or `{label: those}`.
+        reference: One of those, a label in `methods`, one `{label: method}`, or `None`.
+        calibration_data: Further held-out rows, for the conformal columns.
+        level: Of the credible and conformal regions.
+        seed: With each label, this decides that label's results.
+        executor: Runs the fits. It must be able to ship the model to its workers.
+        target: As in `fit`.
+        rows: As in `fit`.
+        weights: As in `fit`; for the training rows only.
+        dtype: As in `fit`.
+        progress: As in `fit`.
+    """
+    check_level(level)
+    derive_key(seed)
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise DataError(f"executor must be a concurrent.futures executor; got {executor!r}.")
+    entrants, base = read_entrants(methods, reference)
+    problem = Problem(model, train, target=target, rows=rows, weights=weights, dtype=dtype)
+    held_out = read_held_out(problem, test, calibration_data, entrants)
+    tabulator = Tabulator(problem, held_out, base, float(level), seed)
+    pending: dict[str, Method] = {}
+    foreign: set[str] = set()
+    for label, entrant in entrants.items():
+        if isinstance(entrant, Method):
+            pending[label] = entrant
+            continue
+        tabulator.add_fit(label, _describe(entrant), entrant)
+        tabulator.calibrate(label, entrant)
+        if not _is_fit_of(entrant, model):
+            foreign.add(label)
+    for label, outcome in _fit_all(problem, pending, seed, executor, progress):
+        if isinstance(outcome, str):
+            tabulator.add_failure(label, repr(pending[label]), outcome)
+        else:
+            tabulator.add_fit(label, repr(pending[label]), outcome)
+    with showing(progress, "compare"):
+        results = tabulator.results(list(entrants), _settings(problem, held_out, level, seed))
+    if message := doubt(results):
+        reason = results.on(results.tests[0]).loc[base, "reason"]
+        warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
+    return Comparison(results, tabulator.fitted, frozenset(foreign))
+
+
+def _fit_all(
+    problem: Problem,
+    methods: Mapping[str, Method],
+    seed: int,
+    executor: Executor | None,
+    progress: bool | None,
+) -> Iterator[tuple[str, Posterior | str]]:
+    """Each label's posterior, or why there is none."""
+    # Bars drawn by several workers at once would overwrite each other.
+    shown = progress if executor is None else False
+    jobs = {
+        label: partial(
+            fit_problem,
+            problem,
+            method,
+            derive_key(seed, label),
+            seed=seed,
+            label=label,
+            progress=shown,
+        )
+        for label, method in methods.items()
+    }
+    futures = {label: executor.submit(job) for label, job in jobs.items()} if executor else {}
+    try:
+        for label, job in jobs.items():
+            try:
+                yield label, futures[label].result() if futures else job()
+            except BayesuqError as error:
+                yield label, str(error)
+            except Exception as error:  # A method may be the user's own, and raise anything.
+                yield label, f"{type(error).__name__}: {error}"
+    finally:
+        for future in futures.values():
+            future.cancel()
+
+
+def _is_fit_of(fitted: Fitted, model: Model) -> bool:
+    problem = posterior_of(fitted)._problem
+    return problem is not None and problem._given_model == model
+
+
+def _describe(fitted: Fitted) -> str:
+    posterior = posterior_of(fitted)
+    text = f"{posterior._settings}, fitted beforehand with seed {posterior._seed}"
+    return text if fitted is posterior else f"{text}; {fitted!r}"
+
+
+def _settings(problem: Problem, held_out: HeldOut, level: float, seed: int) -> dict[str, str]:
+    model = problem._given_model
+    sizes = [f"{problem.num_rows:,} training"] if problem.num_rows else []
+    sizes += [
+        f"{unmasked_rows(y).sum():,} test" + (f" ({name})" if name else "")
+        for name, (_, y) in held_out.tests.items()
+    ]
+    sizes += [f"{held_out.num_calibration:,} calibration"] if held_out.num_calibration else []
+    versions = [f"{name} {metadata.version(name)}" for name in _PACKAGES]
+    return {
+        "Model": f"{getattr(model, '__name__', None) or repr(model)}, with {problem.size:,} "
+        f"parameters in {problem.dtype}",
+        "Rows": ", ".join(sizes) or "none that can be told apart",
+        "Level": f"{level:g}",
+        "Seed": f"{seed}; each fit's randomness derives from it and the fit's label",
+        "Versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
+        "Machine": f"{platform.system()} on {platform.machine()}",
+    }

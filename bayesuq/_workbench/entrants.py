@@ -1,0 +1,175 @@
+"""Reading `compare`'s arguments, so that every mistake in them shows before the first fit."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bayesuq._conformal.recalibrating import Recalibrated
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._methods.base import Method
+from bayesuq._methods.registry import resolve_method
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._problem.arguments import is_frame, parameters
+from bayesuq._problem.problem import Problem
+from bayesuq._workbench.comparison import Fitted
+from bayesuq._workbench.scoring import unmasked_rows
+
+Entrant = Method | Fitted
+
+
+@dataclass
+class HeldOut:
+    """The rows to score on.
+
+    Attributes:
+        names: Every test set's name; a lone or absent one is named "".
+        tests: Data and outcomes by name, for the sets that the model can predict.
+        calibration: The calibration data, if any.
+        num_calibration: How many of its rows have an outcome.
+        notes: Why a set is not scored, or flatters the methods.
+    """
+
+    names: list[str]
+    tests: dict[str, tuple[Any, np.ndarray]] = field(default_factory=dict)
+    calibration: Any = None
+    num_calibration: int = 0
+    notes: list[str] = field(default_factory=list)
+
+
+def read_entrants(methods: Any, reference: Any) -> tuple[dict[str, Entrant], str | None]:
+    """Every method or fit by label, the reference first, and the reference's label."""
+    entrants = _labelled(methods)
+    if reference is None:
+        if not entrants:
+            raise DataError('There is nothing to compare. Pass methods, such as ["laplace"].')
+        return entrants, None
+    if isinstance(reference, str) and reference in entrants:
+        label, entrant = reference, entrants[reference]
+    else:
+        given = _labelled(reference if isinstance(reference, Mapping) else [reference])
+        if len(given) != 1:
+            raise DataError("reference must be one method or fit, or one {label: method}.")
+        ((label, entrant),) = given.items()
+        same = [name for name, other in entrants.items() if other is entrant]
+        if same and not isinstance(reference, Mapping):
+            label = same[0]
+        elif label in entrants and entrants[label] != entrant:
+            if isinstance(reference, Mapping) or "reference" in entrants:
+                raise DataError(f"{label!r} labels both a method and the reference. Rename one.")
+            label = "reference"
+    return {label: entrant} | entrants, label
+
+
+def read_held_out(
+    problem: Problem, test: Any, calibration_data: Any, entrants: Mapping[str, Entrant]
+) -> HeldOut:
+    """Validate the test and calibration rows against the model, and against each given fit."""
+    if test is None:
+        if calibration_data is not None:
+            raise DataError("calibration_data needs test rows to measure coverage on. Pass test.")
+        return HeldOut([""])
+    sets = _named_sets(problem, test)
+    held_out = HeldOut(list(sets))
+    for name, data in sets.items():
+        where = f"test set {name!r}" if name else "test"
+        try:
+            y = _outcomes(problem, data, where)
+        except UnsupportedModelError as error:
+            what = f"Test set {name!r} is not scored" if name else "Only parameters are compared"
+            held_out.notes.append(f"{what}. {error}")
+            continue
+        held_out.tests[name] = data, y
+        held_out.notes += _cautions(problem, data, y, where)
+        for label, entrant in entrants.items():
+            if not isinstance(entrant, Method):
+                _require_same_outcomes(label, entrant, data, y)
+    if calibration_data is not None and held_out.tests:
+        if any(calibration_data is data for data in sets.values()):
+            raise DataError(
+                "calibration_data is the test data itself, which would always seem covered. "
+                "Split the held-out rows in two."
+            )
+        y = _outcomes(problem, calibration_data, "calibration_data")
+        held_out.calibration = calibration_data
+        held_out.num_calibration = int(unmasked_rows(y).sum())
+    return held_out
+
+
+def _labelled(methods: Any) -> dict[str, Entrant]:
+    if isinstance(methods, Mapping):
+        if not all(isinstance(label, str) and label for label in methods):
+            raise DataError(f"Labels must be text that is not empty; got {list(methods)}.")
+        return {label: _entrant(item) for label, item in methods.items()}
+    several = isinstance(methods, Iterable) and not isinstance(methods, str)
+    entrants: dict[str, Entrant] = {}
+    for entrant in map(_entrant, methods if several else [methods]):
+        label = _name(entrant)
+        if label in entrants:
+            raise DataError(
+                f"Two of the methods are named {label!r}. Label them: "
+                'methods={"first": ..., "second": ...}.'
+            )
+        entrants[label] = entrant
+    return entrants
+
+
+def _entrant(item: Any) -> Entrant:
+    return item if isinstance(item, Posterior | Recalibrated) else resolve_method(item)
+
+
+def _name(entrant: Entrant) -> str:
+    if isinstance(entrant, Recalibrated):
+        return f"{_name(entrant._posterior)}_recalibrated"
+    return entrant.name if isinstance(entrant, Method) else entrant.method
+
+
+def _named_sets(problem: Problem, test: Any) -> dict[str, Any]:
+    """A mapping of whole data sets names them, unless its keys are the model's own arguments."""
+    if not (
+        isinstance(test, Mapping)
+        and test
+        and all(isinstance(data, Mapping) or is_frame(data) for data in test.values())
+        and not set(test) <= set(parameters(problem.model))
+    ):
+        return {"": test}
+    if not all(isinstance(name, str) and name for name in test):
+        raise DataError(f"The names of test sets must be text that is not empty; got {list(test)}.")
+    return dict(test)
+
+
+def _outcomes(problem: Problem, data: Any, where: str) -> np.ndarray:
+    try:
+        problem.new_rows(data)
+        y = problem.observed(data)
+    except DataError as error:
+        raise DataError(f"In {where}: {error}") from error
+    if not unmasked_rows(y).any():
+        raise DataError(f"In {where}: every row is masked, so there is nothing to score.")
+    return y
+
+
+def _cautions(problem: Problem, data: Any, y: np.ndarray, where: str) -> list[str]:
+    notes = []
+    if masked := int((~unmasked_rows(y)).sum()):
+        notes.append(f"{masked:,} of the {len(y):,} rows in {where} are masked, and left out.")
+    if overlap := problem.training_overlap(data):
+        notes.append(
+            f"{overlap:,} of the {len(y):,} rows in {where} equal training rows. Unless that is "
+            "chance, the scores flatter every method."
+        )
+    return notes
+
+
+def _require_same_outcomes(label: str, fitted: Fitted, data: Any, y: np.ndarray) -> None:
+    try:
+        seen = fitted.observed(data)
+    except UnsupportedModelError:
+        # Its prediction will be refused too, with a note.
+        return
+    if seen.shape != y.shape or not np.ma.allclose(seen, y, rtol=1e-4):
+        raise DataError(
+            f"The fit {label!r} observes another target than the model does (another site, or "
+            "another scale), so their scores cannot be compared. Compare it in a call of its own."
+        )

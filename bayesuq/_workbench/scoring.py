@@ -1,0 +1,167 @@
+"""One predictive distribution scored on one test set."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bayesuq import metrics
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._report.results import CURVE_LEVELS, influence, mean_and_error
+from bayesuq.metrics._calibration import bin_index, top_label
+from bayesuq.metrics._scores import brier_rows, crps_rows, interval_score_rows
+
+NUM_SAMPLES = 2000
+_NUM_QUANTILES = 100
+
+
+@dataclass
+class Scores:
+    """What one method earned on one test set.
+
+    Attributes:
+        keep: (test rows,) which rows have nothing masked.
+        columns: Entries of the table.
+        rows: Arrays with an entry per kept row, behind the columns and the report's plots.
+        outline: The predictive in brief, for distances; see `outline`.
+    """
+
+    keep: np.ndarray
+    columns: dict[str, float] = field(default_factory=dict)
+    rows: dict[str, np.ndarray] = field(default_factory=dict)
+    outline: np.ndarray = field(init=False)
+
+    def add(self, name: str, values: np.ndarray) -> None:
+        """Add the column that is the mean of (kept rows, ...) values, with its standard error."""
+        self.rows[name] = per_row(values)
+        mean, error = mean_and_error(influence(name, self.rows[name]))
+        self.columns |= {name: mean, f"{name}_se": error}
+
+    def add_region(self, prefix: str, region: Any, y: np.ndarray) -> None:
+        self.add(f"{prefix}coverage", self.kept(region.contains(y)))
+        self.add(f"{prefix}region_size", self.kept(region.sizes))
+        if hasattr(region, "mask"):
+            self.add(f"{prefix}empty_rate", self.kept(region.sizes) == 0)
+
+    def kept(self, values: np.ndarray) -> np.ndarray:
+        return np.ma.getdata(values)[self.keep]
+
+
+def unmasked_rows(y: np.ndarray) -> np.ndarray:
+    return ~np.ma.getmaskarray(y).reshape(len(y), -1).any(axis=1)
+
+
+def per_row(values: np.ndarray) -> np.ndarray:
+    """The mean over a vector target's entries, so that rows stay the independent unit."""
+    return np.asarray(values, dtype=float).reshape(len(values), -1).mean(axis=1)
+
+
+def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Scores:
+    """Every column that needs no reference and no calibration rows."""
+    scores = Scores(unmasked_rows(y))
+    scores.add("nll", -scores.kept(predictive.log_prob(y)))
+    region = predictive.region(level=level)
+    scores.add_region("", region, y)
+    if predictive.kind == "categorical":
+        _score_classes(scores, predictive, y, seed)
+    else:
+        _score_numbers(scores, predictive, y, seed)
+        ends = scores.kept(region.lower), scores.kept(region.upper)
+        scores.add("interval_score", interval_score_rows(*ends, scores.kept(y), level))
+    return scores
+
+
+def score_conformal(
+    scores: Scores, conformal: Any, predictive: Predictive, y: np.ndarray, level: float, rows: int
+) -> None:
+    """Add the conformal columns, from a predictor that was calibrated on `rows` rows."""
+    scores.add_region("conformal_", conformal._region_of(predictive, level), y)
+    # Past rows / (rows + 1) a conformal region is everything.
+    scores.rows["conformal_curve"] = np.column_stack(
+        [
+            scores.kept(conformal._region_of(predictive, other).contains(y))
+            if other * (rows + 1) <= rows
+            else np.ones(scores.keep.sum(), dtype=bool)
+            for other in CURVE_LEVELS
+        ]
+    )
+
+
+def outline(predictive: Predictive, keep: np.ndarray, num_samples: int, seed: int) -> np.ndarray:
+    """(kept rows, entries, classes) probabilities, or (kept rows, entries, 100) quantiles."""
+    if predictive.kind == "categorical":
+        probs = predictive.probs[keep]
+        return probs.reshape(len(probs), -1, probs.shape[-1])
+    chunks = predictive._sample_chunks(num_samples, seed)
+    return np.concatenate([_quantiles(np.sort(chunk, axis=0)) for chunk in chunks])[keep]
+
+
+def epistemic(predictive: Predictive, keep: np.ndarray) -> np.ndarray:
+    categorical = predictive.kind == "categorical"
+    values = predictive.epistemic_entropy if categorical else predictive.epistemic_variance
+    return per_row(values[keep])
+
+
+def _quantiles(ordered: np.ndarray) -> np.ndarray:
+    """Stopping at 0.5% and 99.5% keeps W1 finite, and its floor steady, under any tails."""
+    places = ((np.arange(_NUM_QUANTILES) + 0.5) / _NUM_QUANTILES * len(ordered)).astype(int)
+    picked = ordered[places].reshape(_NUM_QUANTILES, ordered.shape[1], -1)
+    return np.moveaxis(picked, 0, -1).astype(float)
+
+
+def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: int) -> None:
+    outcome = np.ma.filled(y, 0).astype(float)
+    scores.add("rmse", scores.kept((predictive.mean - outcome) ** 2))
+    crps, quantiles, ranks, start = [], [], [], 0
+    for chunk in predictive._sample_chunks(NUM_SAMPLES, seed):
+        ordered, here = np.sort(chunk, axis=0), outcome[start : start + chunk.shape[1]]
+        crps.append(crps_rows(ordered, here))
+        quantiles.append(_quantiles(ordered))
+        ranks.append(
+            np.stack([(ordered < here).sum(axis=0), (ordered <= here).sum(axis=0) + 1], -1)
+        )
+        start += len(here)
+    scores.add("crps", scores.kept(np.concatenate(crps)))
+    scores.outline = scores.kept(np.concatenate(quantiles))
+    jumps = scores.kept(np.concatenate(ranks)).reshape(scores.keep.sum(), -1, 2) / (NUM_SAMPLES + 1)
+    pit = metrics.randomized_pit(jumps[..., 0], jumps[..., 1], seed=seed).reshape(len(jumps), -1)
+    scores.rows["pit"] = pit
+    scores.columns["calibration_p"] = _combined([metrics.pit_test(column) for column in pit.T])
+    # An equal-tailed interval holds an outcome just when the CDF's jump there meets its middle.
+    # The entries of a vector share the probability that is left out, as in `Predictive.region`.
+    scores.rows["curve"] = np.column_stack(
+        [
+            ((jumps[..., 1] >= tail) & (jumps[..., 0] < 1 - tail)).all(axis=1)
+            for tail in (1 - np.array(CURVE_LEVELS)) / (2 * pit.shape[1])
+        ]
+    )
+
+
+def _score_classes(scores: Scores, predictive: Predictive, y: np.ndarray, seed: int) -> None:
+    scores.outline = outline(predictive, scores.keep, NUM_SAMPLES, seed)
+    rows, entries, classes = scores.outline.shape
+    probs, labels = scores.outline.reshape(-1, classes), scores.kept(y).astype(int).ravel()
+    confidence, hits = top_label(probs, labels)
+    scores.add("accuracy", hits.reshape(rows, entries))
+    scores.add("brier", brier_rows(probs, labels).reshape(rows, entries))
+    # Given the sign of each bin's gap, the ECE is a mean over rows like the others.
+    index = bin_index(confidence, 15, "equal_width")
+    signs = np.sign(np.bincount(index, hits - confidence))
+    scores.add("ece", (signs[index] * (hits - confidence)).reshape(rows, entries))
+    scores.columns["ece_floor"] = metrics.ece_floor(probs, seed=seed)
+    scores.add("overconfidence", (confidence - hits).reshape(rows, entries))
+    scores.columns["calibration_p"] = _combined(
+        [
+            metrics.calibration_test(probs[entry::entries], labels[entry::entries], seed=seed)
+            for entry in range(entries)
+        ]
+    )
+    scores.rows |= {"probs": scores.outline, "labels": labels.reshape(rows, entries)}
+    scores.rows["curve"] = np.column_stack(
+        [scores.kept(predictive.region(level=level).contains(y)) for level in CURVE_LEVELS]
+    )
+
+
+def _combined(tests: list[metrics.Significance]) -> float:
+    """Bonferroni's p-value over a vector target's entries, which need not be independent."""
+    return min(1.0, len(tests) * min(test.p_value for test in tests))

@@ -51,7 +51,7 @@ def _values(problem: Problem, position: Any, data: Batch, *, sites: tuple[str, .
 def constrained_draws(
     problem: Problem, positions: np.ndarray
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Latent and deterministic sites, (draws, ...), and the deterministic ones too large to keep."""
+    """Latent and deterministic sites, (draws, ...), and those that are too large to keep."""
     kept, omitted = [], []
     for name, site in problem._structure.sites.items():
         if site.role == "deterministic" and len(positions) * math.prod(site.shape) > MAX_VALUES:

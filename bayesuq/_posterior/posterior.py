@@ -94,9 +94,6 @@ class Posterior:
     def _repr_html_(self) -> str:
         return display.as_html(self)
 
-    def _training_overlap(self, data: Any) -> int:
-        return self._require_problem().training_overlap(data)
-
     def _require_problem(self) -> Problem:
         if self._problem is None:
             raise DataError(

@@ -12,15 +12,12 @@ import numpy as np
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._problem.arguments import (
     Arguments,
-    as_numbers,
     describe,
-    is_frame,
     is_numbers,
-    refuse_misspelling,
-    select,
 )
 from bayesuq._problem.compiling import tracing
 from bayesuq._problem.layout import fitted, this_step
+from bayesuq._problem.matching import assemble, read_like_training
 from bayesuq._problem.provenance import names
 from bayesuq._problem.rows import Rows, agree, changed_axes
 from bayesuq._problem.sites import Message, Site, bijection_of, run_model, scorable, unwrap
@@ -116,7 +113,7 @@ def target_arguments(problem: "Problem") -> frozenset[str]:
     if not own:
         raise UnsupportedModelError(
             f"Cannot predict: the distribution of site {problem.target!r} is computed from the "
-            "value that it observes. Pass what it needs, such as lagged values, as another argument."
+            "value that it observes. Pass what it needs, such as lags, as another argument."
         )
     return own
 
@@ -131,93 +128,17 @@ def _inputs(problem: "Problem") -> frozenset[str]:
     return frozenset().union(*found)
 
 
-def _read(problem: "Problem", data: Any) -> tuple[dict[str, Any], list[str]]:
-    """The arguments in `data`, shaped and typed like the training data's."""
-    given, ignored = select(problem.model, data)
-    training, rows = problem._arguments.values, problem._rows
-    values = {}
-    for name, value in given.items():
-        columns = problem._columns.get(name)
-        if columns is not None and is_frame(value):
-            if absent := [column for column in columns if column not in value.columns]:
-                raise DataError(f"Argument {name!r} lacks the training column {absent[0]!r}.")
-            value = value[columns]
-        if is_numbers(training.get(name)) and value is not None:
-            values[name] = _like(name, value, training[name], name in rows.arrays)
-        elif value is not None or name not in training:
-            values[name] = as_numbers(value) if np.isscalar(value) else value
-    return values, ignored
-
-
-def _like(name: str, value: Any, training: np.ndarray, is_per_row: bool) -> np.ndarray:
-    array = as_numbers([value] if np.isscalar(value) and training.ndim else value)
-    array = np.asarray(array) if isinstance(array, int | float) else array
-    if not is_numbers(array):
-        raise DataError(f"Argument {name!r} must hold numbers, as it did in the fit.")
-    if array.ndim != training.ndim or (is_per_row and array.shape[1:] != training.shape[1:]):
-        raise DataError(
-            f"Argument {name!r} has shape {array.shape}, but had {training.shape} in the fit. "
-            "Only the number of rows may differ."
-        )
-    with np.errstate(invalid="ignore"):
-        converted = array.astype(training.dtype)
-    return converted if np.array_equal(converted, array) else array
-
-
-def _assemble(
-    problem: "Problem",
-    values: Mapping[str, Any],
-    ignored: list[str],
-    needed: frozenset[str],
-    hidden: frozenset[str],
-) -> tuple[Arguments, int]:
-    """Arguments for the rows in `values`; a training row stands in for what is hidden or absent."""
-    training, rows = problem._arguments, problem._rows
-    for name in sorted(needed & set(rows.arrays) - values.keys()):
-        refuse_misspelling(name, ignored)
-        raise DataError(f"The data lacks the per-row argument {name!r}. Add it under that name.")
-    lengths = {name: len(values[name]) for name in rows.arrays if name in values}
-    lengths = {n: v for n, v in lengths.items() if n not in hidden} or lengths
-    lengths = lengths or {name: values[name] for name in rows.counts if name in values}
-    if len(set(lengths.values())) != 1 or min(lengths.values()) < 1:
-        raise DataError(
-            f"The data must hold one or more rows, equally many in each of "
-            f"{', '.join(rows.arrays + rows.counts)}; it has {lengths or 'none of them'}."
-        )
-    size = min(lengths.values())
-    merged = dict(values)
-    for name in rows.arrays:
-        if name in hidden or name not in values:
-            column = training.values[name]
-            # The first row without NaN, so that a model which looks for NaN finds none.
-            stand_in = column[np.argmin(np.isnan(column).reshape(len(column), -1).any(axis=1))]
-            merged[name] = np.broadcast_to(stand_in, (size, *column.shape[1:]))
-    return rows.sized(training, merged, size), size
-
-
 def read_new_rows(problem: "Problem", data: Any) -> NewRows:
     target, rows, structure = problem.target, problem._rows, problem._structure
     hidden = target_arguments(problem)
-    values, ignored = _read(problem, data)
-    observed = frozenset().union(
-        *(names(structure.sites[n].value_from, "argument") for n in problem.row_sites)
-    )
+    values, ignored = read_like_training(problem, data)
+    observed = structure.observed_arguments(problem.row_sites)
     needed = _inputs(problem) | (problem._arguments.static.values.keys() - observed)
-    arguments, size = _assemble(problem, values, ignored, needed, hidden)
+    arguments, size = assemble(problem, values, ignored, needed, hidden)
     training = problem._arguments.values
-    refuse_non_finite(
-        {
-            name: value
-            for name, value in values.items()
-            if name in needed - structure.walk.nan_tested
-            and not (
-                is_numbers(training.get(name))
-                and name in problem._arguments.static.values
-                and np.isnan(training[name]).any()
-            )
-        },
-        allow_infinite=False,
-    )
+    # A model that was fitted to NaN or infinite values of an argument knows what they mean.
+    coping = {n for n, v in training.items() if is_numbers(v) and not np.isfinite(v).all()}
+    refuse_non_finite({name: value for name, value in values.items() if name in needed - coping})
     _refuse_shared_row_latents(problem, values)
     shape, grown = _trace_target(problem, arguments)
     if shape != (size, *structure.sites[target].shape[1:]):
@@ -316,9 +237,9 @@ def observed(problem: "Problem", data: Any) -> np.ndarray:
     """The target as its site sees it, (rows, ...); a masked array if the model masks some."""
     facts, exact = problem._structure.sites[problem.target], problem.astype("float64")
     own = target_arguments(problem)
-    values, ignored = _read(problem, data)
+    values, ignored = read_like_training(problem, data)
     needed = names(facts.value_from | facts.mask_from, "argument")
-    arguments, size = _assemble(problem, values, ignored, needed, frozenset())
+    arguments, size = assemble(problem, values, ignored, needed, frozenset())
     _trace_target(problem, arguments)
     rows = NewRows(arguments, problem._rows, size, facts.shape[1:], False, False)
     parts = []
@@ -333,16 +254,3 @@ def observed(problem: "Problem", data: Any) -> np.ndarray:
     if not inside.all():
         raise outside_support(problem.target, " and ".join(map(repr, sorted(own))), raw, inside)
     return value if scored.all() else np.ma.MaskedArray(value, ~scored)
-
-
-def training_overlap(problem: "Problem", data: Any) -> int:
-    """How many rows of `data` equal a training row in every per-row argument that both have."""
-    values, _ = _read(problem, data)
-    shared = [name for name in problem._rows.arrays if name in values]
-
-    def row_bytes(source: Mapping[str, Any]) -> list[bytes]:
-        table = np.hstack([source[n].reshape(len(source[n]), -1) for n in shared], dtype=float)
-        return [row.tobytes() for row in table]
-
-    seen = set(row_bytes(problem._arguments.values))
-    return sum(row in seen for row in row_bytes(values))

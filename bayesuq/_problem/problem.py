@@ -27,7 +27,6 @@ from bayesuq._problem.new_rows import (
     observed,
     read_new_rows,
     target_site,
-    training_overlap,
 )
 from bayesuq._problem.provenance import names
 from bayesuq._problem.rows import Rows, find_rows, per_row, require_declared
@@ -251,10 +250,6 @@ class Problem:
     def observed(self, data: Any) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...); masked where the model masks."""
         return observed(self, data)
-
-    def training_overlap(self, data: Any) -> int:
-        """How many rows of `data` are also training rows."""
-        return training_overlap(self, data)
 
     def target_distribution(
         self, position: jax.Array, arguments: Arguments, member_key: jax.Array, row_key: jax.Array

@@ -1,9 +1,11 @@
 """What each output of a traced model depends on, and what the model does on the way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
+import numpy as np
 from jax.extend import core
 
 
@@ -33,6 +35,22 @@ _MIN_HIDDEN_UNITS = 3
 
 def names(sources: Sources, kind: str) -> frozenset[str]:
     return frozenset(source.name for source in sources if source.kind == kind)
+
+
+def constants(program: Any) -> Iterator[np.ndarray]:
+    """Every array that a traced program closes over. Its lowered text omits the large ones."""
+    found = list(getattr(program, "consts", ()))
+    jaxpr = getattr(program, "jaxpr", program)
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    found += [atom.val for atom in atoms if isinstance(atom, core.Literal) and atom.aval.shape]
+    for value in found:
+        is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
+        yield np.asarray(jax.random.key_data(value) if is_key else value)
+    for equation in jaxpr.eqns:
+        for parameter in equation.params.values():
+            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
+                if hasattr(inner, "eqns"):
+                    yield from constants(inner)
 
 
 @dataclass
@@ -89,8 +107,10 @@ class Walk:
     def _follow_layers(self, equation: Any, inputs: list[Sources], merged: Sources) -> Sources:
         """A network multiplies weights with an activation of both data and other weights."""
         operation = equation.primitive.name
-        if operation in _ACTIVATIONS and names(merged, "latent"):
-            if self.closed_over_data or names(merged, "argument"):
+        if operation in _ACTIVATIONS:
+            # A `where` bends its input only if its condition is computed from that input.
+            bent = inputs[0] if operation == "select_n" else merged
+            if names(bent, "latent") and (self.closed_over_data or names(bent, "argument")):
                 return merged | {_HIDDEN}
         elif operation == "cholesky":
             return merged - {_HIDDEN}

@@ -11,7 +11,6 @@ import numpy as np
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._problem.arguments import Arguments, is_numbers
 from bayesuq._problem.layout import fitted, this_step
-from bayesuq._problem.provenance import names
 from bayesuq._problem.sites import Message, Site, bijection_of, run_model, scorable, unwrap
 
 if TYPE_CHECKING:
@@ -141,9 +140,7 @@ def _candidates(problem: "Problem", declared: Sequence[str] | None) -> Iterator[
     sites = problem._structure.sites
     arrays = [n for n, value in values.items() if is_numbers(value) and value.shape[:1] == (size,)]
     counts = [n for n, value in values.items() if type(value) is int and value == size]
-    observed = frozenset().union(
-        *(names(sites[n].value_from, "argument") for n in problem.row_sites)
-    )
+    observed = problem._structure.observed_arguments(problem.row_sites)
     optional = counts + [name for name in arrays if name not in observed]
     if declared is not None:
         arrays = [name for name in arrays if name in declared or name in observed]
@@ -223,7 +220,7 @@ def _test(problem: "Problem", rows: Rows) -> Rows | str:
 
 
 def agree(problem: "Problem", actual: Any, expected: Any) -> bool:
-    """Equal but for rounding. The tolerance is tight, since far from the mode densities are huge."""
+    """Equal but for rounding. Tightly so, since log densities far from the mode are huge."""
     tolerance = 1e-4 if problem._structure.uses_float32 else 1e-10
     return np.shape(actual) == np.shape(expected) and np.allclose(
         actual, expected, rtol=tolerance, atol=10 * tolerance, equal_nan=True

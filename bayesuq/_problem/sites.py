@@ -140,8 +140,8 @@ def bijection_of(message: Message) -> tuple[Transform, tuple[int, ...]]:
     name, support = message["name"], message["fn"].support
     if support is not None and support.is_discrete:
         raise UnsupportedModelError(
-            f"Site {name!r} is discrete and not observed. If it is the target, pass its data. If it "
-            "is a latent class, sum it out, for example with dist.MixtureSameFamily."
+            f"Site {name!r} is discrete and not observed. If it is the target, pass its data. If "
+            "it is a latent class, sum it out, for example with dist.MixtureSameFamily."
         )
     try:
         bijection = biject_to(support)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._problem.arguments import Arguments, Model, Static, describe, is_numbers, parameters
 from bayesuq._problem.compiling import compile_cached, tracing
 from bayesuq._problem.layout import Block, Layout, discover_layout, sites_at, sites_with
-from bayesuq._problem.provenance import NETWORK, Source, Sources, Walk, names
+from bayesuq._problem.provenance import NETWORK, Source, Sources, Walk, constants, names
 from bayesuq._problem.sites import KEY_TAG, PARAM_TAG, Role, Site
 
 
@@ -64,6 +64,10 @@ class Structure:
     @property
     def size(self) -> int:
         return sum(block.stop - block.start for block in self.layout.values())
+
+    def observed_arguments(self, sites: Iterable[str]) -> frozenset[str]:
+        """The arguments from which these sites' values are computed."""
+        return frozenset().union(*(names(self.sites[n].value_from, "argument") for n in sites))
 
     @property
     def is_network(self) -> bool:
@@ -158,6 +162,8 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     except Exception as error:
         raise _failure(error, arguments.values) from error
     digest = hashlib.sha256(repr((text, keys, list(arguments.arrays), facts)).encode())
+    for constant in constants(traced.jaxpr):
+        digest.update(constant.tobytes())
 
     walk = Walk(closed_over_data=not arguments.arrays)
     inputs = [frozenset({Source("latent", name)}) for name in layout]

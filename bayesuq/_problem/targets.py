@@ -31,7 +31,11 @@ def require_posterior(
         )
     observed = {n: site for n, site in structure.sites.items() if site.role == "observed"}
     absent = [name for name in _default_to_none(model) if name not in nest(values)]
-    if absent and not any(site.role in ("observed", "factor") for site in structure.sites.values()):
+    scores_data = any(
+        site.role == "factor" and names(site.distribution_from, "argument")
+        for site in structure.sites.values()
+    )
+    if absent and not (observed or scores_data):
         unused = (
             f" (it has {', '.join(ignored[:20])}, which the model does not take)" if ignored else ""
         )

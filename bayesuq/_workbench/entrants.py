@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._conformal.overlap import training_overlap
 from bayesuq._conformal.recalibrating import Recalibrated
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Method
@@ -154,7 +155,7 @@ def _cautions(problem: Problem, data: Any, y: np.ndarray, where: str) -> list[st
     notes = []
     if masked := int((~unmasked_rows(y)).sum()):
         notes.append(f"{masked:,} of the {len(y):,} rows in {where} are masked, and left out.")
-    if overlap := problem.training_overlap(data):
+    if overlap := training_overlap(problem, data):
         notes.append(
             f"{overlap:,} of the {len(y):,} rows in {where} equal training rows. Unless that is "
             "chance, the scores flatter every method."

@@ -110,7 +110,7 @@ def test_a_damaged_array_is_refused(posterior, path):
 def test_newer_and_foreign_files_are_refused(path):
     with h5py.File(path, "r+") as file:
         file.attrs["bayesuq_format"] = 99
-    with pytest.raises(bq.DataError, match="version 99.*Upgrade"):
+    with pytest.raises(bq.DataError, match=r"version 99.*Upgrade"):
         bq.load(path)
     xarray.Dataset({"a": 1}).to_netcdf(path, engine="h5netcdf")
     with pytest.raises(bq.DataError, match="not saved by bayesuq"):
@@ -131,5 +131,5 @@ def test_an_interrupted_save_leaves_the_old_file(posterior, path, monkeypatch):
 
 
 def test_a_missing_folder_is_named(posterior, tmp_path):
-    with pytest.raises(bq.DataError, match="Cannot write .*absent"):
+    with pytest.raises(bq.DataError, match=r"Cannot write .*absent"):
         posterior.save(tmp_path / "absent" / "fit.nc")

@@ -24,6 +24,7 @@ Loss = Callable[[Problem, Any, Any, Any], Any]
 _MAX_CHUNK = 500
 _DECAY = 0.3
 _DECAYS = 3
+_RETRIES = 2
 _GAIN_TOLERANCE = 0.1
 
 
@@ -85,13 +86,23 @@ class Annealer:
         # Noise alone gives a drift of 1 / sqrt(window), and this is the largest of many.
         allowed_drift = min(0.5, 0.1 + 4.5 / np.sqrt(window))
         state, frame = self._start(parameters), frame.astype(self._dtype)
-        rate, decays, steps, previous = schedule.rate, _DECAYS, 0, np.inf
+        rate, decays, steps, retries = schedule.rate, _DECAYS, 0, _RETRIES
+        previous, gain, drift, average = np.inf, np.inf, np.inf, parameters
         with bar("optimising", schedule.num_steps) as advance:
-            for left in reversed(range(schedule.num_steps // window)):
-                origin = np.asarray(state.parameters)
-                state, losses = self._run_window(state, key, frame, rate, window, advance)
+            while steps + window <= schedule.num_steps:
+                following, losses = self._run_window(state, key, frame, rate, window, advance)
+                if _diverged(losses):
+                    if not retries:
+                        raise InferenceError(
+                            "The ELBO or its gradient turned NaN or diverged, even with smaller "
+                            "steps. Give each latent a prior, and a guide, whose support keeps "
+                            "the model defined, and standardise inputs that may overflow."
+                        )
+                    rate, retries = rate / 10, retries - 1
+                    continue
+                lag = apply_frame(frame, np.asarray(following.total_travel) / window)
+                average, state = np.asarray(state.parameters) - rate * lag, following
                 steps += window
-                average = origin - rate * _apply(frame, np.asarray(state.total_travel) / window)
                 # A steady pull too weak to show in the noisy loss still shows in the steps.
                 drift = np.abs(np.asarray(state.travel)).max() / window
                 error = np.sqrt(np.sum(np.diff(losses) ** 2)) / window
@@ -99,7 +110,7 @@ class Annealer:
                 stalled = gain <= _GAIN_TOLERANCE and drift <= allowed_drift
                 if stalled and not decays:
                     break
-                if decays and (stalled or left <= decays + 1):
+                if decays and (stalled or schedule.num_steps - steps < (decays + 2) * window):
                     rate, decays = rate * _DECAY, decays - 1
         remedy = "Raise num_steps, standardise the inputs, or use another method."
         checks = (
@@ -139,11 +150,7 @@ class Annealer:
             done += count
             advance(count)
             if not (np.isfinite(losses[:done]).all() and np.isfinite(state.parameters).all()):
-                raise InferenceError(
-                    f"The ELBO or its gradient became NaN or infinite by step {state.adam.count}. "
-                    "Give each latent a prior, and a guide, whose support keeps the model "
-                    "defined, and standardise inputs that may overflow."
-                )
+                return state, np.full(window, np.nan)
             # Keys follow the step count, so the chunks' lengths change nothing.
             if time.perf_counter() - began < 0.1:
                 chunk = min(4 * chunk, _MAX_CHUNK)
@@ -162,7 +169,14 @@ class Annealer:
         return state, key, frame, self._dtype.type(rate), np.int32(count), self._data
 
 
-def _apply(frame: Any, vector: Any) -> Any:
+def _diverged(losses: np.ndarray) -> bool:
+    """Whether a window's losses are NaN, or rose by orders of magnitude from where it began."""
+    first = losses[:10]
+    return not losses.mean() <= first.max() + 100 * (1 + np.abs(first).max())
+
+
+def apply_frame(frame: Any, vector: Any) -> Any:
+    """A diagonal (count,) or dense (count, count) `frame` times `vector` (count,)."""
     return frame * vector if frame.ndim == 1 else frame @ vector
 
 
@@ -198,8 +212,8 @@ def _advance(
         state, losses = carry
         step_key = jax.random.fold_in(key, state.adam.count)
         value, gradient = jax.value_and_grad(mean_loss)(state.parameters, step_key)
-        update, moments = adam.update(_apply(frame.T, gradient), state.adam)
-        parameters = state.parameters - rate * _apply(frame, update)
+        update, moments = adam.update(apply_frame(frame.T, gradient), state.adam)
+        parameters = state.parameters - rate * apply_frame(frame, update)
         travel = state.travel + update
         state = _State(parameters, moments, gradient, travel, state.total_travel + travel)
         return state, losses.at[index].set(value)

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
 from typing import Any, ClassVar
 
 import jax
@@ -15,16 +13,13 @@ from bayesuq._methods.annealing import Annealer, Schedule
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.densities import Augment, Batching
 from bayesuq._methods.gaussian_family import fit_gaussian, importance_plan, plain_schedule
-from bayesuq._methods.quasi_newton import Iterate, Objective, descend, evaluate
+from bayesuq._methods.warm_start import warm_start
 from bayesuq._problem.guides import Guide, build
 from bayesuq._problem.problem import Problem
-from bayesuq._progress import bar
 from bayesuq._seeds import split_key
 
 _PARTICLES = 16
 _MAX_WHITENED = 400
-_ROUNDS = 20
-_ROUND_STEPS = 25
 _DRAW_BLOCK = 100
 
 
@@ -77,8 +72,8 @@ class SVI(Method):
         dtype = problem.dtype
         if not problem.is_network:
             problem = problem.astype("float64")  # Line searches and curvature need the digits.
-        guide = Guide.read(problem, source)
-        parameters, reaches = guide.start(problem, start_key)
+        guide = Guide.read(problem, source, start_key)
+        parameters = guide.initial
         count, schedule = len(parameters), plain_schedule(problem, batching, self.num_steps)
         if problem.is_network:
             frame, steps = np.ones(count), 0
@@ -91,18 +86,18 @@ class SVI(Method):
             # A full-rank guide has no optimum on fewer draws than the model has parameters.
             keys = split_key(warm_key, 2 * int(np.clip(problem.size // 8, 2, 8)))
             budget = schedule.num_steps // 2
-            parameters, frame, steps = _warm_start(annealer, parameters, frame, keys, budget)
+            parameters, frame, steps = warm_start(annealer, parameters, frame, keys, budget)
             # Averaging over 50 passes leaves the minibatches' noise at about 0.15 sd.
             passes = 50 * (problem.num_rows or 0) / (batching.size or np.inf) / _PARTICLES
             window = int(max(200 if frame.ndim == 2 else 500, passes))
             total = self.num_steps or max(schedule.num_steps, 16 * window)
-            schedule = Schedule(0.1 if frame.ndim == 2 else schedule.rate, window, total - steps)
+            schedule = Schedule(0.03 if frame.ndim == 2 else schedule.rate, window, total - steps)
         parameters, checks, info = annealer.minimise(parameters, anneal_key, frame, schedule)
 
         checked, notes = importance_plan(problem, batching, self.num_draws)
         if not guide.has_density:
             checked, notes = None, ("Pareto k is left out: the guide's density is not known.",)
-        elif not reaches:
+        elif not guide.reaches_support:
             checked, notes = None, ("Pareto k is left out: the guide misses part of a support.",)
         positions, log_q = _draw(problem, guide, parameters, draw_key, checked or self.num_draws)
         return Approximation(
@@ -125,75 +120,6 @@ class SVI(Method):
         result = Laplace(num_draws=self.num_draws).run(problem, key)
         note = "AutoLaplaceApproximation was fitted by the method laplace."
         return replace(result, notes=(note, *result.notes))
-
-
-def _warm_start(
-    annealer: Annealer, parameters: np.ndarray, frame: np.ndarray, keys: np.ndarray, budget: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Run L-BFGS on half of the draws for as long as it helps on the other half.
-
-    Returns:
-        The parameters, a frame that whitens the loss there if `frame` was dense, and the steps.
-    """
-    fitted, held_out, few = (
-        partial(annealer.evaluate, keys=part) for part in (keys[::2], keys[1::2], keys[:2])
-    )
-    best, steps = evaluate(held_out, parameters), 0
-    if not best.is_finite:
-        return parameters, frame, steps  # Adam's first step reports it.
-    with bar("warm start") as advance:
-        for _ in range(_ROUNDS):
-            start = best
-            frame = _whiten(few, start.point, frame) if frame.ndim == 2 else frame
-            moved = partial(_in_frame, fitted, start.point, frame)
-            path = descend(moved, evaluate(moved, np.zeros(len(frame))))
-            length = _ROUND_STEPS * (1 if frame.ndim == 2 else 4)
-            for iterate in islice(path, min(length, budget - steps)):
-                steps += 1
-                advance(1)
-                trial = evaluate(held_out, start.point + _times(frame, iterate.point))
-                if trial.is_finite and trial.loss < best.loss:
-                    best = trial
-                if np.abs(iterate.gradient).max() < 0.01:
-                    break
-            if start.loss - best.loss < 0.05:
-                break
-    return best.point, frame, steps
-
-
-def _times(frame: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    return frame * vector if frame.ndim == 1 else frame @ vector
-
-
-def _in_frame(
-    objective: Objective, origin: np.ndarray, frame: np.ndarray, point: np.ndarray
-) -> tuple[float, np.ndarray]:
-    loss, gradient = objective(origin + _times(frame, point))
-    return loss, _times(frame.T, gradient)
-
-
-@np.errstate(all="ignore")
-def _whiten(objective: Objective, point: np.ndarray, frame: np.ndarray) -> np.ndarray:
-    """Improve `frame`, so that a step along any column changes the loss by about one half."""
-    centre = evaluate(objective, point)
-
-    def at(step: np.ndarray) -> Iterate:
-        return evaluate(objective, point + step)
-
-    changes = np.array([at(1e-5 * column).gradient - centre.gradient for column in frame.T])
-    hessian = changes @ frame / 1e-5
-    if not np.isfinite(hessian).all():
-        return frame
-    values, vectors = np.linalg.eigh((hessian + hessian.T) / 2)
-    columns = (frame @ vectors / np.sqrt(np.abs(values).clip(min=1e-4))).T
-    for column in columns:
-        # Flat to second order need not mean flat; and a parameter that does nothing has no scale.
-        column /= max(1.0, np.linalg.norm(column) / 1e7)
-        for _ in range(20):
-            if at(column).loss + at(-column).loss - 2 * centre.loss <= 4 + 1e-12 * abs(centre.loss):
-                break
-            column /= 3
-    return columns.T
 
 
 def _draw(

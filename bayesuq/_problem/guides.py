@@ -9,7 +9,7 @@ import copy
 import hashlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -25,7 +25,7 @@ from numpyro.primitives import Messenger
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._problem.arguments import parameters
-from bayesuq._problem.compiling import tracing
+from bayesuq._problem.compiling import compile_cached, tracing
 from bayesuq._problem.problem import Batch, Problem
 from bayesuq._problem.sites import Message, _WholePlates
 
@@ -37,29 +37,37 @@ class Guide:
     """A guide that has been checked against a model. Equal guides compute the same thing.
 
     Attributes:
+        fingerprint: A hash of the traced guide, so it changes with its code and settings.
+        initial: (count,) the parameters that it starts from, unconstrained.
         has_density: Whether the density of its draws is known.
+        reaches_support: Whether it can draw every value that the model allows.
+        sample: From (parameters, key, data) to the latents' values and their log density.
     """
 
     fingerprint: str
-    source: Any = field(compare=False)
+    initial: np.ndarray = field(compare=False)
     has_density: bool = field(compare=False)
-    structure: Any = field(compare=False)
-    shapes: tuple[tuple[int, ...], ...] = field(compare=False)
+    reaches_support: bool = field(compare=False)
+    sample: Callable[..., Any] = field(compare=False)
 
     @classmethod
-    def read(cls, problem: Problem, source: Any) -> Self:
+    def read(cls, problem: Problem, source: Any, key: np.ndarray) -> Self:
         """Trace `source`, an autoguide or a function of the model's arguments, or refuse it."""
-        found: dict[str, Any] = {}
+        has_density = False
 
-        def outputs(key: Any, data: Batch) -> Any:
+        @jax.jit
+        def describe(key: Any, data: Batch) -> Any:
+            nonlocal has_density
             trace = _run(source, key, data)
             _refuse_mismatch(problem, trace)
-            found.update(has_density=_has_density(problem, source, trace), initial=_initial(trace))
-            return found["initial"], _values(problem, trace), _log_density(trace)
+            has_density = _has_density(problem, source, trace)
+            drawn = _values(problem.layout, trace), _log_density(trace)
+            return _initial(trace), _compare_supports(problem, trace, data), drawn
 
+        inputs = (key, problem.data)
         try:
             with tracing(problem.dtype):
-                lowered = jax.jit(outputs).lower(np.zeros(2, np.uint32), problem.data)
+                fingerprint = hashlib.sha256(describe.lower(*inputs).as_text().encode()).hexdigest()
         except BayesuqError:
             raise
         except Exception as error:
@@ -68,38 +76,36 @@ class Guide:
                 f"The guide raised {type(error).__name__} ({first_line}). It must take the model's "
                 "arguments by name, use jax.numpy on them, and suit the model."
             ) from error
-        leaves, structure = jax.tree.flatten(found["initial"])
+        program = compile_cached(
+            fingerprint, lambda *inputs: describe(*inputs)[:2], inputs, problem.dtype, quick=True
+        )
+        initial, (reaches, moves) = program.numpy(*inputs)
+        leaves, structure = jax.tree.flatten(initial)
         if not leaves:
             raise DataError("The guide has nothing to learn. Declare it with numpyro.param.")
-        fingerprint = hashlib.sha256((lowered.as_text() + repr(structure)).encode()).hexdigest()
-        shapes = tuple(jnp.shape(leaf) for leaf in leaves)
-        return cls(fingerprint, source, found["has_density"], structure, shapes)
-
-    def start(self, problem: Problem, key: np.ndarray) -> tuple[np.ndarray, bool]:
-        """The initial parameters (count,), and whether the guide reaches the whole support."""
-        inputs = (key, problem.data)
-        program = problem.compile(_start, *inputs, quick=True, guide=self)
-        initial, reaches, moves = program.numpy(*inputs)
         moving = [name for name in moves if moves[name]]
-        if moving and isinstance(self.source, autoguide.AutoGuide):
+        if moving and isinstance(source, autoguide.AutoGuide):
             raise UnsupportedModelError(
                 f"The support of site {moving[0]!r} depends on another latent, but an autoguide "
                 "fixes supports once. Use mean_field or full_rank, or write the guide by hand."
             )
-        return np.asarray(initial, float), bool(reaches)
+        shapes = [leaf.shape for leaf in leaves]
+        # Jitted so that it is traced once, however many programs use it.
+        sample = jax.jit(partial(_sample, source, tuple(problem.layout), structure, shapes))
+        flat = np.concatenate([leaf.ravel() for leaf in leaves], dtype=float)
+        return cls(fingerprint, flat, has_density, bool(reaches), sample)
 
     def __call__(self, problem: Problem, flat: Any, key: Any, data: Batch) -> Any:
         """The negative ELBO of one draw, as NumPyro's `Trace_ELBO` has it, but with weights."""
-        position, log_q = self.draw(problem, flat, key, data)
-        return log_q - problem.log_density(position, data)
+        values, log_q = self.sample(flat, key, data)
+        terms = problem.terms(problem.unconstrain(values, data), data)
+        return log_q - terms.prior - terms.rows - terms.rest
 
     def draw(self, problem: Problem, flat: Any, key: Any, data: Batch) -> tuple[Any, Any]:
         """One position (size,), and the guide's log density of it. Traceable."""
-        pieces = jnp.split(flat, np.cumsum([math.prod(shape) for shape in self.shapes])[:-1])
-        leaves = [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
-        trace = _run(self.source, key, data, self.structure.unflatten(leaves))
-        position = problem.unconstrain(_values(problem, trace), data)
-        return position, _log_density(trace) + problem.terms(position, data).jacobian
+        values, log_q = self.sample(flat, key, data)
+        position = problem.unconstrain(values, data)
+        return position, log_q + problem.terms(position, data).jacobian
 
 
 def build(problem: Problem, guide: Callable[..., Any]) -> Any:
@@ -138,7 +144,7 @@ def _fresh(guide: Any) -> Any:
     elif isinstance(guide, autoguide.AutoGuide):
         guide = copy.copy(guide)
         vars(guide).update({k: dict(v) for k, v in vars(guide).items() if isinstance(v, dict)})
-        guide.prototype_trace, guide.create_plates = None, None
+        guide.prototype_trace = None
         guide.model = _WholePlates(guide.model, {})
         if isinstance(guide, autoguide.AutoGuideList):
             guide._guides = [_fresh(part) for part in guide]
@@ -156,6 +162,21 @@ def _run(
     whole = _WholePlates(partial(data.call, _fresh(source)), data.arguments.static.plates)
     substituted = handlers.substitute(handlers.seed(whole, key), substitute_fn=substitute)
     return handlers.trace(substituted).get_trace()
+
+
+def _sample(
+    source: Any,
+    latents: tuple[str, ...],
+    structure: Any,
+    shapes: list[tuple[int, ...]],
+    flat: Any,
+    key: Any,
+    data: Batch,
+) -> tuple[dict[str, Any], Any]:
+    pieces = jnp.split(flat, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    leaves = [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+    trace = _run(source, key, data, structure.unflatten(leaves))
+    return _values(latents, trace), _log_density(trace)
 
 
 def _bijection(message: Message) -> Any:
@@ -176,8 +197,8 @@ def _samples(trace: Mapping[str, Message]) -> dict[str, Message]:
     return {name: message for name, message in trace.items() if message["type"] == "sample"}
 
 
-def _values(problem: Problem, trace: Mapping[str, Message]) -> dict[str, Any]:
-    return {name: trace[name]["value"] for name in problem.layout}
+def _values(latents: Iterable[str], trace: Mapping[str, Message]) -> dict[str, Any]:
+    return {name: trace[name]["value"] for name in latents}
 
 
 def _log_density(trace: Mapping[str, Message]) -> Any:
@@ -238,10 +259,8 @@ def _refuse_mismatch(problem: Problem, trace: Mapping[str, Message]) -> None:
             )
 
 
-def _start(problem: Problem, key: Any, data: Batch, *, guide: Guide) -> Any:
-    """The initial parameters, and what the model's supports are like at two distant positions."""
-    trace = _run(guide.source, key, data)
-    initial = jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(_initial(trace))])
+def _compare_supports(problem: Problem, trace: Mapping[str, Message], data: Batch) -> Any:
+    """Whether the guide can draw two distant positions, and which supports differ between them."""
     low, high = (problem.sites(jnp.full(problem.size, far), data) for far in (-_FAR, _FAR))
     reaches, moves = True, {}
     for name in problem.layout:
@@ -253,4 +272,4 @@ def _start(problem: Problem, key: Any, data: Batch, *, guide: Guide) -> Any:
             reaches &= jnp.all(support(low[name].value) & support(high[name].value))
         bounds = (jax.tree.leaves(sites[name].distribution.support) for sites in (low, high))
         moves[name] = jnp.array([jnp.any(a != b) for a, b in zip(*bounds, strict=True)], bool).any()
-    return initial, reaches, moves
+    return reaches, moves

@@ -122,7 +122,7 @@ def fit_problem(
 
 def _validated_positions(problem: Problem, method: Method, answer: Approximation) -> np.ndarray:
     """All chains' positions, (draws, size)."""
-    shape = np.shape(getattr(answer, "positions", None))
+    shape = np.shape(answer.positions) if isinstance(answer, Approximation) else ()
     if len(shape) != 3 or shape[2] != problem.size or 0 in shape:
         raise InferenceError(
             f"{method.name} must return an Approximation whose positions have shape "

@@ -89,7 +89,7 @@ def read_fields(tree: xarray.DataTree, model: Model | None) -> dict[str, Any]:
     record = json.loads(tree.attrs["posterior"])
     state = _unpack(tree, "state", record["state"])
 
-    def flat(array: xarray.DataArray | xarray.DataTree) -> np.ndarray:
+    def flat(array: Any) -> np.ndarray:
         return array.values.reshape(len(state["positions"]), *array.shape[2:])
 
     safe = variable_names(record["sites"])

@@ -50,7 +50,7 @@ def _identify(value: Any) -> Hashable:
     if isinstance(value, list | tuple):
         return type(value), tuple(_identify(item) for item in value)
     if value is None or isinstance(value, int | float | str):
-        return type(value), repr(value)
+        return type(value).__name__, repr(value)
     return id(value)
 
 

@@ -42,7 +42,7 @@ def constants(program: Any) -> Iterator[np.ndarray]:
     found = list(getattr(program, "consts", ()))
     jaxpr = getattr(program, "jaxpr", program)
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-    found += [atom.val for atom in atoms if isinstance(atom, core.Literal) and atom.aval.shape]
+    found += [atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val)]
     for value in found:
         is_key = jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key)
         yield np.asarray(jax.random.key_data(value) if is_key else value)

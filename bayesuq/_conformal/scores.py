@@ -48,8 +48,10 @@ class BandScore(ABC):
     def _region(self, predictive: Predictive, threshold: np.ndarray, level: float) -> Intervals:
         low, high, unit = self._checked_band(predictive, level)
         margin = threshold.reshape(-1, *(1,) * (low.ndim - 1)) * unit
-        # Dividing by the unit and multiplying again must not lose an outcome that ties.
-        margin = margin + np.where(unit == 1, 0.0, 2 * np.spacing(np.minimum(abs(margin), 1e300)))
+        # An outcome that ties with the threshold must not be lost to rounding in its score.
+        with np.errstate(over="ignore", invalid="ignore"):
+            is_exact = (unit == 1) & (margin.astype(np.float32) == margin)
+            margin = margin + np.where(is_exact | np.isinf(margin), 0, 2 * np.spacing(abs(margin)))
         return tidy(predictive, low - margin, high + margin)
 
 

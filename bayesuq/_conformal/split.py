@@ -93,8 +93,7 @@ class SplitConformal:
                     f"{name}= must be given to both conformalize and region, or to neither."
                 )
         probs = _probs(predictive) if isinstance(score, LabelScore) else np.zeros(())
-        band = None if isinstance(score, LabelScore) else score._checked_band(predictive, level)
-        rows = len(band[0] if band else probs)
+        rows = len(probs if isinstance(score, LabelScore) else score._band(predictive, level)[0])
         thresholds = cells.thresholds(
             self._scores_at(level),
             level,

@@ -1,0 +1,19 @@
+import numpy as np
+import pytest
+
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._problem.problem import Problem
+from bayesuq._seeds import derive_key
+
+
+@pytest.fixture(scope="session")
+def predict():
+    """The predictive of chosen unconstrained draws, with no inference to blur the comparison."""
+
+    def build(model, train, positions, test=None, dtype="float64", **linearisation):
+        problem = Problem(model, train, dtype=dtype)
+        rows = problem.new_rows(train if test is None else test)
+        positions = np.reshape(positions, (-1, problem.size))
+        return Predictive._from_draws(problem, rows, positions, key=derive_key(0), **linearisation)
+
+    return build

@@ -16,6 +16,8 @@ MISSING_LABEL = "(missing)"
 MAX_CELLS = 250_000_000  # Two gigabytes of float64.
 # Ordinary new rows stay far inside this many training ranges; another unit or a typo does not.
 _FAR = 3.0
+# That of a balanced indicator. Dividing by a rare one's own would blow it up.
+_INDICATOR_SD = 0.5
 
 
 def natural_order(label: str) -> tuple[Any, ...]:
@@ -85,7 +87,7 @@ class Feature:
         """(rows, headings), centred. What is unknown gets zeros: the training average."""
         if self.kind != "text":
             scaled = (values.fillna(self.mean) - self.mean) / self.sd
-            return np.column_stack([scaled, 2.0 * values.isna()][: 1 + self.has_gaps])
+            return np.column_stack([scaled, values.isna() / _INDICATOR_SD][: 1 + self.has_gaps])
         codes = match_labels(values.fillna(MISSING_LABEL), self.labels)
         if (codes < 0).any():
             unseen = values.fillna(MISSING_LABEL)[codes < 0]
@@ -94,9 +96,8 @@ class Feature:
                 f"{len(unseen)} row(s), from {table.line(unseen.index[0])} on, count as the "
                 "average category. Their uncertainty is understated."
             )
-        # Doubling gives a balanced indicator a standard deviation of one, and blows up no rare one.
         centred = (codes[:, None] == self._contrasts) - np.array(self.shares)[self._contrasts]
-        return 2.0 * centred * (codes >= 0)[:, None]
+        return centred / _INDICATOR_SD * (codes >= 0)[:, None]
 
     def plain(self, table: Table, values: pd.Series, *, may_grow: bool = False) -> np.ndarray:
         """(rows,): numbers as they are, labels as codes. New labels follow the known ones."""
@@ -148,6 +149,17 @@ class Encoder:
     @property
     def headings(self) -> list[str]:
         return [heading for feature in self.inputs for heading in feature.headings]
+
+    @property
+    def steps(self) -> np.ndarray:
+        """(headings,) how far a column's own value moves when the matrix moves by one."""
+        return np.array(
+            [
+                feature.sd if heading == feature.name else _INDICATOR_SD
+                for feature in self.inputs
+                for heading in feature.headings
+            ]
+        )
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

@@ -55,6 +55,17 @@ class GLM:
         with numpyro.plate("rows", len(x)):
             numpyro.sample("obs", outcome, obs=y)
 
+    def in_own_units(
+        self, draws: dict[str, np.ndarray], steps: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Draws with all scaling undone. `steps` (features,) is what one unit of `x` stands for."""
+        coefficients = self.scale * draws["coefficients"]
+        own = {
+            "intercept": self.location + self.scale * draws["intercept"],
+            "coefficients": coefficients / (steps if coefficients.ndim == 2 else steps[:, None]),
+        }
+        return draws | own | ({"noise": self.scale * draws["noise"]} if "noise" in draws else {})
+
 
 def glm_for(likelihood: Likelihood, y: np.ndarray) -> GLM:
     """The model for the training target `y`: numbers, or class codes from 0."""

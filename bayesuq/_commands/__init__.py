@@ -1,0 +1,1 @@
+"""What the command line does, imported only once a command runs."""

@@ -1,0 +1,74 @@
+"""What a table's names say about a model's target and parameters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesuq._commands.terminal import say
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._problem.problem import Problem
+from bayesuq._problem.provenance import names
+from bayesuq._tabular.glm import GLM
+from bayesuq._tabular.preparing import READY_MODELS, Prepared
+
+
+@dataclass(frozen=True)
+class Target:
+    """The target column as a model observes it.
+
+    Attributes:
+        site: The observed site, where the model may have several.
+        name: The column's, marked if the model transforms it.
+        class_names: The label of each code.
+        refusal: Why the model cannot predict it, if it cannot.
+    """
+
+    site: str | None
+    name: str
+    class_names: list[str]
+    refusal: str = ""
+
+
+def inspect_target(prepared: Prepared) -> Target:
+    """Find the site of a user's model that observes the target column, and in which units."""
+    column, argument = prepared.encoder.target, prepared.encoder.target_argument
+    if prepared.recipe["name"] in READY_MODELS:
+        return Target(None, column.name, column.labels)
+    training = prepared.parts["training"]
+    problem = Problem(prepared.model, training)
+    sites = [
+        name
+        for name, site in problem._structure.sites.items()
+        if site.role == "observed" and argument in names(site.value_from, "argument")
+    ]
+    site = sites[0] if len(sites) == 1 else None
+    try:
+        if site is not None and site != problem._target:
+            problem = Problem(prepared.model, training, target=site)
+        problem.new_rows(training)
+        seen = problem.observed(training)
+    except (DataError, UnsupportedModelError) as error:
+        return Target(site, column.name, column.labels, str(error))
+    given = training[argument]
+    if seen.shape == given.shape and np.ma.allclose(seen, given):
+        return Target(site, column.name, column.labels)
+    say(
+        f"Note: Site {problem.target!r} observes something computed from {column.name!r}, or "
+        "another column. Scores and predictions are in that site's units.",
+        "yellow",
+    )
+    return Target(site, f"{column.name}_as_observed", [])
+
+
+def parameter_names(prepared: Prepared) -> dict[str, list[str]]:
+    """For each site of the ready GLM, a name per element."""
+    encoder = prepared.encoder
+    if not isinstance(prepared.model, GLM):
+        return {}
+    if prepared.model.likelihood != "categorical":
+        return {"coefficients": encoder.headings}
+    classes = encoder.target.labels
+    return {
+        "intercept": [f"intercept ({label})" for label in classes],
+        "coefficients": [f"{name} ({label})" for name in encoder.headings for label in classes],
+    }

@@ -51,4 +51,5 @@ from ._tabular.mlp import MLP as MLP
 from ._workbench.compare import compare as compare
 from ._workbench.comparison import Comparison as Comparison
 from ._workbench.loading import load as load
+from ._workbench.sbc import SBCResult as SBCResult
 from ._workbench.sbc import sbc as sbc

@@ -1,0 +1,299 @@
+"""Simulation-based calibration: does a method recover parameters drawn from the prior?
+
+From Talts et al. (2018), "Validating Bayesian inference algorithms with simulation-based
+calibration", with the log likelihood as a test quantity after Modrák et al. (2025).
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+from bayesuq._diagnostics.verdict import Check, Diagnostics
+from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
+from bayesuq._methods.base import Method
+from bayesuq._methods.registry import resolve_method
+from bayesuq._posterior.evaluating import at_draws
+from bayesuq._posterior.fit import fit_problem
+from bayesuq._problem.arguments import Model
+from bayesuq._problem.problem import Batch, Problem
+from bayesuq._problem.simulating import require_generative, simulate
+from bayesuq._progress import bar, showing
+from bayesuq._seeds import derive_key, generator
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+_FALSE_ALARM_RATE = 0.01
+_FEWEST_TO_CERTIFY = 50
+_MAX_FAILED_SHARE = 0.05
+_MAX_PARAMETERS = 64
+_MOST_DRAWS, _FEWEST_THINNED = 100, 20
+_PANELS = 12
+# A worker analyses the model once for each task that it is sent.
+_SIMULATIONS_PER_TASK = 10
+_LOG_LIKELIHOOD = "log likelihood"
+
+
+@dataclass(frozen=True, eq=False)
+class SBCResult:
+    """The outcome of `sbc`.
+
+    Attributes:
+        method: The method's name.
+        ranks: A row per simulation that was fitted, a column per quantity: the share of draws below
+            the true value, with ties and steps broken at random. Uniform if the method is right.
+        diagnostics: A check per quantity, whose value is a p-value, and one on the failed fits.
+        fit_verdicts: Each simulation's own verdict, or `"failed"`.
+        failures: The error of each simulation that failed, by its number.
+    """
+
+    method: str
+    ranks: pd.DataFrame = field(repr=False)
+    diagnostics: Diagnostics
+    fit_verdicts: tuple[str, ...] = field(repr=False)
+    failures: dict[int, str] = field(repr=False)
+
+    def __repr__(self) -> str:
+        heading = (
+            f"Simulation-based calibration of {self.method}: {self.diagnostics.verdict} "
+            f"({len(self.fit_verdicts)} simulations, {self.ranks.shape[1]} quantities)"
+        )
+        reasons = self.diagnostics.reasons if self.diagnostics.verdict == "bad" else []
+        return "\n  ".join([heading, *reasons, *self.diagnostics.notes])
+
+    def plot(self, quantities: Sequence[str] | None = None) -> Figure:
+        """ArviZ's plot of each ECDF of ranks minus the uniform one, which is flat if all is well.
+
+        Args:
+            quantities: Columns of `ranks`; by default the 12 that look worst.
+        """
+        import xarray as xr
+        from arviz_plots import plot_ecdf_pit
+
+        if quantities is None:
+            worst = sorted(self.ranks, key=lambda name: _test(self.ranks[name].to_numpy())[0])
+            quantities = [name for name in self.ranks if name in worst[:_PANELS]]
+        quantities = [quantities] if isinstance(quantities, str) else list(quantities)
+        if not quantities or not set(quantities) <= set(self.ranks):
+            raise DataError(f"quantities must be among {list(self.ranks)}; got {quantities}.")
+        # A tree's variables cannot have "/" in their names, and `$` would start mathematics.
+        labels = [name.replace("/", ".").replace("$", r"\$") for name in quantities]
+        columns = {
+            label: (("chain", "draw"), self.ranks[name].to_numpy()[None])
+            for label, name in zip(labels, quantities, strict=True)
+        }
+        plots = plot_ecdf_pit(
+            xr.DataTree.from_dict({"prior_sbc": xr.Dataset(columns)}),
+            sample_dims=["chain", "draw"],
+            backend="matplotlib",
+            visuals={"xlabel": {"text": "rank"}, "remove_axis": False},
+            figure_kwargs={"layout": "constrained", "sharey": True},
+        )
+        return plots.viz["figure"].item()
+
+
+def sbc(
+    model: Model,
+    data: Any,
+    method: str | Method = "nuts",
+    *,
+    num_simulations: int = 200,
+    seed: int = 0,
+    executor: Executor | None = None,
+    progress: bool | None = None,
+) -> SBCResult:
+    """Test a method on data simulated from the model's prior, where the truth is known.
+
+    Each simulation draws parameters, then every observed argument, fits them, and ranks the true
+    values among the draws. A right method gets the verdict `"bad"` about 1% of the time at most.
+
+    Args:
+        model: A NumPyro model whose priors can be sampled.
+        data: As in `fit`. The inputs are kept; of the target only the shape is used.
+        method: A method's name, or its settings.
+        num_simulations: More of them find smaller faults. A verdict of `"ok"` takes 50.
+        seed: The same seed gives the same result, whatever the executor.
+        executor: Runs the fits. It must be able to ship the model to its workers.
+        progress: As in `fit`.
+
+    Raises:
+        UnsupportedModelError: Data cannot be simulated from the model.
+        InferenceError: Every fit failed.
+
+    Warns:
+        InferenceWarning: The verdict is `"bad"`.
+    """
+    import pandas as pd
+
+    method = resolve_method(method)
+    derive_key(seed)
+    if not isinstance(num_simulations, int | np.integer) or num_simulations < 2:
+        raise DataError(
+            f"num_simulations must be a whole number of at least 2; got {num_simulations!r}."
+        )
+    if executor is not None and not callable(getattr(executor, "submit", None)):
+        raise DataError(f"executor must be a concurrent.futures executor; got {executor!r}.")
+    problem = Problem(model, data)
+    require_generative(problem)
+
+    outcomes = []
+    with showing(progress, method.name), bar("simulations", num_simulations) as advance:
+        for outcome in _run_all(partial(_run, problem, method, seed), num_simulations, executor):
+            outcomes.append(outcome)
+            advance(1)
+    failures = {number: o.failure for number, o in enumerate(outcomes) if o.ranks is None}
+    if len(failures) == num_simulations:
+        raise InferenceError(f"{method.name} failed on every simulation. The first: {failures[0]}")
+    fitted = {number: o.ranks for number, o in enumerate(outcomes) if o.ranks is not None}
+    ranks = pd.DataFrame(list(fitted.values()), list(fitted), _labels(problem))
+    verdicts = tuple(outcome.verdict for outcome in outcomes)
+    diagnostics = _judge(ranks.rename_axis("simulation"), verdicts, failures)
+    if diagnostics.verdict == "bad":
+        message = f"{method.name} fails simulation-based calibration. {diagnostics.reasons[0]}"
+        warnings.warn(message, InferenceWarning, stacklevel=2)
+    return SBCResult(method.name, ranks.rename_axis("simulation"), diagnostics, verdicts, failures)
+
+
+class _Outcome(NamedTuple):
+    verdict: str
+    ranks: np.ndarray | None = None
+    failure: str = ""
+
+
+def _run_all(run: Any, count: int, executor: Executor | None) -> Iterator[_Outcome]:
+    if executor is None:
+        for number in range(count):
+            yield from run([number])
+        return
+    starts = range(0, count, _SIMULATIONS_PER_TASK)
+    tasks = [list(range(start, min(count, start + _SIMULATIONS_PER_TASK))) for start in starts]
+    futures = [executor.submit(run, numbers) for numbers in tasks]
+    try:
+        for future in futures:
+            yield from future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _run(problem: Problem, method: Method, seed: int, numbers: list[int]) -> list[_Outcome]:
+    outcomes = []
+    for number in numbers:
+        try:
+            outcomes.append(_run_one(problem, method, seed, number))
+        except UnsupportedModelError:
+            raise
+        except Exception as error:  # A method may be the user's own, and raise anything.
+            outcomes.append(_Outcome("failed", failure=f"{type(error).__name__}: {error}"))
+    return outcomes
+
+
+def _run_one(problem: Problem, method: Method, seed: int, number: int) -> _Outcome:
+    # The data sets do not depend on the method, so that methods meet the same ones.
+    truth, simulated = simulate(problem, derive_key(seed, "simulation", number))
+    label = f"{method.name} {number}"
+    posterior = fit_problem(
+        simulated, method, derive_key(seed, label), seed=seed, label=label, progress=False
+    )
+    values = at_draws(simulated, _quantities, np.vstack([truth, posterior._positions]))
+    if np.isnan(values).any():
+        raise InferenceError("The log likelihood is NaN at some draws.")
+    true, draws = values[0], values[1:]
+    count = min(len(draws), _MOST_DRAWS)
+    if posterior._markov:
+        count = min(count, max(_FEWEST_THINNED, _effective_draws(draws, posterior._num_chains)))
+    draws = draws[np.linspace(0, len(draws), count, endpoint=False).astype(int)]
+    # A value that the model fixes, as on a correlation matrix's diagonal, ties up to rounding.
+    tied = np.isclose(draws, true, rtol=1e-14, atol=0)
+    jitter = generator(derive_key(seed, label, "ties")).random(len(true))
+    ranks = ((draws < true) & ~tied).sum(axis=0) + jitter * (1 + tied.sum(axis=0))
+    return _Outcome(posterior.diagnostics.verdict, ranks / (count + 1))
+
+
+def _effective_draws(draws: np.ndarray, num_chains: int) -> int:
+    """Half the least ESS: draws that far apart are about independent."""
+    from arviz_stats.base import array_stats
+
+    with np.errstate(all="ignore"):
+        ess = array_stats.ess(draws.T.reshape(draws.shape[1], num_chains, -1), method="bulk")
+    return int(np.min(ess, initial=len(draws), where=np.isfinite(ess)) / 2)
+
+
+def _tested_elements(problem: Problem) -> dict[str, np.ndarray]:
+    """Flat indices into each latent: all of a small site, and an even spread of a large one."""
+    sizes = {name: math.prod(problem._structure.sites[name].shape) for name in problem.layout}
+    most = _MAX_PARAMETERS
+    while most > 1 and sum(min(size, most) for size in sizes.values()) > _MAX_PARAMETERS:
+        most -= 1
+    return {n: np.linspace(0, size - 1, min(size, most)).astype(int) for n, size in sizes.items()}
+
+
+def _labels(problem: Problem) -> list[str]:
+    labels = []
+    for name, indices in _tested_elements(problem).items():
+        shape = problem._structure.sites[name].shape
+        for index in indices:
+            place = ", ".join(map(str, np.unravel_index(index, shape)))
+            labels.append(f"{name}[{place}]" if shape else name)
+    return [*labels, _LOG_LIKELIHOOD]
+
+
+def _quantities(problem: Problem, position: Any, data: Batch) -> Any:
+    sites = problem.sites(position, data)
+    parts = [sites[name].value.ravel()[at] for name, at in _tested_elements(problem).items()]
+    terms = problem._add_up(sites)
+    return jnp.concatenate([*parts, (terms.rows + terms.rest)[None]])
+
+
+def _test(ranks: np.ndarray) -> tuple[float, str]:
+    """A p-value for uniform `ranks` (simulations,), and what the departure looks like.
+
+    Normal scores give exact tests of location and spread, which have the most power against the
+    usual faults; Kolmogorov-Smirnov covers any other. Bonferroni joins the three.
+    """
+    from scipy.stats import ks_1samp
+
+    scores, count = special.ndtri(ranks), len(ranks)
+    shift, squares = scores.mean(), np.sum((scores - scores.mean()) ** 2)
+    wide, narrow = special.chdtr(count - 1, squares), special.chdtrc(count - 1, squares)
+    p_value, fault = min(
+        (2 * special.ndtr(-abs(shift) * count**0.5), "too low" if shift > 0 else "too high"),
+        (2 * min(wide, narrow), "too wide" if wide < narrow else "too narrow"),
+        (ks_1samp(ranks, lambda rank: rank).pvalue, "of the wrong shape"),
+    )
+    return min(1.0, 3 * float(p_value)), fault
+
+
+def _judge(ranks: pd.DataFrame, verdicts: tuple[str, ...], failures: dict[int, str]) -> Diagnostics:
+    checks, notes = [], []
+    threshold, enough = _FALSE_ALARM_RATE / ranks.shape[1], len(ranks) >= _FEWEST_TO_CERTIFY
+    for name in ranks:
+        p_value, fault = _test(ranks[name].to_numpy())
+        reason = (
+            f"The draws of {name!r} are {fault}: the true value's ranks are not uniform "
+            f"(p = {p_value:.2g}, under {threshold:.2g}). Use a richer method, or run it longer."
+        )
+        checks.append(Check.at_least(name, p_value, threshold, reason, certifies=enough))
+    # Whether a fit fails depends on its data, not on the truth, so the others' ranks stay uniform.
+    failed = f"{len(failures)} of {len(verdicts)} fits failed and have no ranks."
+    if failures:
+        failed += f" The first: {failures[min(failures)]}"
+        notes.append(failed)
+    share = len(failures) / len(verdicts)
+    checks.append(Check.at_most("failed_fits", share, _MAX_FAILED_SHARE, failed))
+    if bad := verdicts.count("bad"):
+        notes.append(f"{bad} of {len(verdicts)} fits had the verdict bad; their ranks are counted.")
+    if not enough:
+        notes.append(f"The verdict ok takes {_FEWEST_TO_CERTIFY} fits. Raise num_simulations.")
+    return Diagnostics(tuple(checks), tuple(notes))

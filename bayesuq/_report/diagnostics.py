@@ -13,6 +13,7 @@ from bayesuq._report.results import Results
 from bayesuq._report.tables import Table, plain
 
 _MAX_TRACES = 3
+_CHAIN_COLORS = ("#0072B2", "#E69F00", "#CC79A7", "#56B4E9")
 
 
 @dataclass
@@ -102,6 +103,7 @@ def _trace(chains: dict[str, np.ndarray]) -> str:
         collection: Any = plot_trace(
             xarray.DataTree.from_dict({"posterior": group}),
             backend="matplotlib",
+            color=[_CHAIN_COLORS[chain % len(_CHAIN_COLORS)] for chain in range(size[0])],
             visuals={"trace": {"width": 0.5, "alpha": 0.7}},
             figure_kwargs={"figsize": (10, 2.4), "layout": "constrained"},
         )

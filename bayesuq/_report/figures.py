@@ -111,8 +111,14 @@ def marginal_galleries(
         panels = []
         for element in elements:
             name = results.name(element)
-            values = {label: {name: column(draws[label], element)} for label in labels}
-            plot = partial(plots.marginals, values, reference=base, parameters=[name])
+            columns = {label: column(draws[label], element).astype(float) for label in labels}
+            # A bad fit's draws may overflow; the table says so, and the rest can still be drawn.
+            finite = {label: item[np.abs(item) < 1e100] for label, item in columns.items()}
+            values = {label: {name: item} for label, item in finite.items() if len(item)}
+            if not values:
+                continue
+            over = base if base in values else None
+            plot = partial(plots.marginals, values, reference=over, parameters=[name])
             panels.append(_panel(plot, f"Posterior of {name}", height=2.1))
         galleries.append(Gallery(panels, {**styles(labels), **({base: None} if base else {})}))
     return galleries
@@ -125,7 +131,10 @@ def calibration_galleries(results: Results) -> list[Gallery]:
             table, panels = results.on(test), []
             for label, values in rows.items():
                 probs = values["probs"].reshape(-1, values["probs"].shape[-1])
-                plot = partial(plots.reliability, {label: probs}, values["labels"].ravel())
+                # Bins of one or two rows would show only noise.
+                bins = int(np.clip(len(probs) // 10, 5, 10))
+                labels = values["labels"].ravel()
+                plot = partial(plots.reliability, {label: probs}, labels, bins=bins)
                 error, floor = table.loc[label, ["ece", "ece_floor"]]
                 title = f"{label}: ECE {number(error, 2)}, floor {number(floor, 2)}"
                 panels.append(_panel(plot, title))

@@ -34,8 +34,11 @@ def find(results: Results) -> Findings:
         scored = [label for label in results.fits if (label, test) in results.rows]
         if scored:
             held_out.append(" ".join(_held_out(results, test, scored)))
+    headline = _headline(results, rows)
+    if len(results.tests) > 1 and results.reference and not doubt(results):
+        headline += f" Predictions are judged on “{results.tests[0]}”."
     return Findings(
-        _headline(results, rows),
+        headline,
         {label: " ".join(_method(results, label, rows)) for label in rows},
         held_out,
     )
@@ -84,7 +87,6 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
         return f"The reference, {reference}, passed its checks; no other method was given."
     matching = [label for label, row in others.items() if row["matches_reference"] == "yes"]
     if matching:
-        fastest = min(matching, key=lambda label: rows[label]["seconds"])
         judged = [
             word
             for word, names in (("parameters", PARAMETERS), ("predictions", PREDICTIONS))
@@ -92,9 +94,7 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
         ]
         text = (
             f"{_verb(matching, 'matches', 'match')} the reference, {reference}, in "
-            f"{' and '.join(judged) or 'what could be compared'}; "
-            f"{fastest if len(matching) > 1 else 'it'} took {seconds(rows[fastest]['seconds'])} "
-            f"against {seconds(base['seconds'])}."
+            f"{' and '.join(judged) or 'what could be compared'}; {_cost(matching, rows, base)}."
         )
     elif all(row["matches_reference"] == "no" for row in others.values()):
         text = f"No method fully matches the reference, {reference}."
@@ -106,8 +106,15 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
         if label not in matching and joint_standing(row, PREDICTIONS) == "yes"
     ]
     if predicting:
-        text += f" For predictions alone, {_verb(predicting, 'is', 'are')} as good as it."
+        text += f" In predictions alone, {_verb(predicting, 'matches', 'match')} it"
+        text += "." if matching else f"; {_cost(predicting, rows, base)}."
     return text
+
+
+def _cost(labels: list[str], rows: dict[str, Row], base: Row) -> str:
+    fastest = min(labels, key=lambda label: rows[label]["seconds"])
+    who = f"the fastest, {fastest}," if len(labels) > 1 else "it"
+    return f"{who} took {seconds(rows[fastest]['seconds'])} against {seconds(base['seconds'])}"
 
 
 def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
@@ -127,7 +134,11 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
     elif row.get("reference_verdict") not in (None, "failed"):
         sentences.append("Its distances are to an unreliable reference, and decide nothing.")
     own = {"ok": "Its own checks passed.", "bad": "Its own checks failed."}
-    return [*sentences, own.get(row["verdict"], "Its own checks cannot vouch for it.")]
+    sentences.append(own.get(row["verdict"], "Its own checks cannot vouch for it."))
+    # Where the reference shows no fault, the method's own reason is all there is to go on.
+    if row["verdict"] == "bad" and row.get("matches_reference") != "no":
+        sentences.append(row["reason"])
+    return sentences
 
 
 def _parameters(results: Results, label: str, row: Row) -> list[str]:
@@ -144,13 +155,16 @@ def _parameters(results: Results, label: str, row: Row) -> list[str]:
         )
     if standing(row, "sd_ratio") == overall and fit.num_draws > 1:
         faults.append(
-            f"{results.name(fit.worst_sd)} is too {'narrow' if row['sd_ratio'] < 1 else 'wide'}, "
-            f"with {number(row['sd_ratio'], 3)} times the reference's sd"
+            f"the sd of {results.name(fit.worst_sd)} is {number(row['sd_ratio'], 3)} times the "
+            f"reference's (too {'narrow' if row['sd_ratio'] < 1 else 'wide'})"
         )
     if not faults:
         return []
     if overall == "no":
-        return [f"Its parameters differ: {' and '.join(faults)}."]
+        share = f"It gets {fit.num_wrong:,} of {fit.num_compared:,} parameters wrong"
+        worst = "; at worst" if fit.num_wrong > 1 else ":"
+        opening = share + worst if fit.num_draws > 1 else "At worst"
+        return [f"{opening} {' and '.join(faults)}."]
     return [f"With {fit.num_draws:,} draws its parameters are undecided: {' and '.join(faults)}."]
 
 
@@ -161,10 +175,11 @@ def _predictions(row: Row) -> list[str]:
     if overall == "yes":
         return ["Its predictions match."]
     name = next(name for name in PREDICTIONS if standing(row, name))
-    unit = "predictive sds (W1)" if name == "relative_w1" else "in total variation"
+    value = number(row[name], 2)
+    gap = f"W1 is {value} sds" if name == "relative_w1" else f"total variation is {value}"
     return [
-        f"Its predictions {'differ' if overall == 'no' else 'are undecided'}: they are "
-        f"{number(row[name], 2)} {unit} away (noise floor {number(row[f'{name}_floor'], 2)})."
+        f"Its predictions {'differ' if overall == 'no' else 'are undecided'}: {gap} "
+        f"(noise floor {number(row[f'{name}_floor'], 2)})."
     ]
 
 
@@ -173,7 +188,8 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
     values = {label: results.rows[label, test] for label in labels}
     count = len(values[labels[0]]["nll"])
     best = min(labels, key=lambda label: np.nan_to_num(table.loc[label, "nll"], nan=np.inf))
-    where = f"the {count:,} rows of “{test}”" if test else f"{count:,} test rows"
+    noun = "row" if count == 1 else "rows"
+    where = f"the {count:,} {noun} of “{test}”" if test else f"{count:,} test {noun}"
     score = with_error(table.loc[best, "nll"], table.loc[best, "nll_se"])
     sentences = [f"On {where}, the lowest NLL is that of {best}: {score} nats per row."]
     if test != results.tests[0] and (best, results.tests[0]) in results.rows:
@@ -188,6 +204,13 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
         sentences.append(f"Worse by more than paired noise: {_listed(worse)}.")
     elif len(labels) > 1:
         sentences.append("These rows cannot tell the other methods from it.")
+    apart = [
+        label
+        for label, row in table.to_dict("index").items()
+        if row.get("reference_verdict") == "ok" and joint_standing(row, PREDICTIONS) == "no"
+    ]
+    if apart and test != results.tests[0]:
+        sentences.append(f"Here the predictions of {_listed(apart)} differ from the reference's.")
     faulty = [label for label in labels if table.loc[label, "calibration_p"] < _SIGNIFICANCE]
     sentences.append(
         f"The calibration test rejects {_listed(faulty)} at the 1% level."

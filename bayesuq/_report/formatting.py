@@ -32,7 +32,8 @@ def number(value: float, digits: int = 3) -> str:
 
 def with_error(value: float, error: float) -> str:
     """`0.912 ± 0.021`: the error to two digits, and the value to the same place."""
-    if not (math.isfinite(value) and 0 < error < math.inf):
+    # An error this small is rounding, as where every interval has the same width.
+    if not 1e-6 * abs(value) < error < math.inf:
         return number(value)
     if not 1e-5 <= error < 1e9:
         return f"{number(value)} ± {number(error, 1)}"

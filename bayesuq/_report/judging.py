@@ -14,15 +14,17 @@ PREDICTIONS = ("relative_w1", "total_variation")
 def standing(row: Mapping[str, Any], name: str) -> str | None:
     """`"yes"` within tolerance, `"no"` past it by more than noise, or `"undecided"`."""
     value, floor = row.get(name, np.nan), row.get(f"{name}_floor", np.nan)
-    tolerance = TOLERANCES[name]
     if np.isnan(value):
         return None
-    if name == "sd_ratio":
-        with np.errstate(divide="ignore"):
-            value, floor, tolerance = np.abs(np.log([value, floor, tolerance]))
-    if value > tolerance + 2 * floor:
+    if differs(name, value, floor):
         return "no"
-    return "yes" if value <= tolerance and floor <= tolerance else "undecided"
+    within = _size(name, np.array([value, floor])) <= _size(name, TOLERANCES[name])
+    return "yes" if within.all() else "undecided"
+
+
+def differs(name: str, values: Any, floor: float) -> np.ndarray:
+    """Which values of a distance are past its tolerance by more than noise explains."""
+    return _size(name, values) > _size(name, TOLERANCES[name]) + 2 * _size(name, floor)
 
 
 def joint_standing(row: Mapping[str, Any], names: Iterable[str]) -> str | None:
@@ -36,3 +38,9 @@ def matches_reference(row: Mapping[str, Any]) -> str:
     if row["verdict"] == "failed" or row["reference_verdict"] != "ok":
         return "undecided"
     return joint_standing(row, TOLERANCES) or "undecided"
+
+
+def _size(name: str, values: Any) -> np.ndarray:
+    """A distance on a scale where 0 is a perfect match."""
+    with np.errstate(divide="ignore"):
+        return np.abs(np.log(values) if name == "sd_ratio" else values)

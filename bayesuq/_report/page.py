@@ -39,6 +39,7 @@ def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
         tables=result_tables(results),
         num_parameters=sum(int(np.prod(shape)) for shape in results.shapes.values()),
         has_reference=results.reference in draws,
+        scaled=results.presentation.target_scale != 1,
         categorical="ece" in results.table,
         settings=_settings(results),
         badges=_BADGES,

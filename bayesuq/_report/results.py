@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 # The per-row values behind each column that is a mean over test rows.
 PAIRED = ("nll", "rmse", "crps", "accuracy", "brier")
-CURVE_LEVELS = (0.2, 0.4, 0.6, 0.8, 0.9, 0.95)
+CURVE_LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
 class Element(NamedTuple):
@@ -35,12 +35,16 @@ class FitRecord:
         num_draws: 0 if the fit failed.
         worst_mean: The element behind `mean_error`.
         worst_sd: The element behind `sd_ratio`.
+        num_compared: How many elements were held against the reference's.
+        num_wrong: How many of them are off by more than tolerance and noise.
     """
 
     settings: str
     num_draws: int = 0
     worst_mean: Element | None = None
     worst_sd: Element | None = None
+    num_compared: int = 0
+    num_wrong: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,12 @@ _SCORES = {
     "brier": "Brier",
     "ece": "ECE",
     "calibration_p": "Calibration p",
+}
+_SHIFT = {
+    **{
+        name: _OVERVIEW[name]
+        for name in ("matches_reference", "relative_w1", "agreement", "total_variation")
+    },
     "ood_auroc": "OOD AUROC",
 }
 _REGIONS = {
@@ -88,19 +94,19 @@ def result_tables(results: Results) -> list[Table]:
     )
     if "ece" in everything:
         caption += " ECE's floor is that of a perfectly calibrated forecaster on as many rows."
-    if "ood_auroc" in everything:
-        caption += (
-            " OOD AUROC is how well epistemic uncertainty tells these rows from those of "
+    tables.append(
+        _table(everything, _SCORES, "Predictions" + f" of {target}" * bool(target), caption)
+    )
+    sizes = "the number of labels in a set" if "ece" in everything else "an interval's width"
+    heading = f"Regions at {100 * results.level:g}%"
+    tables.append(_table(everything, _REGIONS, heading, f"Size is {sizes}."))
+    if len(results.tests) > 1:
+        caption = (
+            "OOD AUROC is how well epistemic uncertainty tells a set's rows from those of "
             f"“{results.tests[0]}”; 0.5 is chance."
         )
-    shifted = {name: _OVERVIEW[name] for name in ("relative_w1", "total_variation")}
-    columns = _SCORES | shifted if len(results.tests) > 1 else _SCORES
-    sizes = "labels in a set" if "ece" in everything else "an interval's width"
-    return [
-        *tables,
-        _table(everything, columns, f"Predictions{f' of {target}' if target else ''}", caption),
-        _table(everything, _REGIONS, f"Regions at {100 * results.level:g}%", f"Size is {sizes}."),
-    ]
+        tables.append(_table(everything, _SHIFT, "Across test sets", caption))
+    return tables
 
 
 def baseline(results: Results) -> str | None:

@@ -161,14 +161,10 @@ class Comparison:
         record = json.loads(tree.attrs["comparison"])
         names = ["method", "test", *record["columns"]]
         table = pd.DataFrame({name: tree[f"table/{name}"].values.tolist() for name in names})
-        fits = {
-            label: FitRecord(
-                fit["settings"],
-                fit["num_draws"],
-                *(fit[name] and Element(*fit[name]) for name in ("worst_mean", "worst_sd")),
-            )
-            for label, fit in record["fits"].items()
-        }
+        fits = {}
+        for label, fit in record["fits"].items():
+            worst = {name: fit[name] and Element(*fit[name]) for name in ("worst_mean", "worst_sd")}
+            fits[label] = FitRecord(**fit | worst)
         rows = {
             (label, test): {
                 str(name): array.values for name, array in tree[f"rows/{number}"].items()

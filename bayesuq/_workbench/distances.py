@@ -6,10 +6,12 @@ draws; halving both sides raises the noise by a factor of sqrt(2), which is divi
 """
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from bayesuq._predictive.predictive import Predictive
+from bayesuq._report.judging import differs
 from bayesuq._report.results import Element, mean_and_error
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.scoring import NUM_SAMPLES, Scores, outline
@@ -55,8 +57,8 @@ class ParameterYardstick:
         self._summary = self._summarise(self._values)
         self._floors: dict[int, dict[str, float]] = {}
 
-    def measure(self, draws: Mapping[str, np.ndarray]) -> tuple[dict[str, float], Element, Element]:
-        """The columns, and the elements with the worst mean and the worst sd."""
+    def measure(self, draws: Mapping[str, np.ndarray]) -> tuple[dict[str, float], dict[str, Any]]:
+        """The columns, and the fields of a `FitRecord` that say which elements are off."""
         values = self._matrix(draws)[:, self._varying]
         errors, log_ratios = self._gaps(self._summarise(values), self._summary)
         worst_mean, worst_sd = np.argmax(errors), np.argmax(np.abs(log_ratios))
@@ -65,7 +67,14 @@ class ParameterYardstick:
             "sd_ratio": float(np.exp(log_ratios[worst_sd])),
             **self._floor(min(len(values), len(self._values))),
         }
-        return columns, self.elements[worst_mean], self.elements[worst_sd]
+        wrong = differs("mean_error", errors, columns["mean_error_floor"])
+        wrong |= differs("sd_ratio", np.exp(log_ratios), columns["sd_ratio_floor"])
+        return columns, {
+            "worst_mean": self.elements[worst_mean],
+            "worst_sd": self.elements[worst_sd],
+            "num_compared": len(self.elements),
+            "num_wrong": int(wrong.sum()),
+        }
 
     def _floor(self, num_draws: int) -> dict[str, float]:
         if num_draws not in self._floors:
@@ -113,6 +122,8 @@ class PredictionYardstick:
         columns = self._floor(min(num_draws, self._num_draws)).copy()
         for name, values in self._gaps(scores.outline, self._scores.outline).items():
             columns[name], columns[f"{name}_se"] = mean_and_error(values)
+            # A reference with very few draws cannot be halved.
+            columns.setdefault(f"{name}_floor", np.nan)
         return columns
 
     def _floor(self, num_draws: int) -> dict[str, float]:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from bayesuq._conformal.overlap import training_overlap
+from bayesuq._conformal.overlap import fingerprints, overlap, training_data
 from bayesuq._conformal.recalibrating import Recalibrated
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Method
@@ -14,7 +15,7 @@ from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._problem.arguments import is_frame, parameters
 from bayesuq._problem.problem import Problem
-from bayesuq._workbench.comparison import Fitted
+from bayesuq._workbench.comparison import Fitted, posterior_of
 from bayesuq._workbench.scoring import unmasked_rows
 
 Entrant = Method | Fitted
@@ -29,7 +30,7 @@ class HeldOut:
         tests: Data and outcomes by name, for the sets that the model can predict.
         calibration: The calibration data, if any.
         num_calibration: How many of its rows have an outcome.
-        notes: Why a set is not scored, or flatters the methods.
+        notes: Why a set or some of its rows are not scored.
     """
 
     names: list[str]
@@ -37,6 +38,22 @@ class HeldOut:
     calibration: Any = None
     num_calibration: int = 0
     notes: list[str] = field(default_factory=list)
+
+    def reuse_notes(self, fitted: Fitted, test: str) -> list[str]:
+        """Notes on rows that serve twice for a fit, and so flatter it."""
+        posterior = posterior_of(fitted)
+        uses = {"training": fingerprints(posterior, training_data(posterior))}
+        if isinstance(fitted, Recalibrated):
+            uses["recalibration"] = fitted._rows
+        if self.calibration is not None:
+            uses["calibration"] = fingerprints(posterior, self.calibration)
+        uses[f"test ({test})" if test else "test"] = fingerprints(posterior, self.tests[test][0])
+        return [
+            f"{shared:,} {later} rows equal {earlier} rows. If they are the same rows, the "
+            "scores and coverage here do not hold for new ones."
+            for earlier, later in combinations(uses, 2)
+            if (shared := overlap(uses[earlier], uses[later]).rows)
+        ]
 
 
 def read_entrants(methods: Any, reference: Any) -> tuple[dict[str, Entrant], str | None]:
@@ -82,7 +99,11 @@ def read_held_out(
             held_out.notes.append(f"{what}. {error}")
             continue
         held_out.tests[name] = data, y
-        held_out.notes += _cautions(problem, data, y, where)
+        if masked := int((~unmasked_rows(y)).sum()):
+            held_out.notes.append(
+                f"{masked:,} of the {len(y):,} rows in {where} are masked or censored, and are "
+                "left out of the scores."
+            )
         for label, entrant in entrants.items():
             if not isinstance(entrant, Method):
                 _require_same_outcomes(label, entrant, data, y)
@@ -149,18 +170,6 @@ def _outcomes(problem: Problem, data: Any, where: str) -> np.ndarray:
     if not unmasked_rows(y).any():
         raise DataError(f"In {where}: every row is masked, so there is nothing to score.")
     return y
-
-
-def _cautions(problem: Problem, data: Any, y: np.ndarray, where: str) -> list[str]:
-    notes = []
-    if masked := int((~unmasked_rows(y)).sum()):
-        notes.append(f"{masked:,} of the {len(y):,} rows in {where} are masked, and left out.")
-    if overlap := training_overlap(problem, data):
-        notes.append(
-            f"{overlap:,} of the {len(y):,} rows in {where} equal training rows. Unless that is "
-            "chance, the scores flatter every method."
-        )
-    return notes
 
 
 def _require_same_outcomes(label: str, fitted: Fitted, data: Any, y: np.ndarray) -> None:

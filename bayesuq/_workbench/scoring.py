@@ -13,6 +13,8 @@ from bayesuq.metrics._scores import brier_rows, crps_rows, interval_score_rows
 
 NUM_SAMPLES = 2000
 _NUM_QUANTILES = 100
+# With more, Bonferroni's correction would lift even the smallest resampled p-value past 1%.
+_MAX_TESTED_ENTRIES = 8
 
 
 @dataclass
@@ -153,7 +155,7 @@ def _score_classes(scores: Scores, predictive: Predictive, y: np.ndarray, seed: 
     scores.columns["calibration_p"] = _combined(
         [
             metrics.calibration_test(probs[entry::entries], labels[entry::entries], seed=seed)
-            for entry in range(entries)
+            for entry in range(0, entries, -(-entries // _MAX_TESTED_ENTRIES))
         ]
     )
     scores.rows |= {"probs": scores.outline, "labels": labels.reshape(rows, entries)}

@@ -37,6 +37,11 @@ class Tabulator:
         self._problem, self._held_out = problem, held_out
         self._reference, self._level, self._seed = reference, level, seed
         self._notes = list(held_out.notes)
+        if 0 < (count := held_out.num_calibration) < level * (count + 1):
+            self._notes.append(
+                f"{count} calibration rows are too few for level {level:g}, so every conformal "
+                "region holds everything. Add rows, or lower the level."
+            )
         self._columns: dict[tuple[str, str], dict[str, Any]] = {}
         self._rows: dict[tuple[str, str], dict[str, np.ndarray]] = {}
         self._records: dict[str, FitRecord] = {}
@@ -136,12 +141,10 @@ class Tabulator:
                 "median and half the width of the central 68% stand in for them."
             )
         for label in alike:
-            columns, worst_mean, worst_sd = yardstick.measure(draws[label])
+            columns, details = yardstick.measure(draws[label])
             self._fill(label, columns)
             if label != reference:
-                self._records[label] = replace(
-                    self._records[label], worst_mean=worst_mean, worst_sd=worst_sd
-                )
+                self._records[label] = replace(self._records[label], **details)
 
     def _score(
         self, label: str, test: str, yardstick: PredictionYardstick | None
@@ -169,6 +172,7 @@ class Tabulator:
             yardstick = PredictionYardstick(predictive, scores, num_draws, self._seed)
         columns |= scores.columns | (yardstick.measure(scores, num_draws) if yardstick else {})
         self._rows[label, test] = scores.rows
+        self._notes += self._held_out.reuse_notes(self.fitted[label], test)
         return yardstick
 
     def _relate(self, keys: list[tuple[str, str]]) -> None:

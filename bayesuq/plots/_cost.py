@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _AXIS_NAMES = {
-    "mean_error": "Largest error of a mean (reference sds)",
+    "mean_error": "Largest mean error (sds)",
     "nll": "Test NLL (nats per row)",
-    "predictive_w1": "W1 to the reference's predictions",
-    "total_variation": "Total variation to the reference",
+    "predictive_w1": "Predictive W1",
+    "total_variation": "Total variation",
 }
 
 

@@ -115,7 +115,7 @@ def test_differences_are_paired(result):
         result.differences("broken")
 
 
-@pytest.mark.parametrize("pool", ["threads", "processes"])
+@pytest.mark.parametrize("pool", ["threads", pytest.param("processes", marks=pytest.mark.slow)])
 def test_neither_order_nor_executor_changes_a_result(result, pool):
     spawn = multiprocessing.get_context("spawn")
     with ThreadPoolExecutor(2) if pool == "threads" else ProcessPoolExecutor(1, spawn) as executor:
@@ -167,6 +167,13 @@ def test_nothing_matches_an_unsound_reference(reference):
     assert "no method" in result.findings[0]
 
 
+def test_a_reference_of_one_draw_has_no_floor_and_decides_nothing():
+    result = run({"same": Exact()}, reference=Exact(num_draws=1))
+    assert result.table.loc["same", ["mean_error", "predictive_w1_floor"]].isna().all()
+    assert result.table.matches_reference["same"] == "undecided"
+    assert "too few distinct draws" in result.findings[-1]
+
+
 def test_no_test_set_or_no_reference_drops_their_columns():
     assert {"mean_error", "nll"} & set(run([Exact()], None).table) == {"mean_error"}
     assert {"mean_error", "nll"} & set(run([Exact()], reference=None).table) == {"nll"}
@@ -202,6 +209,12 @@ def test_a_model_that_cannot_predict_is_compared_on_parameters():
     assert "nll" not in result.table
     assert result.table.matches_reference["same"] == "yes"
     assert result.findings[-1].startswith("Only parameters are compared")
+
+
+def test_rows_that_serve_twice_are_noted(result):
+    assert not any("rows equal" in text for text in result.findings)
+    leaky = run([Exact()], TRAIN, reference=None, calibration_data=dict(CALIBRATION))
+    assert leaky.findings[-1].startswith("40 test rows equal training rows")
 
 
 def test_masked_rows_are_left_out(result):

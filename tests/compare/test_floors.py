@@ -37,6 +37,10 @@ def test_the_floor_holds_a_chain_s_autocorrelation():
 def test_constant_entries_are_skipped():
     draws = np.random.default_rng(0).normal(size=(400, 2, 2)) * np.tri(2)
     yardstick = ParameterYardstick({"a": draws}, ["a"], 0)
-    row, worst_mean, _ = yardstick.measure({"a": draws + np.array([[0, 0], [1, 0]])})
-    assert worst_mean == ("a", 2)
+    row, details = yardstick.measure({"a": draws + np.array([[0, 0], [1, 0]])})
+    assert (details["worst_mean"], details["num_wrong"], details["num_compared"]) == (
+        ("a", 2),
+        1,
+        3,
+    )
     assert row["mean_error"] == pytest.approx(1 / draws[:, 1, 0].std(ddof=1))

@@ -126,6 +126,15 @@ def test_many_parameters_and_methods_stay_a_short_page(tmp_path):
     assert len(page.source) < 1_000_000
 
 
+def test_draws_that_overflow_are_as_far_off_as_can_be(tmp_path):
+    def scale():
+        numpyro.sample("scale", dist.HalfCauchy(1))
+
+    result = bq.compare(scale, methods={"wild": Ball(spread=500)}, reference=Ball())
+    assert result.table.loc["wild", ["verdict", "matches_reference"]].tolist() == ["bad", "no"]
+    assert "Posterior of scale" in Page(result, tmp_path).images
+
+
 def test_a_missing_folder_is_a_clear_error(result, tmp_path):
     with pytest.raises(bq.DataError, match="Cannot write"):
         result.save_report(tmp_path / "absent" / "report.html")
@@ -134,5 +143,6 @@ def test_a_missing_folder_is_a_clear_error(result, tmp_path):
 def test_numbers_show_the_digits_that_their_errors_support():
     assert with_error(1234.567, 21.3) == "1,235 ± 21"
     assert with_error(-0.00001, 0.012) == "0.000 ± 0.012"
+    assert with_error(175.2, 1e-15) == "175"
     assert with_error(np.inf, np.nan) == "∞"
     assert [number(value) for value in (0.012345, 3e-7, 0)] == ["0.0123", "3.00e-07", "0"]

@@ -12,9 +12,11 @@ from bayesuq._methods.whitening import learn_whitening
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 
-# Windows of warm-up: (share of the transitions, most states in a trajectory). Long trajectories
-# under a poor metric are most of a usual warm-up's cost, and teach little more than short ones.
+# A stretch of warm-up: (transitions, most states in a trajectory). Long trajectories under a poor
+# metric are most of a usual warm-up's cost, and teach little more than short ones.
+Window = tuple[int, float]
 _ALONE = ((5, 16), (5, 16), (10, 16), (10, 32), (15, 32), (15, 32), (20, 32), (20, 32))
+_CLIMBING = (20, 64)
 _TOGETHER = ((25, 32), (35, 64), (60, 256), (80, np.inf), (100, np.inf))
 _MAX_HALVINGS = 4
 _MAX_AUTOCORRELATION_TIME = 3
@@ -72,31 +74,66 @@ def sample(
 
 
 def adapt(chains: Chains, total: int, progress: Callable[[int], object]) -> list[str]:
-    """Tune each chain alone while they are far apart, then all together. Returns notes."""
-    windows = (*_ALONE, *_TOGETHER)
-    shares = np.cumsum([share for share, _ in windows])
-    ends = shares * total // shares[-1]
-    notes, done = [], 0
-    for index, (end, (_, max_states)) in enumerate(zip(ends, windows, strict=True)):
-        count = int(end) - done
-        if count < 5 and (count == 0 or end < total):
-            continue
-        done += count
-        gains = 2 / np.sqrt(1 + np.arange(count))
-        stretch = chains.advance(count, progress, gains=gains, max_states=max_states)
-        if index < len(_ALONE):
-            for row, chain in enumerate(chains.members):
-                own = stretch.positions[row, None], stretch.gradients[row, None]
-                chain.whitening = learn_whitening(*own, chain.whitening)
-            continue
-        stranded = _stranded(chains, stretch) if index < len(windows) - 1 else []
+    """Tune each chain alone until it has arrived, then all together. Returns notes."""
+    alone, together = _windows(total)
+    extra = _arrive(chains, alone, total, progress)
+    moved: set[int] = set()
+    for index, (count, max_states) in enumerate(together):
+        stretch = chains.advance(count, progress, gains=_gains(count), max_states=max_states)
+        stranded = _stranded(chains, stretch) if index < len(together) - 1 else []
         _pool(chains, stretch, stranded)
-        notes += [
-            f"Chain {row} was stuck where the posterior has negligible mass, and was moved during "
-            "warm-up to a draw of another chain."
-            for row in stranded
-        ]
+        moved.update(stranded)
+    notes = []
+    if extra:
+        notes.append(f"The chains started far away, so warm-up took {extra} more transitions.")
+    if moved:
+        notes.append(
+            f"{len(moved)} of {len(chains.members)} chains were stuck where the posterior has "
+            "negligible mass, and were moved during warm-up to draws of the others."
+        )
     return notes
+
+
+def _windows(total: int) -> tuple[list[Window], list[Window]]:
+    """Both phases' windows, scaled to `total` transitions. Short ones join the next."""
+    shares, caps = zip(*_ALONE, *_TOGETHER, strict=True)
+    phases: tuple[list[Window], list[Window]] = [], []
+    done = 0
+    for index, end in enumerate(np.cumsum(shares) * total // sum(shares)):
+        if end - done >= 5 or done < end == total:
+            phases[index >= len(_ALONE)].append((int(end) - done, caps[index]))
+            done = int(end)
+    return phases
+
+
+def _gains(count: int) -> np.ndarray:
+    return 2 / np.sqrt(1 + np.arange(count))
+
+
+def _arrive(
+    chains: Chains, windows: list[Window], spare: int, progress: Callable[[int], object]
+) -> int:
+    """Run the windows, then up to `spare` more transitions while a chain still climbs.
+
+    A chain that is only late must not be taken for stranded, since it may be bound for another
+    mode. Returns the number of extra transitions.
+    """
+    heights = [_tune_alone(chains, window, progress) for window in windows]
+    noise = 5 + 2 * np.sqrt(len(chains.members[0].position))
+    extra = 0
+    while len(heights) > 1 and extra < spare and np.max(heights[-1] - heights[-2]) > noise:
+        heights.append(_tune_alone(chains, _CLIMBING, lambda count: None))
+        extra += _CLIMBING[0]
+    return extra
+
+
+def _tune_alone(chains: Chains, window: Window, progress: Callable[[int], object]) -> np.ndarray:
+    """Run a window, whiten each chain by its own draws, and return their mean log densities."""
+    count, max_states = window
+    stretch = chains.advance(count, progress, gains=_gains(count), max_states=max_states)
+    for chain, positions, gradients in zip(chains.members, *stretch[:2], strict=True):
+        chain.whitening = learn_whitening(positions[None], gradients[None], chain.whitening)
+    return stretch.statistics["lp"][:, count // 2 :].mean(axis=1)
 
 
 def _settle(chains: Chains, count: int, progress: Callable[[int], object]) -> float:

@@ -19,7 +19,7 @@ from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
 _WINDOWS = (2, 2, 3, 3, 5, 5, 10, 10, 20, 20, 20)
-_TRAINING_STEPS = 1000
+_TRAINING_EPOCHS = 10
 _HAMILTONIAN_TRANSITIONS = 200
 _NUM_PROBES = 12
 # The step, in units of the stiffest direction's sd. The integrator is unstable at 2.
@@ -62,17 +62,19 @@ def _near_modes(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
 
 def _trained(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
     trainer_key, *keys = split_key(key, count + 1)
+    rows = dynamics.problem.num_rows or 1
+    num_steps = int(np.clip(_TRAINING_EPOCHS * rows / (dynamics.batch_size or rows), 1000, 8000))
     trainer = Trainer(
         dynamics.problem,
         trainer_key,
-        num_steps=_TRAINING_STEPS,
+        num_steps=num_steps,
         batch_size=dynamics.batch_size,
         augment=dynamics.augment,
     )
     run, starts = trainer.prepare(Loss(), Member(), False), []
     # A scale that is optimised along with the weights under it shrinks both to zero.
     frozen = trainer.scales.of_priors
-    with bar("optimising", count * _TRAINING_STEPS) as progress:
+    with bar("optimising", count * num_steps) as progress:
         for own in keys:
             start_key, run_key = split_key(own, 2)
             found = run(

@@ -15,8 +15,8 @@ from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.newton import Optima, Status
 from bayesuq._methods.objective import Loss, Member, Objective, take
-from bayesuq._methods.optimise import NEWTON_LIMIT, explain, minimise
-from bayesuq._methods.perturbations import draw_noise
+from bayesuq._methods.optimise import NEWTON_LIMIT, explain, minimise_members
+from bayesuq._methods.perturbations import Noise, draw_noise
 from bayesuq._methods.scales import site_names
 from bayesuq._methods.spread import network_collapse_check, spread_checks
 from bayesuq._methods.training import Trained, Trainer, convergence_check
@@ -26,8 +26,7 @@ from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
 _GROUP_ELEMENTS = 4_000_000
-# A local optimum this many nats worse than another holds no mass worth a member.
-_NEGLIGIBLE = 20.0
+_WEAK_ANCHOR = 1e-6
 _FEWEST_HELD_OUT = 4
 
 
@@ -39,7 +38,7 @@ class Recipe:
         loss: The terms that each member optimises.
         num_members: How many there are.
         perturbed: Whether each is anchored to a prior draw and sees perturbed data.
-        from_prior: Whether networks start from whole prior draws rather than shrunken ones.
+        from_prior: Whether each keeps its prior draw in what the loss leaves open.
         row_weights: (members, rows) what each multiplies the rows' weights by.
         remedy: What to do if the members collapse.
     """
@@ -108,6 +107,15 @@ def _members(
     weights = (
         None if recipe.row_weights is None else recipe.row_weights[index].astype(problem.dtype)
     )
+    if recipe.from_prior and not problem.is_network:
+        # Gradient descent ends at the optimum nearest its start, and Newton's method at any. A
+        # vanishing pull towards the start picks the same one.
+        pull = np.full(draws[index].shape, _WEAK_ANCHOR / (1 + np.median(np.abs(draws))) ** 2)
+        return Member(
+            weights,
+            Noise({}, {}, {}, {}, pull * np.nan_to_num(draws[index], posinf=0, neginf=0)),
+            pull,
+        ), ()
     if not recipe.perturbed:
         return Member(weights), ()
     noise, unanchored = draw_noise(problem, draws[index], keys[index])
@@ -116,39 +124,6 @@ def _members(
         "sites without being location-scale. Their spread comes from the data alone."
     )
     return Member(weights, noise), (note,) if unanchored else ()
-
-
-def finite_starts(objective: Objective, draws: np.ndarray, safe: np.ndarray) -> np.ndarray:
-    """Prior draws, pulled towards a safe position where the loss overflows."""
-    starts, index = np.where(np.isfinite(draws), draws, safe), np.arange(len(draws))
-    for shrink in (*[0.3] * 12, 0.0):
-        index = index[~(objective.evaluate(starts[index], index)[0] < 1e30)]
-        if not len(index):
-            break
-        starts[index] = safe + shrink * (starts[index] - safe)
-    return starts
-
-
-def solve_group(
-    objective: Objective, draws: np.ndarray, safe: np.ndarray, num_steps: int | None
-) -> Optima:
-    """Optimise members from their prior draws, and again from the best one's optimum.
-
-    A draw from a vague prior can lead to a dead end, such as noise that explains everything.
-    """
-    index = np.arange(len(draws))
-    optima = minimise(objective, finite_starts(objective, draws, safe), index, num_steps)
-    converged = np.flatnonzero(optima.status == Status.CONVERGED)
-    if len(converged):
-        # One member's loss ranks the optima, since each member's own has its own offset.
-        ranks = objective.evaluate(optima.positions[converged], np.zeros_like(converged))[0]
-        safe = optima.positions[converged[np.nan_to_num(ranks, nan=np.inf).argmin()]]
-    again = minimise(objective, np.tile(safe, (len(index), 1)), index, num_steps)
-    better = (again.status < optima.status) | (
-        (again.status == Status.CONVERGED) & (again.losses < optima.losses - _NEGLIGIBLE)
-    )
-    optima.put(better, again, better)
-    return optima
 
 
 def _solve_members(
@@ -165,7 +140,7 @@ def _solve_members(
         for index in groups:
             members, notes = _members(problem, recipe, index, draws, keys)
             objective = Objective(problem, recipe.loss, members, count)
-            found = solve_group(objective, draws[index], safe, num_steps)
+            found = minimise_members(objective, draws[index], safe, num_steps)
             if Status.UNDEFINED in found.status:
                 raise InferenceError(explain(problem, found, int(found.status.argmax())))
             optima.put(index, found, slice(None))
@@ -189,7 +164,7 @@ def _solve_members(
 def _unperturbed(members: Member) -> Member:
     """Members with the model's own loss, in arrays that suit the same compiled code."""
     weights = None if members.row_weights is None else np.ones_like(members.row_weights)
-    return Member(weights, jax.tree.map(np.zeros_like, members.noise))
+    return jax.tree.map(np.zeros_like, members)._replace(row_weights=weights)
 
 
 def _hold_out(counts: np.ndarray, fraction: float, random: np.random.Generator) -> np.ndarray:

@@ -8,13 +8,12 @@ from scipy.special import logsumexp, softmax
 
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.ensemble import finite_starts
 from bayesuq._methods.evidence import log_evidence, train_and_expand, tune_and_expand
 from bayesuq._methods.expansion import Component, Expanding, Plan
 from bayesuq._methods.laplace import draw_mixture
 from bayesuq._methods.newton import Status
 from bayesuq._methods.objective import Loss, Objective
-from bayesuq._methods.optimise import explain, minimise
+from bayesuq._methods.optimise import explain, finite_starts, minimise
 from bayesuq._methods.training import Trainer
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import split_key
@@ -90,7 +89,7 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
     else:
         optima = minimise(objective, starts, np.arange(count), plan.settings.num_steps)
         if Status.CONVERGED not in optima.status:
-            raise InferenceError(explain(problem, optima, int(optima.status.argmin())))
+            raise InferenceError(explain(problem, optima, int(optima.status.argmax())))
         modes = list(optima.positions[optima.status == Status.CONVERGED])
     components: list[Component] = []
     for number, mode in enumerate(modes):

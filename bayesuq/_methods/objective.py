@@ -15,6 +15,7 @@ from bayesuq._problem.problem import Problem
 # Array elements that one call may touch: small enough for Ctrl-C, large enough to hide the call.
 _CALL_ELEMENTS = 4_000_000
 _MAX_BATCH = 32
+_MAX_BLOCK = 32
 
 
 class Member(NamedTuple):
@@ -108,13 +109,15 @@ class Objective:
         self.problem, self.loss = problem, loss
         self.members = Member() if members is None else members
         affordable = max(1, _CALL_ELEMENTS // data_size(problem))
-        self._block = min(problem.size, max(affordable, 4), 64)
-        self._batch = min(count, max(1, affordable // self._block), _MAX_BATCH)
+        blocks = -(-problem.size // min(max(affordable, 4), _MAX_BLOCK))
+        self._block = -(-problem.size // blocks)
+        # Members are batched only while their temporaries stay in the cache.
+        self._batch = min(count, max(1, affordable // self._block // 16), _MAX_BATCH)
         self._data = problem.data
 
     def evaluate(self, positions: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Losses (n,), not finite where the model is undefined, and gradients (n, size)."""
-        if self.problem.size <= min(self._block, 32):
+        if self.problem.size == self._block:
             # On a small model, computing Hessians in vain is cheaper than compiling twice.
             vectors = np.zeros((self._block, self.problem.size))
             values, gradients, _ = self._call(self._second_order, positions, index, vectors)

@@ -14,6 +14,9 @@ NEWTON_LIMIT = 500
 _NEWTON_STEPS = 300
 _LIMITED_MEMORY_STEPS = 10_000
 _MAX_STARTS = 6
+_SCOUTS = 16
+# A local optimum this many nats worse than another holds no mass worth a member.
+_NEGLIGIBLE = 20.0
 
 _REASONS = {
     Status.FLAT: (
@@ -129,3 +132,45 @@ def find_mode(problem: Problem, key: np.ndarray, *, jacobian: bool = True) -> Mo
     A missing mode is reported in the result, never raised.
     """
     return search(problem, key, Loss(jacobian=jacobian))
+
+
+def finite_starts(objective: Objective, draws: np.ndarray, safe: np.ndarray) -> np.ndarray:
+    """Prior draws (members, size), pulled towards a safe position where the loss overflows."""
+    starts, index = np.where(np.isfinite(draws), draws, safe), np.arange(len(draws))
+    for shrink in (*[0.3] * 12, 0.0):
+        index = index[~(objective.evaluate(starts[index], index)[0] < 1e30)]
+        if not len(index):
+            break
+        starts[index] = safe + shrink * (starts[index] - safe)
+    return starts
+
+
+def minimise_members(
+    objective: Objective, draws: np.ndarray, safe: np.ndarray, num_steps: int | None
+) -> Optima:
+    """Minimise every member's loss from its prior draw, unless that is shown not to matter.
+
+    All members also start from one good optimum. That is several times faster, and it rescues
+    those whose draw from a vague prior leads to a dead end, such as noise that explains everything.
+    """
+    index, starts = np.arange(len(draws)), finite_starts(objective, draws, safe)
+    scouts, others = index[:_SCOUTS], index[_SCOUTS:]
+    scouted = minimise(objective, starts[scouts], scouts, num_steps)
+    converged = np.flatnonzero(scouted.status == Status.CONVERGED)
+    if len(converged):
+        # One member's loss ranks the optima, since each member's own has its own offset.
+        ranks = objective.evaluate(scouted.positions[converged], np.zeros_like(converged))[0]
+        safe = scouted.positions[converged[np.nan_to_num(ranks, nan=np.inf).argmin()]]
+    optima = minimise(objective, np.tile(safe, (len(index), 1)), index, num_steps)
+
+    def prefer(found: Optima, members: np.ndarray) -> bool:
+        """Keep the optima from members' own draws, and say whether any lies elsewhere."""
+        status, near = optima.status[members], found.losses < optima.losses[members] + _NEGLIGIBLE
+        kept = (found.status < status) | ((found.status == status) & near)
+        gaps = np.abs(found.positions - optima.positions[members])[kept]
+        optima.put(members[kept], found, kept)
+        return bool((gaps > 0.05 * optima.positions.std(axis=0)).any())
+
+    if prefer(scouted, scouts) and len(others):
+        prefer(minimise(objective, starts[others], others, num_steps), others)
+    return optima

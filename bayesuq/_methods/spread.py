@@ -32,8 +32,8 @@ def spread_checks(
             "member_spread",
             spreads[narrow],
             _MIN_SPREAD,
-            f"The members collapsed: their spread in '{site_at(problem, narrow)}' is "
-            f"{spreads[narrow]:.1g} of what the density's curvature implies. {remedy}",
+            f"The members collapsed: where the data constrain '{site_at(problem, narrow)}', their "
+            f"spread is {spreads[narrow]:.1g} of what the curvature implies. {remedy}",
         )
     ]
     if centred and count >= 10 and checks[0].passed:

@@ -113,6 +113,12 @@ def find_rows(problem: "Problem", declared: Sequence[str] | None) -> Rows | str:
     """The rows of a float64 problem, or a sentence on why they cannot be treated apart."""
     if problem.num_rows is None:
         return problem._why_no_rows()
+    if not next(_candidates(problem, declared)).arrays:
+        return (
+            f"site {problem.row_sites[0]!r} has {problem.num_rows} rows and no argument has as "
+            "many, so the model slices or reshapes its data. Pass one entry per row, with any "
+            "lagged values as an argument of their own"
+        )
     reason = ""
     for candidate in islice(_candidates(problem, declared), _MAX_CANDIDATES):
         try:

@@ -126,7 +126,7 @@ def test_own_model_meets_a_new_group(run, tmp_path):
     ("likelihood", "oracle"),
     [
         ("normal", LinearRegression()),
-        ("bernoulli", LogisticRegression(C=1e6)),
+        ("bernoulli", LogisticRegression()),
         ("poisson", PoissonRegressor(alpha=0)),
         pytest.param("negative-binomial", PoissonRegressor(alpha=0), marks=pytest.mark.slow),
     ],

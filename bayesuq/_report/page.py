@@ -59,5 +59,5 @@ def _settings(results: Results) -> list[tuple[str, str]]:
 def _marker_points(name: str) -> str:
     """A Matplotlib marker as the corners of an SVG polygon."""
     marker = MarkerStyle(name)
-    corners = 9 * marker.get_transform().transform(marker.get_path().vertices[:-1])
+    corners = 9 * marker.get_transform().transform(np.asarray(marker.get_path().vertices)[:-1])
     return " ".join(f"{x:.1f},{-y:.1f}" for x, y in corners)

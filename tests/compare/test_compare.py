@@ -60,7 +60,9 @@ def test_scores_equal_the_closed_form(result):
     assert row.region_size == pytest.approx(2 * 1.645 * sd.mean(), rel=0.01)
     covered = np.abs(TEST["y"] - mean) <= 1.645 * sd
     assert row.coverage == pytest.approx(covered.mean(), abs=0.021)
-    assert row.calibration_p > 0.001
+    exact = stats.kstest(stats.norm.cdf(TEST["y"], mean, sd), "uniform").statistic
+    # Ranks among 2,000 samples move each PIT value by about 0.01.
+    assert stats.kstwo.isf(row.calibration_p, 100) == pytest.approx(exact, abs=0.03)
 
 
 def test_conformal_columns_are_those_of_conformalize(result):

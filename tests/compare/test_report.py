@@ -69,6 +69,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(result, tmp_path):
     assert "価格" in page.images[f"Posterior of {ODD}"].decode()
 
 
+@pytest.mark.slow
 def test_a_loaded_comparison_gives_the_same_report(result, tmp_path):
     shown = result._presented(Presentation(target_scale=3.0, settings={"File": "a.csv"}))
     shown.save(tmp_path / "result.nc")

@@ -23,6 +23,7 @@ class _Regime:
 
     Attributes:
         target_error: The mean squared energy error of a step, per dimension, to tune for.
+        max_error: The most that it may reach. Tuning discounts outliers, and the check does not.
         max_divergent: The share of steps that may be undone.
         sampling_gain: How fast step sizes keep adapting after warm-up.
         draws_per_window: The most draws from which a window of warm-up learns.
@@ -32,18 +33,20 @@ class _Regime:
     num_warmup: int
     num_draws: int
     target_error: float
+    max_error: float
     max_divergent: float
     sampling_gain: float
     draws_per_window: int
 
 
-_ORDINARY = _Regime(4, 2000, 1000, 1e-4, 0.0, 0.0, 250)
+_ORDINARY = _Regime(4, 2000, 1000, 1e-4, 5e-4, 0.0, 0.0, 250)
 # A network keeps drifting into steeper regions, and long steps gain more than their bias costs.
-_NETWORK = _Regime(8, 4000, 125, 1e-3, 0.01, 0.001, 32)
+_NETWORK = _Regime(8, 4000, 125, 1e-3, 1e-2, 0.01, 0.001, 32)
 _NETWORK_THINNING = 80
+# Steps. A network's posterior is far wider than warm-up can measure, and is crossed by coasting.
+_NETWORK_MEMORY = 1000
 _MAX_THINNING = 50
 _MAX_HALVINGS = 3
-_ERROR_TOLERANCE = 5
 
 # Windows of warm-up: (share of the steps, gain). The last only settles the step size.
 _EARLY = ((1, 0.05),) * 4 + ((2, 0.03),) * 4 + ((4, 0.02),) * 3
@@ -174,28 +177,26 @@ def _warm_up(
             thinning=thinning,
             gain=windows[index][1],
         )
-        if not is_last:
-            _learn(dynamics.problem, chains, stretch, pool=index >= len(windows) - len(_LATE))
+        if dynamics.problem.is_network:
+            for chain, gradients in zip(chains, stretch.gradients, strict=True):
+                if not is_last:
+                    chain.whitening = _gradient_scales(dynamics.problem, gradients)
+                chain.decoherence_length = _NETWORK_MEMORY * max(chain.step_size, 1.0)
+        elif not is_last:
+            _learn(chains, stretch, pool=index >= len(windows) - len(_LATE))
 
 
-def _learn(problem: Problem, chains: list[Chain], stretch: Stretch, *, pool: bool) -> None:
+def _learn(chains: list[Chain], stretch: Stretch, *, pool: bool) -> None:
     """Set each chain's metric, and its decoherence length to the size of the region it covered."""
     positions, gradients = stretch.positions.astype(float), stretch.gradients
-    shared = None
-    # Each chain of a network numbers its hidden units differently.
-    if pool and not problem.is_network:
-        shared = learn_whitening(positions, gradients, chains[0].whitening)
-    for row, chain in enumerate(chains):
-        if problem.is_network:
-            chain.whitening = _gradient_scales(problem, gradients[row])
-        else:
-            own = positions[row, None], gradients[row, None]
-            chain.whitening = shared or learn_whitening(*own, chain.whitening)
-        whitening = chain.whitening
-        moves = (positions[row] - positions[row].mean(axis=0)) / whitening.scale
+    shared = learn_whitening(positions, gradients, chains[0].whitening) if pool else None
+    for chain, own, pulls in zip(chains, positions, gradients, strict=True):
+        whitening = shared or learn_whitening(own[None], pulls[None], chain.whitening)
+        moves = (own - own.mean(axis=0)) / whitening.scale
         along = moves @ whitening.directions.T
         white = moves + (along * (1 / whitening.stretch - 1)) @ whitening.directions
-        chain.decoherence_length = np.sqrt(max(white.var(axis=0).sum(), problem.size) + 1)
+        chain.whitening = whitening
+        chain.decoherence_length = np.sqrt(max(white.var(axis=0).sum(), own.shape[1]) + 1)
 
 
 def _gradient_scales(problem: Problem, gradients: np.ndarray) -> Whitening:
@@ -211,7 +212,7 @@ def _gradient_scales(problem: Problem, gradients: np.ndarray) -> Whitening:
 
 
 def _checks(stretch: Stretch, thinning: int, regime: _Regime) -> tuple[Check, ...]:
-    error, bound = stretch.energy_error.mean(axis=1).max(), _ERROR_TOLERANCE * regime.target_error
+    error, bound = stretch.energy_error.mean(axis=1).max(), regime.max_error
     share = stretch.divergences.mean() / thinning
     return (
         Check.at_most(

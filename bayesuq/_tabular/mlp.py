@@ -1,6 +1,7 @@
 """The ready neural network: a multilayer perceptron as a plain NumPyro model."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -30,15 +31,28 @@ def _is_count(value: object, least: int) -> bool:
 
 def _location_and_scale(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each column. A constant column, whose computed spread is rounding, keeps its units."""
-    return values.mean(axis=0), np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+    location = values.mean(axis=0)
+    scale = np.where(np.ptp(values, axis=0) > 0, values.std(axis=0), 1.0)
+    # The constants are compiled in, so data that are standardised already can share one program.
+    standard = (np.abs(location) < 1e-6) & (np.abs(scale - 1) < 1e-6)
+    return np.where(standard, 0.0, location), np.where(standard, 1.0, scale)
 
 
-def _scale(name: str, median: float) -> jax.Array:
-    return numpyro.sample(name, dist.LogNormal(np.log(median), 1.0))
+def _scale(name: str, median: float, spread: float = 1.0) -> jax.Array:
+    # The site is a multiple of the median, so that methods which start it near 1 start well.
+    return median * numpyro.sample(name, dist.LogNormal(0.0, spread))
 
 
 def _standard_normal(name: str, *shape: int) -> jax.Array:
     return numpyro.sample(name, dist.Normal().expand(shape).to_event())
+
+
+def _weights(
+    layer: str, inputs: int, outputs: int, *, size: float = 1.0, spread: float = 1.0
+) -> jax.Array:
+    """(inputs, outputs) weights under a learnt scale, which gives outputs of about `size`."""
+    weights = _standard_normal(f"weights_{layer}", inputs, outputs)
+    return weights * _scale(f"scale_{layer}", size / math.sqrt(inputs), spread)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +60,8 @@ class MLP:
     """A Bayesian multilayer perceptron. An instance is a NumPyro model, `model(x, y=None)`.
 
     `x` is (rows, features) and `y` is (rows,), both in their own units: `fit` standardises them by
-    the training rows. Every layer has standard normal weights times a learnt scale.
+    the training rows. Hidden units are tanh, and each layer has standard normal weights times a
+    learnt scale, so there is no prior to tune. Fit it with `"mclmc"`.
 
     Attributes:
         hidden_sizes: The width of each hidden layer.
@@ -83,33 +98,51 @@ class MLP:
 
     def __call__(self, x: Any, y: Any = None) -> None:
         units = self._units
-        hidden = jnp.reshape(x, (len(x), -1))
-        hidden = (hidden - np.array(units.x_location)) / np.array(units.x_scale)
+        inputs = jnp.reshape(x, (len(x), -1))
+        # Features by rows: on a CPU this layout makes the gradient about twice as fast.
+        inputs = ((inputs - np.array(units.x_location)) / np.array(units.x_scale)).T
+        hidden = inputs
         for index, width in enumerate(self.hidden_sizes):
-            weights = _standard_normal(f"weights_{index}", hidden.shape[1], width)
-            bias = _standard_normal(f"bias_{index}", width)
-            scale = _scale(f"scale_{index}", hidden.shape[1] ** -0.5)
-            hidden = jax.nn.relu(hidden @ (scale * weights) + bias)
-        varying = self.num_classes is None and self.noise == "input_dependent"
-        outputs = self.num_classes or 1 + varying
-        weights = _standard_normal("weights_out", hidden.shape[1], outputs)
-        bias = _standard_normal("bias_out", outputs)
-        scale = _scale("scale_out", hidden.shape[1] ** -0.5)
-        output = hidden @ (scale * weights) + bias
-        if self.num_classes is not None:
-            likelihood = dist.Categorical(logits=output)
+            weights = _weights(str(index), len(hidden), width)
+            bias = _standard_normal(f"bias_{index}", width) * _scale(f"bias_scale_{index}", 1.0)
+            with_ones = jnp.concatenate([hidden, jnp.ones((1, len(x)))])
+            hidden = jnp.tanh(jnp.concatenate([weights, bias[None]]).T @ with_ones)
+        # With a scale of its own, each of the last units can matter far more than the others.
+        gains = numpyro.sample("unit_scales", dist.LogNormal().expand([len(hidden)]).to_event())
+        weights = _weights("out", len(hidden), self.num_classes or 1)
+        bias = _standard_normal("bias_out", self.num_classes or 1)
+        if self.num_classes is None:
+            likelihood = self._regression(inputs, hidden, gains[:, None], weights, bias)
         else:
-            mean = units.y_location + units.y_scale * output[:, 0]
-            noise = units.y_scale * _scale("noise", 0.2)
-            if varying:
-                noise = noise * jnp.exp(0.3 * output[:, 1])
-            if self.likelihood == "normal":
-                likelihood = dist.Normal(mean, noise)
-            else:
-                # Above 2, so that predictions have a variance.
-                likelihood = dist.StudentT(2 + _scale("tail", 5.0), mean, noise)
+            likelihood = dist.Categorical(logits=((gains[:, None] * weights).T @ hidden).T + bias)
         with numpyro.plate("rows", len(x)):
             numpyro.sample("obs", likelihood, obs=y)
+
+    def _regression(
+        self,
+        inputs: jax.Array,
+        hidden: jax.Array,
+        gains: jax.Array,
+        weights: jax.Array,
+        bias: jax.Array,
+    ) -> dist.Distribution:
+        noise = _scale("noise", 0.2, spread=2.0)
+        varies = self.noise == "input_dependent"
+        if varies:
+            # A free hand would explain hard rows away as noise, so trends come cheaper than bumps.
+            bumps = _weights("noise", len(hidden), 1, size=0.02, spread=0.5)
+            weights = jnp.concatenate([weights, bumps], axis=1)
+        outputs = (gains * weights).T @ hidden
+        if varies:
+            level = outputs[1] + 0.4 * _standard_normal("noise_slopes", len(inputs)) @ inputs
+            # Unlike an exponential, this can neither vanish nor overflow far from the data.
+            noise = noise * (0.25 + jax.nn.squareplus(level))
+        mean = self._units.y_location + self._units.y_scale * (outputs[0] + bias)
+        noise = self._units.y_scale * noise
+        if self.likelihood == "normal":
+            return dist.Normal(mean, noise)
+        # Above 2, so that predictions have a variance.
+        return dist.StudentT(2 + _scale("tail", 5.0), mean, noise)
 
     def _adapted_to(self, arguments: Mapping[str, np.ndarray]) -> Self:
         """This model with the training rows' units built in, so that rows stay independent."""

@@ -91,9 +91,11 @@ def fit_on_fixed_draws(
             best = fitter.solve(start, sample, budget - steps)
             steps += best.steps
 
+        met_nan = False
         for _ in range(_MAX_GROWTHS):
             sample = fitter.sample(4 * len(sample.noise))
             fresh = fitter.loss(best.gaussian, sample)
+            met_nan |= np.isnan(fresh)
             best = fitter.solve(best.gaussian, sample, budget - steps)
             steps += best.steps
             # Near an optimum, half the squared distance moved is the loss gained.
@@ -101,9 +103,10 @@ def fit_on_fixed_draws(
             moved = np.sqrt(2 * abs(fresh - best.loss) / parameters)
             if moved <= _SETTLED or steps >= budget or 4 * sample.noise.size > MAX_SAMPLE:
                 break
-    if np.isnan(fresh):
-        raise _undefined()
     distance = max(moved, best.gradient)
+    # An overflow on the way is harmless, but an optimum held back by NaN is none.
+    if met_nan and not distance <= _CONVERGED:
+        raise _undefined()
     remedy = "Raise num_steps" if steps >= budget else "Check that the posterior is proper"
     converged = Check.at_most(
         "converged",

@@ -87,6 +87,8 @@ class Pathfinder(Method):
         log_weights = _defined(log_p - log_q)
         if len(log_weights) >= 100 and effective_size(log_weights) >= _FEWEST_TO_RESAMPLE:
             positions = _resample(positions, log_weights, self.num_draws, random)
+            # Resampling has made that shift. A change of spread still hints at unseen tails.
+            checks = tuple(check for check in checks if check.name != "importance_mean_shift")
         else:
             notes = ("The draws are not resampled: a handful would have taken all the weight.",)
         return Approximation(
@@ -99,7 +101,7 @@ class _Component:
     """A Gaussian whose covariance is a BFGS inverse Hessian, held as a square root.
 
     That root is `diag(scale) (I + left[0] right[0]') (I + left[1] right[1]') ...`, the product
-    form of Brodlie, Gourlay and Greenstadt (1973). `left` and `right` are (updates, size).
+    form of Brodlie, Gourlay and Greenstadt (1973). Each vector is (size,).
     """
 
     mean: np.ndarray

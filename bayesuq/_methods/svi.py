@@ -13,6 +13,7 @@ from bayesuq._methods.annealing import Annealer, Schedule
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.densities import Augment, Batching
 from bayesuq._methods.gaussian_family import fit_gaussian, importance_plan, plain_schedule
+from bayesuq._methods.laplace import Laplace
 from bayesuq._methods.warm_start import warm_start
 from bayesuq._problem.guides import Guide, build
 from bayesuq._problem.problem import Problem
@@ -61,8 +62,14 @@ class SVI(Method):
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         batching = Batching.checked(problem, self.batch_size, self.augment)
         if self.guide is None:
-            settings = {"num_draws": self.num_draws, "num_steps": self.num_steps}
-            result = fit_gaussian(problem, key, batching, dense=False, **settings)  # type: ignore[arg-type]
+            result = fit_gaussian(
+                problem,
+                key,
+                batching,
+                dense=False,
+                num_draws=self.num_draws,
+                num_steps=self.num_steps,
+            )
             return replace(result, notes=("The guide is mean-field, by default.", *result.notes))
         source = build(problem, self.guide)
         if isinstance(source, AutoLaplaceApproximation):
@@ -111,8 +118,6 @@ class SVI(Method):
 
     def _laplace(self, problem: Problem, key: np.ndarray, batching: Batching) -> Approximation:
         """That guide is a point while it is trained, and takes its Hessian without weights."""
-        from bayesuq._methods.laplace import Laplace
-
         if batching != Batching():
             raise DataError(
                 "AutoLaplaceApproximation takes neither batch_size nor augment. Drop them."

@@ -81,25 +81,32 @@ class SBCResult:
         import xarray as xr
         from arviz_plots import plot_ecdf_pit
 
+        p_values = {check.name: check.value for check in self.diagnostics.checks}
         if quantities is None:
-            worst = sorted(self.ranks, key=lambda name: _test(self.ranks[name].to_numpy())[0])
-            quantities = [name for name in self.ranks if name in worst[:_PANELS]]
+            worst = sorted(self.ranks, key=p_values.__getitem__)[:_PANELS]
+            quantities = [name for name in self.ranks if name in worst]
         quantities = [quantities] if isinstance(quantities, str) else list(quantities)
         if not quantities or not set(quantities) <= set(self.ranks):
             raise DataError(f"quantities must be among {list(self.ranks)}; got {quantities}.")
-        # A tree's variables cannot have "/" in their names, and `$` would start mathematics.
-        labels = [name.replace("/", ".").replace("$", r"\$") for name in quantities]
-        columns = {
-            label: (("chain", "draw"), self.ranks[name].to_numpy()[None])
-            for label, name in zip(labels, quantities, strict=True)
-        }
+        # Numbered, since a tree's variables cannot have "/" in their names.
+        ranks = self.ranks[quantities].to_numpy().T
+        columns = {f"q{at}": (("chain", "draw"), row[None]) for at, row in enumerate(ranks)}
         plots = plot_ecdf_pit(
             xr.DataTree.from_dict({"prior_sbc": xr.Dataset(columns)}),
             sample_dims=["chain", "draw"],
             backend="matplotlib",
             visuals={"xlabel": {"text": "rank"}, "remove_axis": False},
-            figure_kwargs={"layout": "constrained", "sharey": True},
+            figure_kwargs={"layout": "constrained"},
         )
+        count = ranks.shape[1]
+        reach = max(np.abs(np.sort(ranks) - np.arange(count) / count).max(), 2 / count**0.5)
+        for column, name in zip(columns, quantities, strict=True):
+            ax = plots.viz["plot"][column].item()
+            # ArviZ prints the p-value of a test of its own, which need not match the verdict's.
+            for text in list(ax.texts):
+                text.remove()
+            ax.set_title(f"{name} (p = {p_values[name]:.2g})", parse_math=False)
+            ax.set_ylim(-1.15 * reach, 1.15 * reach)
         return plots.viz["figure"].item()
 
 
@@ -157,12 +164,13 @@ def sbc(
         raise InferenceError(f"{method.name} failed on every simulation. The first: {failures[0]}")
     fitted = {number: o.ranks for number, o in enumerate(outcomes) if o.ranks is not None}
     ranks = pd.DataFrame(list(fitted.values()), list(fitted), _labels(problem))
+    ranks.index.name = "simulation"
     verdicts = tuple(outcome.verdict for outcome in outcomes)
-    diagnostics = _judge(ranks.rename_axis("simulation"), verdicts, failures)
+    diagnostics = _judge(ranks, verdicts, failures)
     if diagnostics.verdict == "bad":
         message = f"{method.name} fails simulation-based calibration. {diagnostics.reasons[0]}"
         warnings.warn(message, InferenceWarning, stacklevel=2)
-    return SBCResult(method.name, ranks.rename_axis("simulation"), diagnostics, verdicts, failures)
+    return SBCResult(method.name, ranks, diagnostics, verdicts, failures)
 
 
 class _Outcome(NamedTuple):

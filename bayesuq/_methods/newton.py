@@ -106,7 +106,7 @@ def newton(objective: Objective, starts: np.ndarray, index: np.ndarray, num_step
     )
     damping, decrements = np.full(count, 1e-3), np.full(count, np.inf)
     active = np.isfinite(losses)
-    moved = active.copy()
+    moved, bluntest = active.copy(), np.full(count, np.inf)
     for step in range(num_steps + 1):
         if moved.any():
             # Where a likelihood saturates, its slope says more about the units than its curvature.
@@ -123,7 +123,13 @@ def newton(objective: Objective, starts: np.ndarray, index: np.ndarray, num_step
         steps = -slopes / (curvatures + damping[:, None])
         promised = -(steps * (slopes + curvatures * steps / 2)).sum(axis=1)
         rounding = 1e-15 * np.abs(losses)
-        active &= (decrements > _EXACT + rounding) & (damping < 1e12)
+        # Down a funnel the position, counted in sds, grows until rounding is all that is left.
+        sharpness = (models.scales * np.maximum(np.abs(positions), 1e-3)).max(axis=1)
+        bluntest = np.minimum(bluntest, sharpness)
+        unbounded = np.where(
+            saddle & (curvatures.min(axis=1) < 1e-13), sharpness > 1e7, sharpness > 1e14
+        ) & (sharpness > 1e4 * bluntest)
+        active &= ~unbounded & (decrements > _EXACT + rounding) & (damping < 1e12)
         if step == num_steps or not active.any():
             break
         trial = positions[active] + models.moves(steps)[active]
@@ -139,11 +145,8 @@ def newton(objective: Objective, starts: np.ndarray, index: np.ndarray, num_step
             [damping / 8, damping, damping * 2],
             np.maximum(damping, curvatures.min(axis=1) / 4) * 6,
         )
-    # Past this, one sd is less than the rounding of the position: the end of a funnel.
-    sharpness = models.scales * np.maximum(np.abs(positions), 1e-3)
-    unbounded = sharpness.max(axis=1) > 1e14
     status = np.select(
-        [~np.isfinite(losses), unbounded, decrements < CLOSE],
+        [~np.isfinite(losses), unbounded | (sharpness > 1e14), decrements < CLOSE],
         [Status.UNDEFINED, Status.UNBOUNDED, Status.CONVERGED],
         Status.STALLED,
     )

@@ -15,6 +15,7 @@ _NEWTON_STEPS = 300
 _LIMITED_MEMORY_STEPS = 10_000
 _MAX_STARTS = 6
 _SCOUTS = 16
+_HOPELESS_STEPS = 15
 # A local optimum this many nats worse than another holds no mass worth a member.
 _NEGLIGIBLE = 20.0
 
@@ -68,7 +69,12 @@ def explain(problem: Problem, optima: Optima, member: int) -> str:
 
 
 def minimise(
-    objective: Objective, starts: np.ndarray, index: np.ndarray, num_steps: int | None = None
+    objective: Objective,
+    starts: np.ndarray,
+    index: np.ndarray,
+    num_steps: int | None = None,
+    *,
+    kinks: bool = True,
 ) -> Optima:
     """Minimise the losses of the members `index` from `starts` (n, size)."""
     if objective.problem.size > NEWTON_LIMIT:
@@ -81,7 +87,7 @@ def minimise(
         return optima
     optima = newton(objective, starts, index, num_steps or _NEWTON_STEPS)
     failures = 0
-    for row in np.flatnonzero(optima.status == Status.STALLED):
+    for row in np.flatnonzero(optima.status == Status.STALLED) if kinks else ():
         found = cross_kinks(objective, optima.positions[row], index[row])
         optima.put(np.array([row]), found, slice(None))
         # Where kinks are not the trouble, a thousand members need not each find that out.
@@ -161,6 +167,17 @@ def minimise_members(
         # One member's loss ranks the optima, since each member's own has its own offset.
         ranks = objective.evaluate(scouted.positions[converged], np.zeros_like(converged))[0]
         safe = scouted.positions[converged[np.nan_to_num(ranks, nan=np.inf).argmin()]]
+    elif scouted.status.min() > Status.FLAT:
+        # The verdict is already bad, so the others get no long search for a mode that is not there.
+        optima = Optima.empty(*starts.shape)
+        optima.put(scouts, scouted, slice(None))
+        if len(others):
+            optima.put(
+                others,
+                minimise(objective, starts[others], others, _HOPELESS_STEPS, kinks=False),
+                slice(None),
+            )
+        return optima
     optima = minimise(objective, np.tile(safe, (len(index), 1)), index, num_steps)
 
     def prefer(found: Optima, members: np.ndarray) -> bool:

@@ -1,4 +1,7 @@
-"""A regression that imputes the missing values, NaN, of its input."""
+"""A regression that imputes the missing values, NaN, of its input.
+
+Imputed values belong to rows by position, so it is compared on its parameters only.
+"""
 
 import jax.numpy as jnp
 import numpy as np

@@ -92,9 +92,9 @@ def measurement_error(random):
 
 def imputation(random):
     x = random.normal(1, 1, ROWS)
-    y, density = draw(stats.norm(1 + 2 * x, 0.5), random)
+    y = random.normal(1 + 2 * x, 0.5)
     x[:TRAIN:8] = np.nan
-    return {"x": x, "y": y}, {"centre": 1, "a": 1, "b": 2, "sigma": 0.5}, density
+    return {"x": x, "y": y}, {"centre": 1, "a": 1, "b": 2, "sigma": 0.5}, None
 
 
 def marginal_gp(random):
@@ -145,14 +145,14 @@ def rows_of(data, rows):
 def test_model_runs_unchanged(simulate):
     model = importlib.import_module(f"models.{simulate.__name__}").model
     data, truth, density = simulate(np.random.default_rng(0))
-    train, test = rows_of(data, slice(TRAIN)), rows_of(data, slice(TRAIN, None))
+    size = 40 if simulate is marginal_gp else TRAIN  # Its cost is cubic in the rows.
+    train, test = rows_of(data, slice(size)), rows_of(data, slice(TRAIN, None))
     result = bq.compare(
         model,
         train,
-        None if density is None else test,
+        test,
         methods=["laplace"],
         reference=bq.NUTS(num_chains=2, num_warmup=400, num_draws=500),
-        **({"target": "obs"} if simulate is imputation else {}),
     )
     posterior, scores = result.posteriors["nuts"], result.table.loc["nuts"]
     for site, value in truth.items():

@@ -45,7 +45,7 @@ class Cells:
             for label in range(classes):
                 cell = known.get(name, -1) * classes + label
                 members = order[slice(*np.searchsorted(cells, [cell, cell + 1]))]
-                pair = (None, None)
+                pair: tuple[np.ndarray | None, np.ndarray | None] = (None, None)
                 if self.weights is not None and weights is not None:
                     pair = (self.weights[members], weights[rows])
                 found[rows, label] = threshold = thresholds(scores[members], level, *pair)

@@ -64,7 +64,7 @@ class Recalibrated:
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
         method, factor, names = json.loads(tree.attrs["recalibration"])
-        hashes = tree["recalibration"]["row_hashes"].values.view(np.uint64)
+        hashes = np.asarray(tree["recalibration"]["row_hashes"]).view(np.uint64)
         rows = dict(zip(names, hashes, strict=True))
         return cls(Posterior._from_tree(tree, model), method, factor, rows)
 

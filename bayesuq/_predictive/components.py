@@ -200,4 +200,4 @@ def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:
         bool(families.core(distribution).support.is_discrete),
         tuple(not isinstance(bound, jax.core.Tracer) for bound in (low, high)),
     )
-    return numbers, families.validity(distribution)
+    return numbers, families.validity(distribution, numbers.distribution.arrays)

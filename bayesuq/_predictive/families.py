@@ -113,22 +113,23 @@ def moments(distribution: Distribution) -> tuple[jax.Array, jax.Array] | None:
     return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
 
 
-def validity(distribution: Distribution) -> dict[str, jax.Array]:
-    """For each parameter, by a name fit for a message, whether it is valid in each row."""
-    rows = distribution.shape()[0]
-    found = {}
+def validity(distribution: Distribution, arrays: list[jax.Array]) -> dict[str, jax.Array]:
+    """For each parameter, by a name fit for a message, whether it is valid in each row.
+
+    `arrays` is all that the distribution holds, whether it declares it or not.
+    """
+    checks = [("a parameter of the likelihood", ~jnp.isnan(array)) for array in arrays]
     for part in _parts(distribution):
-        for name, constraint in part.arg_constraints.items():
-            value = vars(part).get(name)
-            if value is None:
-                continue
-            valid = ~jnp.isnan(value)
+        for name, value in part.get_args().items():
+            constraint = part.arg_constraints[name]
             is_simple = not constraints.is_dependent(constraint) and not constraint.event_dim
-            if is_simple and name not in ("low", "high"):
-                valid = constraint(value)
-            by_row = jnp.reshape(valid, (rows if np.shape(valid)[:1] == (rows,) else 1, -1))
-            label = f"{type(part).__name__}'s {name}"
-            found[label] = jnp.broadcast_to(by_row.all(axis=1), (rows,)) & found.get(label, True)
+            # A truncation may lie at infinity.
+            if is_simple and value is not None and name not in ("low", "high"):
+                checks.append((f"{type(part).__name__}'s {name}", constraint(value)))
+    rows, found = distribution.shape()[0], dict[str, Any]()
+    for label, valid in checks:
+        by_row = jnp.reshape(valid, (rows if np.shape(valid)[:1] == (rows,) else 1, -1))
+        found[label] = jnp.broadcast_to(by_row.all(axis=1), (rows,)) & found.get(label, True)
     return found
 
 

@@ -42,7 +42,7 @@ class Frozen:
 def freeze(distribution: Distribution) -> Frozen:
     """Separate a distribution that is being traced from its arrays."""
     slots: dict[int, _Slot] = {}
-    arrays = []
+    arrays: list[Any] = []
 
     def take(array: Any) -> _Slot:
         if id(array) not in slots:

@@ -37,8 +37,7 @@ def _summed(laws: Laws, block: Block) -> Moments | None:
     if np.isinf(low).any():
         return None
     mass, first, second = np.zeros((3, *low.shape))
-    for k in range(MOST_TERMS):
-        p = np.exp(laws.log_prob(block, low + k))
+    for k, p in zip(range(MOST_TERMS), laws.probabilities(block, low), strict=False):
         mass, first, second = mass + p, first + k * p, second + k * k * p
         if (mass > 1 - 1e-6).all() and (k * k * p <= 1e-12 * second).all():
             return low + first / mass, second / mass - (first / mass) ** 2
@@ -76,14 +75,24 @@ def _integrated(laws: Laws, block: Block, key: np.ndarray) -> Moments | None:
         stacked = np.stack([p, p * (y - origin), p * (y - origin) ** 2])
         return np.where(np.isfinite(stacked), stacked, 0.0)
 
+    def sweep(first: float, step: float, total: np.ndarray) -> np.ndarray:
+        """Add the nodes on both sides, outwards, until they no longer count."""
+        for side in (-1, 1):
+            for t in np.arange(first, 5, step):
+                term = terms(side * t)
+                total = total + term
+                if t > 1 and (term[::2] <= 1e-10 * total[::2]).all():
+                    break
+        return total
+
     step = 0.1
-    total = sum(map(terms, np.arange(-50, 51) * step), np.zeros(()))
+    total = sweep(step, step, terms(0.0))
     for _ in range(4):
         # The density's known total shows whether the nodes are fine enough.
         if (abs(total[0] * step - 1) < 1e-4).all():
             shift = total[1] / total[0]
             return origin + shift, total[2] / total[0] - shift**2
-        total = sum(map(terms, np.arange(-5 + step / 2, 5, step)), total)
+        total = sweep(step / 2, step, total)
         step /= 2
     return None
 

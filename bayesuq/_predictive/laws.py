@@ -1,12 +1,15 @@
 """Densities, CDFs and samples of one block of distributions, through small shared programs."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
+from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._predictive import families
@@ -30,8 +33,9 @@ class Laws:
         self.discrete = self._example.discrete
         self.fixed_bounds = self._example.fixed_bounds
         self.has_moments = self._example.moments is not None
-        self.is_scalar = not families.core(self._example.distribution.template).event_shape
-        self.name = type(families.core(self._example.distribution.template)).__name__
+        law = families.core(self._example.distribution.template)
+        self.is_scalar, self._family = not law.event_shape, type(law)
+        self.name = self._family.__name__
 
     def bounds(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         low, high = block.content.bounds
@@ -49,9 +53,23 @@ class Laws:
         """Log densities, of each coordinate if they are independent, else of each event."""
         return block.trim(self._run(_log_prob, block.content, self._pad(block, y)))
 
+    def probabilities(self, block: Block, start: np.ndarray) -> Iterator[np.ndarray]:
+        """The probabilities of the counts `start`, `start + 1`, and so on, for ever."""
+        if self._family is dist.BetaBinomial:
+            # The one common family without a CDF, and its log_prob is fifty times slower.
+            a, b = map(
+                block.trim, self._run(_concentrations, block.content, self._pad(block, start))
+            )
+            return _beta_binomial_probabilities(a, b, self.bounds(block)[1])
+        return (np.exp(self.log_prob(block, start + k)) for k in itertools.count())
+
     @property
     def has_cdf(self) -> bool:
-        return self._supports(_cdf, np.zeros(self._padded_shape))
+        return self._count_outputs(_cdf, np.zeros(self._padded_shape)) > 0
+
+    @property
+    def has_sampler(self) -> bool:
+        return self._count_outputs(_draw, np.zeros((self._padded_shape[0], 2), np.uint32)) > 0
 
     def cdf(self, block: Block, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """The CDFs where `mask`, shaped like `y`, is true: (components, true) or (true,)."""
@@ -63,32 +81,27 @@ class Laws:
             return values.reshape(block.count, -1)
         return finish(formula, (slice(block.count), *np.nonzero(mask)))
 
-    def quantiles(self, block: Block, q: float | np.ndarray, tolerance: float = 1e-9) -> np.ndarray:
+    def quantiles(self, block: Block, q: float | np.ndarray, tolerance: float) -> np.ndarray:
         """Each component's own quantile, (components, rows, ...)."""
         cdf, guess, bounds = partial(self.cdf, block), self.guess(block), self.bounds(block)
         return invert(cdf, q, guess, bounds, discrete=self.discrete, tolerance=tolerance)
 
     def sample(self, block: Block, key: np.ndarray) -> np.ndarray:
         """One outcome from each component, (components, rows, ...)."""
-        keys = split_key(key, self._padded_shape[0])
-        # JAX draws large Poisson counts in single precision, and compiles count samplers slowly.
-        prefer_inverse = self.discrete and self.is_scalar and self.has_cdf
-        if not prefer_inverse and self._supports(_draw, keys):
+        can_invert = self.is_scalar and self.has_cdf
+        # Where SciPy finishes the CDF, JAX's sampler is a rejection loop that is slower than
+        # inverting it, and that draws large Poisson counts in single precision.
+        is_slow = self._count_outputs(_cdf, np.zeros(self._padded_shape)) > 1
+        if not (can_invert and is_slow) and self.has_sampler:
+            keys = split_key(key, self._padded_shape[0])
             return block.trim(self._run(_draw, block.content, keys))
-        if self.is_scalar and self.has_cdf:
-            return self.quantiles(block, self.uniforms(block, key))
+        if can_invert:
+            uniforms = generator(key).uniform(1e-12, 1 - 1e-12, self.bounds(block)[0].shape)
+            return self.quantiles(block, uniforms, tolerance=1e-6)
         raise UnsupportedModelError(
             f"The likelihood {self.name} gives a density, but this needs samples or a CDF. "
             "Give the class its own sample or cdf method."
         )
-
-    @property
-    def can_sample(self) -> bool:
-        return self._supports(_draw, np.zeros((self._padded_shape[0], 2), np.uint32))
-
-    def uniforms(self, block: Block, key: np.ndarray) -> np.ndarray:
-        shape = (block.count, block.rows, *self._padded_shape[2:])
-        return generator(key).uniform(1e-15, 1 - 1e-15, shape)
 
     def _pad(self, block: Block, y: np.ndarray) -> np.ndarray:
         padded = np.zeros(self._padded_shape)
@@ -105,8 +118,8 @@ class Laws:
     def _run(self, function: Callable[..., Any], numbers: Numbers, argument: np.ndarray) -> Any:
         return self._program(function, argument)(numbers, argument)
 
-    def _supports(self, function: Callable[..., Any], example: np.ndarray) -> bool:
-        return self._program(function, example).executable.out_tree.num_leaves > 0
+    def _count_outputs(self, function: Callable[..., Any], example: np.ndarray) -> int:
+        return self._program(function, example).executable.out_tree.num_leaves
 
 
 def _log_prob(numbers: Numbers, y: jax.Array) -> jax.Array:
@@ -131,3 +144,19 @@ def _draw(numbers: Numbers, key: jax.Array) -> jax.Array | None:
     # NumPyro samples some truncated families through TensorFlow Probability, which is optional.
     except (NotImplementedError, ImportError):
         return None
+
+
+def _concentrations(numbers: Numbers, y: jax.Array) -> list[jax.Array]:
+    law = families.core(numbers.distribution.thaw())
+    return [jnp.broadcast_to(part, y.shape) for part in (law.concentration1, law.concentration0)]
+
+
+def _beta_binomial_probabilities(
+    a: np.ndarray, b: np.ndarray, n: np.ndarray
+) -> Iterator[np.ndarray]:
+    log_p = betaln(a, b + n) - betaln(a, b)
+    for k in itertools.count():
+        yield np.exp(log_p)
+        left = (n - k).clip(0)
+        with np.errstate(divide="ignore"):
+            log_p = log_p + np.log(left * (a + k) / ((k + 1) * (b + (left - 1).clip(0))))

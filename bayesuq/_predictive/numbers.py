@@ -1,7 +1,9 @@
 """The mixture over draws for continuous and count targets."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 
 import numpy as np
 
@@ -69,16 +71,16 @@ class NumberMixture:
         blocks = self._components.fresh_blocks(self._chunk, draws, key)
         keys = split_key(chunk_key, math.ceil(len(draws) / self._components.block_size))
         values = np.concatenate([self._sample(*pair) for pair in zip(blocks, keys, strict=True)])
-        return values.astype(np.int64) if self._laws.discrete else values
+        return values.astype(np.int64) if self._laws.discrete and values.max() < 2**63 else values
 
     def _sample(self, block: Block, key: np.ndarray) -> np.ndarray:
         laws = self._laws
-        if laws.has_cdf or not self._is_summable.all() or laws.can_sample:
+        if laws.has_cdf or not self._is_summable.all() or laws.has_sampler:
             return laws.sample(block, key)
         low, _ = laws.bounds(block)
         left, values = generator(key).random(low.shape), low.copy()
-        for k in range(MOST_TERMS):
-            left = left - np.exp(laws.log_prob(block, low + k))
+        for p in islice(laws.probabilities(block, low), MOST_TERMS):
+            left = left - p
             if not (left > 1e-9).any():
                 return values
             values += left > 1e-9
@@ -112,7 +114,7 @@ class NumberMixture:
     def _cdf(self, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if self._laws.has_cdf:
             total = sum(self._laws.cdf(block, y, mask).sum(axis=0) for block in self._blocks)
-            return total / self._components.count
+            return np.divide(total, self._components.count)
         values = np.zeros(y.shape)
         summed = mask & self._is_summable
         if summed.any():
@@ -126,7 +128,7 @@ class NumberMixture:
     @cached_property
     def _most_terms(self) -> int:
         """Past this many terms, summing costs far more than sampling."""
-        return max(256, MOST_TERMS // len(self._blocks))
+        return max(1024, MOST_TERMS // len(self._blocks))
 
     @cached_property
     def _is_summable(self) -> np.ndarray:
@@ -134,19 +136,19 @@ class NumberMixture:
         is_far = self._guess[0] - low > self._most_terms
         return np.isfinite(low) & ~is_far & self._laws.discrete & self._laws.is_scalar
 
+    @cached_property
+    def _terms(self) -> list[Iterator[np.ndarray]]:
+        return [self._laws.probabilities(block, self._bounds[0]) for block in self._blocks]
+
     def _summed_cdf(self, y: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Sums of probabilities up to y, and where they could be taken that far."""
-        low = np.where(self._is_summable, self._bounds[0], 0.0)
-        needed = np.where(mask, np.floor(y) - low + 1, 0).clip(0)
+        needed = np.where(mask, np.floor(y) - self._bounds[0] + 1, 0).clip(0)
         self._sums = sums = self._sums or [np.zeros(y.shape)]
         while not (reached := (needed < len(sums)) | (sums[-1] > 1 - 1e-11)).all():
             if len(sums) > self._most_terms:
                 break
-            value = low + len(sums) - 1
-            terms = (
-                np.exp(self._laws.log_prob(block, value)).sum(axis=0) for block in self._blocks
-            )
-            sums.append(sums[-1] + sum(terms) / self._components.count)
+            total = sum(next(terms).sum(axis=0) for terms in self._terms)
+            sums.append(sums[-1] + total / self._components.count)
         index = np.minimum(needed, len(sums) - 1).astype(int)
         values = np.take_along_axis(np.stack(sums), index[None], axis=0)[0]
         return np.where(y >= self._bounds[1], 1.0, values), reached

@@ -73,7 +73,7 @@ def _split(value: Any, constraint: constraints.Constraint | None = None) -> Spli
     if isinstance(value, transforms.Transform):
         leaves, structure = jax.tree.flatten(value)
         free, restore = _split(leaves)
-        return free, lambda free: structure.unflatten(restore(free))
+        return free, lambda free: jax.tree.unflatten(structure, restore(free))
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.floating):
         return _unconstrain(value, constraint)
     return None, lambda _: value

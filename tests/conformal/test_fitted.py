@@ -235,12 +235,12 @@ def test_chance_repeats_in_discrete_data_are_no_overlap(values):
         assert overlap({"x": old}, {"x": old[:300]}).certain or values < 5000
 
 
-@pytest.mark.filterwarnings("ignore:.*effective sample size")
 def test_saved_and_pickled_predictors_give_the_same_regions(exact, overconfident, bagged, tmp_path):
     def extended(model, seed):
         data = rows(model, seed, 100)
         return data | {"side": np.where(data["x"] > 0, "<b>", "left"), "w": np.exp(data["x"] / 9)}
 
+    warnings.filterwarnings("ignore", ".*effective sample size")
     tempered = bq.recalibrate(overconfident, rows(coin, 3, 100))
     raps = bq.RAPS(penalty=0.2)
     predictors = [

@@ -10,7 +10,7 @@ from numpyro.distributions import constraints, transforms
 from scipy import stats
 from scipy.special import expit
 
-from bayesuq._errors import UnsupportedModelError
+from bayesuq._errors import InferenceError, UnsupportedModelError
 
 X = np.array([-1.0, -0.2, 0.3, 1.1, 2.0])
 TOTALS = np.array([1, 5, 12, 40, 3])
@@ -172,6 +172,11 @@ class StudentTail(stats.rv_continuous):
     def _cdf(self, y, cut):
         return 1 - stats.t.sf(y + cut, 5) / stats.t.sf(cut, 5)
 
+    def _stats(self, cut):
+        first = (5 + cut**2) / 4 * stats.t.pdf(cut, 5) / stats.t.sf(cut, 5)
+        second = (5 + 4 * cut * first) / 3
+        return first - cut, second - first**2, None, None
+
 
 @pytest.fixture
 def mixture(predict):
@@ -326,3 +331,12 @@ def test_several_binary_labels_per_row(mixture):
     joint = stats.bernoulli.pmf(y, ones).prod(axis=-1).mean(axis=0)
     np.testing.assert_allclose(predictive.log_prob(y), np.log(joint))
     np.testing.assert_allclose(predictive.std**2, ones.mean(axis=0) * (1 - ones.mean(axis=0)))
+
+
+@pytest.mark.parametrize("family", [OwnLogistic, lambda m: dist.NegativeBinomial2(m, 2.0)])
+def test_nan_in_a_parameter_that_the_class_does_not_keep_raises(predict, family):
+    def model(x, y=None):
+        numpyro.sample("y", family(jnp.exp(numpyro.sample("a", dist.Normal())) * x**0.5), obs=y)
+
+    with pytest.raises(InferenceError, match="row 1"):
+        predict(model, {"x": np.exp(X), "y": TOTALS}, DRAWS, {"x": np.array([1.0, -1.0])})

@@ -41,8 +41,8 @@ class _Regime:
 
 _ORDINARY = _Regime(4, 2000, 1000, 1e-4, 5e-4, 0.0, 0.0, 250)
 # A network keeps drifting into steeper regions, and long steps gain more than their bias costs.
-_NETWORK = _Regime(8, 4000, 125, 1e-3, 1e-2, 0.01, 0.001, 32)
-_NETWORK_THINNING = 80
+_NETWORK = _Regime(8, 3000, 125, 1e-3, 1e-2, 0.01, 0.001, 32)
+_NETWORK_THINNING = 64
 # Steps. A network's posterior is far wider than warm-up can measure, and is crossed by coasting.
 _NETWORK_MEMORY = 1000
 _MAX_THINNING = 50
@@ -66,9 +66,9 @@ class MCLMC(Method):
 
     Attributes:
         num_draws: Draws kept from each chain: 1,000, or 125 for a network.
-        num_warmup: Steps that each chain spends on tuning: 2,000, or 4,000 for a network.
+        num_warmup: Steps that each chain spends on tuning: 2,000, or 3,000 for a network.
         num_steps: Steps of each chain after warm-up, rounded up to a multiple of `num_draws`. By
-            default draws are about a decoherence length apart, or 80 steps for a network.
+            default draws are about a decoherence length apart, or 64 steps for a network.
         num_chains: Chains, which run in parallel: 4, or 8 for a network.
         temperature: Divides the whole log posterior of the constrained values, prior included.
     """

@@ -29,6 +29,19 @@ def _is_count(value: object, least: int) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
+def _finite(arguments: Mapping[str, Any], name: str) -> np.ndarray:
+    """One bad value would spread to every row through the mean, and could then not be named."""
+    if arguments.get(name) is None:
+        raise DataError("MLP needs the data as {'x': (rows, features), 'y': (rows,)}.")
+    try:
+        values = np.atleast_1d(np.asarray(arguments[name], dtype=float))
+    except (TypeError, ValueError) as error:
+        raise DataError(f"MLP's {name!r} must hold numbers. Encode text as numbers.") from error
+    if len(bad := np.argwhere(~np.isfinite(values))):
+        raise DataError(f"{name!r} is NaN or infinite in row {bad[0, 0]}. Drop or fill in the row.")
+    return values
+
+
 def _location_and_scale(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Of each column. A constant column, whose computed spread is rounding, keeps its units."""
     location = values.mean(axis=0)
@@ -112,7 +125,7 @@ class MLP:
         weights = _weights("out", len(hidden), self.num_classes or 1)
         bias = _standard_normal("bias_out", self.num_classes or 1)
         if self.num_classes is None:
-            likelihood = self._regression(inputs, hidden, gains[:, None], weights, bias)
+            likelihood = self._regression(inputs, hidden, gains, weights, bias)
         else:
             likelihood = dist.Categorical(logits=((gains[:, None] * weights).T @ hidden).T + bias)
         with numpyro.plate("rows", len(x)):
@@ -127,17 +140,14 @@ class MLP:
         bias: jax.Array,
     ) -> dist.Distribution:
         noise = _scale("noise", 0.2, spread=2.0)
-        varies = self.noise == "input_dependent"
-        if varies:
+        if self.noise == "input_dependent":
             # A free hand would explain hard rows away as noise, so trends come cheaper than bumps.
-            bumps = _weights("noise", len(hidden), 1, size=0.02, spread=0.5)
-            weights = jnp.concatenate([weights, bumps], axis=1)
-        outputs = (gains * weights).T @ hidden
-        if varies:
-            level = outputs[1] + 0.4 * _standard_normal("noise_slopes", len(inputs)) @ inputs
-            # Unlike an exponential, this can neither vanish nor overflow far from the data.
-            noise = noise * (0.25 + jax.nn.squareplus(level))
-        mean = self._units.y_location + self._units.y_scale * (outputs[0] + bias)
+            bumps = gains * _weights("noise", len(hidden), 1, size=0.02, spread=0.5)[:, 0]
+            level = bumps @ hidden + 0.4 * _standard_normal("noise_slopes", len(inputs)) @ inputs
+            # Unlike an exponential, this ramp can neither vanish nor overflow far from the data.
+            noise = noise * (0.25 + (level + jnp.sqrt(level**2 + 4)) / 2)
+        mean = (gains * weights[:, 0]) @ hidden + bias
+        mean = self._units.y_location + self._units.y_scale * mean
         noise = self._units.y_scale * noise
         if self.likelihood == "normal":
             return dist.Normal(mean, noise)
@@ -146,10 +156,8 @@ class MLP:
 
     def _adapted_to(self, arguments: Mapping[str, np.ndarray]) -> Self:
         """This model with the training rows' units built in, so that rows stay independent."""
-        if any(arguments.get(name) is None for name in ("x", "y")):
-            raise DataError("MLP needs the data as {'x': (rows, features), 'y': (rows,)}.")
-        x, y = (np.asarray(arguments[name], dtype=float) for name in ("x", "y"))
-        if x.ndim == 0 or x.size == 0 or y.shape != x.shape[:1]:
+        x, y = _finite(arguments, "x"), _finite(arguments, "y")
+        if x.size == 0 or y.shape != x.shape[:1]:
             raise DataError(
                 f"MLP needs x of shape (rows, features) and y of shape (rows,); got {x.shape} and "
                 f"{y.shape}. Give one target value for each row."

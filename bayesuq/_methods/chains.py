@@ -222,7 +222,7 @@ def _chunk(
         index, spent, state, log_step, record = carry
         jitter, gain = schedule[index]
         step_size = jitter * jnp.exp(log_step)
-        metric = _unit_metric(momenta[index], min_states, max_states)
+        metric = _unit_metric(momenta[index], step_size, min_states, max_states)
         energy = metric.kinetic_energy(momenta[index]) - state.logdensity
         key = tree_key(keys[index])
         state, info = build()(key, state, log_density, step_size, metric, length)
@@ -242,7 +242,9 @@ def _chunk(
     )
 
 
-def _unit_metric(momentum: jax.Array, min_states: jax.Array, max_states: jax.Array) -> Metric:
+def _unit_metric(
+    momentum: jax.Array, step_size: jax.Array, min_states: jax.Array, max_states: jax.Array
+) -> Metric:
     """The identity metric, on a state whose last coordinate is a clock.
 
     BlackJAX fixes the deepest tree when it compiles. The clock's momentum is always 1, so its sum
@@ -255,6 +257,9 @@ def _unit_metric(momentum: jax.Array, min_states: jax.Array, max_states: jax.Arr
     def is_turning(left: jax.Array, right: jax.Array, total: jax.Array) -> jax.Array:
         span = (total - (left + right) / 2)[:-1]
         progress = jnp.minimum(jnp.sum(left[:-1] * span), jnp.sum(right[:-1] * span))
-        return ((progress <= 0) & (total[-1] >= min_states)) | (total[-1] >= max_states)
+        # A whitened Gaussian has one period, so a doubling can leap from under half an orbit to
+        # over a whole one, where no turn shows. The ends are then close together.
+        is_back = (total[-1] * step_size > 5) & (jnp.mean(span**2) * step_size**2 < 0.25)
+        return (((progress <= 0) | is_back) & (total[-1] >= min_states)) | (total[-1] >= max_states)
 
     return Metric(lambda key, position: momentum, kinetic_energy, is_turning, None)  # type: ignore[arg-type]

@@ -56,7 +56,7 @@ class NUTS(Method):
         cap = int(self.max_tree_depth)
         result = hamiltonian.sample(
             problem,
-            # On a well whitened posterior, a fixed step can resonate and hide every U-turn.
+            # On a well whitened posterior, a fixed step would give every trajectory one length.
             Kernel(nuts.build_kernel, cap, jitter=0.2, max_prolonged=2**cap // 8),
             key,
             num_chains=self.num_chains,

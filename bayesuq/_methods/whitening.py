@@ -129,10 +129,12 @@ def _principal_directions(moves: np.ndarray, pulls: np.ndarray) -> np.ndarray:
     if not 0 < largest < np.inf:
         return np.zeros((0, size))
     span = np.linalg.qr(np.vstack([moves, pulls]).T)[0] if 2 * count < size else np.eye(size)
+    moves, pulls = moves @ span / largest, pulls @ span / largest
+    # With fewer draws than dimensions, an unseen direction must not pass for a very narrow one.
+    ridge = 1e-8 + (0.3 * np.median(np.linalg.svdvals(moves)) if count <= size else 0)
     # Working with triangular roots keeps the precision that covariances would square away.
-    ridge = 1e-8 * np.eye(span.shape[1])
     move_root, pull_root = (
-        np.linalg.qr(np.vstack([values @ span / largest, ridge]), mode="r")
+        np.linalg.qr(np.vstack([values, ridge * np.eye(span.shape[1])]), mode="r")
         for values in (moves, pulls)
     )
     _, singular, right = np.linalg.svd(move_root @ pull_root.T)

@@ -87,7 +87,7 @@ def minimise(
         return optima
     optima = newton(objective, starts, index, num_steps or _NEWTON_STEPS)
     failures = 0
-    for row in np.flatnonzero(optima.status == Status.STALLED) if kinks else ():
+    for row in np.flatnonzero(optima.status == Status.STALLED).tolist() if kinks else ():
         found = cross_kinks(objective, optima.positions[row], index[row])
         optima.put(np.array([row]), found, slice(None))
         # Where kinks are not the trouble, a thousand members need not each find that out.

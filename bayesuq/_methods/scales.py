@@ -95,10 +95,10 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
             name: () for name in problem.layout if type(unwrap(sites[name].distribution)) is Normal
         }
         scales = jnp.where(known, scales, jnp.nan)
-        return totals, (likelihood, count, priors, locations, scales, positive, normal)
+        return totals, ((likelihood, count, priors, locations, scales), positive, normal)
 
-    slopes, (*values, positive, normal) = jax.jacrev(read, has_aux=True)(position)
-    return Survey(*values, *slopes, positive, normal)
+    slopes, (values, positive, normal) = jax.jacrev(read, has_aux=True)(position)
+    return Survey._make([*values, *slopes, positive, normal])
 
 
 def survey(problem: Problem, position: np.ndarray, weights: np.ndarray | None = None) -> Survey:

@@ -8,6 +8,7 @@ import pytest
 import bayesuq as bq
 from bayesuq._methods.scales import find_scales, site_names
 from bayesuq._seeds import derive_key
+from benchmarks.datasets import uci_split
 from tests.modes import toys
 
 DATA = toys.curve_data()
@@ -123,3 +124,54 @@ def test_defaults_suit_the_ready_network(method):
     posterior = bq.fit(bq.MLP(), toys.curve_data(300), method)
     assert toys.held_out_density(posterior) > toys.ORACLE - 0.45
     assert posterior.diagnostics.verdict == "unchecked"
+
+
+def yacht_network(x, y=None):
+    def weights(name, *shape):
+        return numpyro.sample(name, dist.Normal().expand(shape).to_event())
+
+    hidden = jnp.tanh(x @ weights("w1", 6, 50) + weights("b1", 50))
+    sigma = numpyro.sample("sigma", dist.HalfNormal(1.0))
+    numpyro.sample("obs", dist.Normal(hidden @ weights("w2", 50) + weights("b2"), sigma), obs=y)
+
+
+def yacht_error(method, split):
+    train, test = uci_split("yacht", split)
+    centres, scales = ({name: f(train[name], axis=0) for name in train} for f in (np.mean, np.std))
+    train, test = ({n: (part[n] - centres[n]) / scales[n] for n in part} for part in (train, test))
+    mean = bq.fit(yacht_network, train, method).predict(test).mean
+    return scales["y"] * np.sqrt(np.mean((mean - test["y"]) ** 2))
+
+
+@pytest.mark.slow
+def test_linearising_rescues_yacht(shared_data):
+    assert np.mean([yacht_error("laplace", split) for split in range(5)]) < 0.5
+    assert yacht_error(bq.Laplace(linearize=False), 0) > 2
+
+
+def classifier(x, y=None, *, width):
+    hidden = x
+    for layer, size in enumerate([width, width, 3]):
+        weights = numpyro.sample(f"w{layer}", dist.Normal().expand([hidden.shape[1], size]))
+        bias = numpyro.sample(f"b{layer}", dist.Normal().expand([size]))
+        hidden = (jax.nn.relu(hidden) if layer else hidden) @ weights + bias
+    numpyro.sample("obs", dist.Categorical(logits=hidden), obs=y)
+
+
+def classes(rows, seed):
+    x = np.random.default_rng(seed).normal(size=(rows, 8))
+    return {"x": x, "y": np.abs(x[:, :3]).argmax(axis=1)}
+
+
+def test_a_classifier_in_single_precision():
+    data, test = {**classes(600, 0), "width": 16}, classes(500, 1)
+    posterior = bq.fit(classifier, data, bq.Laplace(num_steps=STEPS), dtype="float32")
+    assert (posterior.predict(test).probs.argmax(axis=1) == test["y"]).mean() > 0.85
+
+
+@pytest.mark.slow
+def test_a_hundred_thousand_weights():
+    data, test = {**classes(1000, 0), "width": 312}, classes(500, 1)
+    posterior = bq.fit(classifier, data, "laplace", dtype="float32")
+    assert posterior.info["structure"] == "kronecker"
+    assert (posterior.predict(test).probs.argmax(axis=1) == test["y"]).mean() > 0.85

@@ -75,6 +75,7 @@ def test_full_rank_and_pathfinder_match_nuts_on_unscaled_wells(shared_data):
             assert_moments(posterior.draws[site], draws.mean(0), draws.std(0), tolerance=0.35)
 
 
+@pytest.mark.slow
 def test_a_centred_hierarchy_with_no_mode_is_fitted(shared_data):
     posterior = bq.fit(*load("radon_centred"), "mean_field")
     assert check(posterior, "converged").passed

@@ -51,6 +51,7 @@ def test_modes_are_weighted_by_their_mass():
     assert posterior.diagnostics.verdict == "ok"
 
 
+@pytest.mark.slow
 def test_a_funnel_is_bad():
     def funnel():
         log_scale = numpyro.sample("log_scale", dist.Normal(0, 1.5))

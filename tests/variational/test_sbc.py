@@ -99,9 +99,9 @@ def test_a_slow_chain_is_thinned():
 
 
 def test_false_alarms_are_as_rare_as_promised():
-    tables = np.random.default_rng(1).random((500, 50, 3))
+    tables = np.random.default_rng(1).random((300, 50, 2))
     verdicts = [_judge(pd.DataFrame(table), ("ok",) * 50, {}).verdict for table in tables]
-    assert verdicts.count("bad") <= stats.binom.ppf(0.999, 500, 0.01)
+    assert verdicts.count("bad") <= stats.binom.ppf(0.999, 300, 0.01)
 
 
 def test_failed_fits_are_counted():

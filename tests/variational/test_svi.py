@@ -73,6 +73,7 @@ def test_a_hand_written_guide_honours_weights_and_is_honest_when_cut_short():
         assert not (check(short, "converged").passed and check(short, "drift").passed)
 
 
+@pytest.mark.slow
 def test_a_conjugate_guide_finds_the_posterior():
     def guide(y=None):
         a, b = (numpyro.param(name, 1.0, constraint=POSITIVE) for name in "ab")
@@ -83,6 +84,7 @@ def test_a_conjugate_guide_finds_the_posterior():
     assert posterior.diagnostics.verdict == "ok"
 
 
+@pytest.mark.slow
 def test_a_point_mass_finds_the_mode_and_is_unchecked():
     posterior = bq.fit(coin, FLIPS, bq.SVI(guide=autoguide.AutoDelta))
     np.testing.assert_allclose(posterior.draws["p"], 16 / 22, atol=2e-3)

@@ -84,7 +84,7 @@ def _suspects(draws: Mapping[str, np.ndarray]) -> tuple[list[str], np.ndarray, i
         name: values.reshape(*values.shape[:2], -1) for name, values in draws.items() if values.size
     }
     elements = [
-        (name, index)
+        (name, int(index))
         for name, values in columns.items()
         for index in np.flatnonzero(~_is_constant(values))
     ]

@@ -82,6 +82,7 @@ class SVI(Method):
         guide = Guide.read(problem, source, start_key)
         parameters = guide.initial
         count, schedule = len(parameters), plain_schedule(problem, batching, self.num_steps)
+        frame: np.ndarray
         if problem.is_network:
             frame, steps = np.ones(count), 0
             annealer = Annealer(problem, guide, batching, frame_shape=frame.shape, particles=2)

@@ -202,7 +202,7 @@ def _values(latents: Iterable[str], trace: Mapping[str, Message]) -> dict[str, A
 
 
 def _log_density(trace: Mapping[str, Message]) -> Any:
-    total = 0.0
+    total: Any = 0.0
     for message in _samples(trace).values():
         # A flow keeps its forward pass as intermediates, since it may have no inverse.
         extra = [message["intermediates"]] if message["intermediates"] else []
@@ -262,7 +262,7 @@ def _refuse_mismatch(problem: Problem, trace: Mapping[str, Message]) -> None:
 def _compare_supports(problem: Problem, trace: Mapping[str, Message], data: Batch) -> Any:
     """Whether the guide can draw two distant positions, and which supports differ between them."""
     low, high = (problem.sites(jnp.full(problem.size, far), data) for far in (-_FAR, _FAR))
-    reaches, moves = True, {}
+    reaches, moves = jnp.array(True), {}
     for name in problem.layout:
         # Only bounds are in question: rounding puts far values just off a simplex.
         support = trace[name]["fn"].support

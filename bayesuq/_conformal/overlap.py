@@ -10,7 +10,6 @@ from scipy.special import bdtrc
 from bayesuq._errors import InferenceWarning
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._problem.arguments import as_numbers, is_numbers, nest, select
-from bayesuq._problem.problem import Problem
 
 Fingerprints = Mapping[str, np.ndarray]
 
@@ -28,16 +27,7 @@ def training_data(posterior: Posterior) -> dict[str, Any]:
 
 def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
     """For each per-row argument in `data`, a hash of each row, (rows,)."""
-    return _row_hashes(posterior._require_problem(), data)
-
-
-def training_overlap(problem: Problem, data: Any) -> int:
-    """How many rows of `data` seem to be training rows."""
-    training = _row_hashes(problem, nest(problem._arguments.values))
-    return overlap(training, _row_hashes(problem, data)).rows
-
-
-def _row_hashes(problem: Problem, data: Any) -> dict[str, np.ndarray]:
+    problem = posterior._require_problem()
     given, _ = select(problem.model, data)
     arrays = {name: as_numbers(given[name]) for name in problem._rows.arrays if name in given}
     return {

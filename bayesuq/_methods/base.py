@@ -55,10 +55,11 @@ class Method(ABC):
             cls.name = cls.__name__
 
     def __post_init__(self) -> None:
-        """Refuse counts that are not counts. `None` leaves a count to the method."""
+        """Refuse counts that are not counts. A default of `None` leaves one to the method."""
         for setting in fields(self) if is_dataclass(self) else ():
             value = getattr(self, setting.name)
-            if value is None or not setting.name.startswith(("num_", "batch_size")):
+            is_default_none = value is None and setting.default is None
+            if is_default_none or not setting.name.startswith(("num_", "batch_size")):
                 continue
             least = 0 if setting.name == "num_warmup" else 1
             if isinstance(value, bool) or not isinstance(value, Integral) or value < least:

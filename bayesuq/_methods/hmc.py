@@ -9,7 +9,7 @@ from blackjax.mcmc import hmc
 from bayesuq._methods import hamiltonian
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.chains import Kernel
-from bayesuq._methods.tempering import require_between, require_counts
+from bayesuq._methods.tempering import require_between
 from bayesuq._problem.problem import Problem
 
 
@@ -39,7 +39,6 @@ class HMC(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self)
         require_between(self, "target_accept", 0, 1)
         require_between(self, "temperature", 0)
 

@@ -11,7 +11,7 @@ from bayesuq._errors import DataError
 from bayesuq._methods import hamiltonian
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.chains import Kernel
-from bayesuq._methods.tempering import require_between, require_counts
+from bayesuq._methods.tempering import require_between
 from bayesuq._problem.problem import Problem
 
 _MAX_SHARE_CUT_SHORT = 0.05
@@ -44,7 +44,6 @@ class NUTS(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self)
         require_between(self, "target_accept", 0, 1)
         require_between(self, "temperature", 0)
         if isinstance(self.max_tree_depth, bool) or self.max_tree_depth not in range(1, 21):

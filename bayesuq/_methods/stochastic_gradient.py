@@ -12,7 +12,7 @@ from bayesuq._methods.langevin import Augment, Dynamics, Schedule, Walk
 from bayesuq._methods.langevin_tuning import start_walkers, warm_up
 from bayesuq._methods.objective import site_at
 from bayesuq._methods.scales import has_minibatches
-from bayesuq._methods.tempering import require_between, require_counts, temperature_notes
+from bayesuq._methods.tempering import require_between, temperature_notes
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 
@@ -38,7 +38,6 @@ class StochasticGradientSampler(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_counts(self)
         require_between(self, "temperature", 0)
         if self.step_size is not None:
             require_between(self, "step_size", 0)

@@ -1,6 +1,5 @@
 """The posterior at a temperature, as every sampler understands it."""
 
-from dataclasses import fields
 from numbers import Real
 from typing import Any
 
@@ -39,10 +38,3 @@ def require_between(method: Method, setting: str, low: float, high: float = np.i
         raise DataError(
             f"{type(method).__name__}'s {setting} must be a number {bounds}; got {value!r}."
         )
-
-
-def require_counts(method: Any) -> None:
-    """Refuse `None` for a count that the method does not choose by itself."""
-    for setting in fields(method):
-        if getattr(method, setting.name) is None and setting.default is not None:
-            raise DataError(f"{type(method).__name__}'s {setting.name} must be a number, not None.")

@@ -1,5 +1,6 @@
 """What can be read off a NumPyro distribution while it is traced, and when to believe it."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,11 @@ def core(distribution: Distribution) -> Distribution:
     """The law of the outcome itself, without the wrappers that only reshape it."""
     while isinstance(distribution, _WRAPPERS):
         distribution = distribution.base_dist
+    if isinstance(distribution, dist.MixtureGeneral):
+        # NumPyro stacks the components' moments and samples without broadcasting them.
+        parts = [part.expand(distribution.batch_shape) for part in components_of(distribution)]
+        distribution = copy.copy(distribution)
+        distribution._component_distributions = parts
     return distribution
 
 

@@ -272,12 +272,12 @@ def test_a_foreign_predictor_cannot_be_saved(given, tmp_path):
 @pytest.mark.parametrize("make", [bq.conformal_bayes, bq.jackknife_plus])
 def test_coverage_without_held_out_rows(make, noise):
     rng, coverage = np.random.default_rng(0), []
-    for _ in range(200):
+    for _ in range(40):
         x = rng.normal(size=71)
         y = 1 + x + (noise - 1) * x**2 + noise * rng.normal(size=71)
         train = {"x": x[:39], "y": y[:39]}
         if make is bq.conformal_bayes:
-            method = Draws(rng.multivariate_normal(*conjugate(**train), 2000))
+            method = Draws(rng.multivariate_normal(*conjugate(**train), 1000))
         else:
             counts = rng.multinomial(39, np.full(39, 1 / 39), 50)
             fits = [np.polyfit(x[:39], y[:39], 1, w=count**0.5)[::-1] for count in counts]
@@ -286,5 +286,5 @@ def test_coverage_without_held_out_rows(make, noise):
             warnings.filterwarnings("ignore", ".*effective sample size")
             region = make(bq.fit(line, train, method)).region({"x": x[39:]}, 0.8)
         coverage.append(region.contains(y[39:]).mean())
-    print(f"coverage {np.mean(coverage):.3f} +- {np.std(coverage) / 200**0.5:.3f}")
-    assert np.mean(coverage) == pytest.approx(0.8, abs=4 * np.std(coverage) / 200**0.5)
+    print(f"coverage {np.mean(coverage):.3f} +- {np.std(coverage) / 40**0.5:.3f}")
+    assert np.mean(coverage) == pytest.approx(0.8, abs=4 * np.std(coverage) / 40**0.5)

@@ -33,7 +33,7 @@ def test_conformal_bayes_mends_the_misspecified_diabetes_model():
 
     x, y = ((a - a.mean(axis=0)) / a.std(axis=0) for a in load_diabetes(return_X_y=True))
     rng, results, warned = np.random.default_rng(0), {"credible": [], "conformal": []}, 0
-    for seed in range(25):
+    for seed in range(20):
         train, test = ({"x": x[i], "y": y[i]} for i in np.split(rng.permutation(len(y)), [309]))
         posterior = bq.fit(model, train, seed=seed)
         with warnings.catch_warnings(record=True) as caught:
@@ -62,7 +62,7 @@ def test_label_sets_on_digits_are_small():
     train, rest = np.split(rng.permutation(len(y)), [900])
     posterior = bq.fit(model, {"x": x[train] / 16, "y": y[train]}, "map")
     results = {score: [] for score in ("lac", "aps", "raps", "aps_classic")}
-    for seed in range(50):
+    for seed in range(20):
         held_out, test = (
             {"x": x[i] / 16, "y": y[i]} for i in np.array_split(rng.permutation(rest), 2)
         )

@@ -122,9 +122,9 @@ CASES = [
     case(
         "general-mixture",
         lambda m, n: dist.MixtureGeneral(
-            dist.Categorical(np.array([0.3, 0.7])), [dist.Normal(m), dist.StudentT(6.0, m, 3.0)]
+            dist.Categorical(np.array([0.3, 0.7])), [dist.Normal(m), dist.StudentT(6.0, 0.0, 3.0)]
         ),
-        lambda m: Mix([stats.norm(m), stats.t(6, m, 3)], [0.3, 0.7]),
+        lambda m: Mix([stats.norm(m), stats.t(6, 0 * m, 3)], [0.3, 0.7]),
         slow=True,
     ),
     case(

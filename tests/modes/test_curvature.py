@@ -31,7 +31,13 @@ def gauss_newton(problem, position, budget=100_000):
     return GaussNewton(problem, position, everything, zeros, derive_key(0), budget)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("binomial", "gamma")))
+        for name in FAMILIES
+    ],
+)
 def test_gauss_newton_is_the_prior_plus_the_weighted_fisher_information(family):
     likelihood, information, tolerance = FAMILIES[family]
 

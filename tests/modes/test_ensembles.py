@@ -73,6 +73,7 @@ def test_counts_get_the_conjugate_spread():
     assert rate.std() == pytest.approx(exact.std(), rel=0.1)
 
 
+@pytest.mark.slow
 def test_without_data_the_members_are_prior_draws():
     def model():
         numpyro.sample("tilted", dist.Beta(2.0, 5.0))
@@ -83,6 +84,7 @@ def test_without_data_the_members_are_prior_draws():
     assert stats.kstest(draws["shifted"], stats.t(4, 1, 2).cdf).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_flat_prior_works_without_its_anchor(shared_data):
     posterior = bq.fit(*load("kidiq"), THOUSAND)
     errors, ratios = against_reference("kidiq", posterior.draws)

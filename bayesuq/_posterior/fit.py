@@ -54,8 +54,8 @@ def fit(
     Warns:
         InferenceWarning: The verdict is `"bad"`.
     """
-    started = time.perf_counter()
     method = resolve_method(method)
+    started = time.perf_counter()
     key = derive_key(seed, method.name)
     problem = Problem(model, data, target=target, rows=rows, weights=weights, dtype=dtype)
     posterior = fit_problem(problem, method, key, seed=seed, label=method.name, progress=progress)

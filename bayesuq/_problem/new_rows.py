@@ -140,6 +140,7 @@ def read_new_rows(problem: "Problem", data: Any) -> NewRows:
     coping = {n for n, v in training.items() if is_numbers(v) and not np.isfinite(v).all()}
     refuse_non_finite({name: value for name, value in values.items() if name in needed - coping})
     _refuse_shared_row_latents(problem, values)
+    _refuse_other_members(problem, values)
     shape, grown = _trace_target(problem, arguments)
     if shape != (size, *structure.sites[target].shape[1:]):
         raise DataError(
@@ -198,6 +199,25 @@ def _refuse_shared_row_latents(problem: "Problem", values: Mapping[str, Any]) ->
                 f"Cannot predict: each new row's {min(shared)!r} would have to be inferred from "
                 f"its {min(supplied)!r}. Leave {min(supplied)!r} out to predict without it, or fit "
                 "with the new rows included and their targets masked."
+            )
+
+
+def _refuse_other_members(problem: "Problem", values: Mapping[str, Any]) -> None:
+    """An array that describes groups may gain entries, but the fitted groups stay who they are."""
+    rows, training = problem._rows, problem._arguments.values
+    kept = problem._target_ancestors - dict(rows.latents).keys()
+    sites = problem._structure.sites
+    in_priors = frozenset().union(*(names(sites[n].distribution_from, "argument") for n in kept))
+    for name in values.keys() - set(rows.arrays):
+        old, new = training.get(name), values[name]
+        if not is_numbers(old) or (old.shape == new.shape and name not in in_priors):
+            continue
+        start = new[tuple(slice(length) for length in old.shape)]
+        if not np.array_equal(start, old, equal_nan=True):
+            raise DataError(
+                f"Argument {name!r} does not have an entry per row, and differs from the fit's. "
+                "Leave it out; or, for new groups, append their entries to the training values "
+                "and number the new groups after the known ones."
             )
 
 

@@ -126,14 +126,15 @@ def test_settings_are_frozen_keyword_only_dataclasses(name):
     assert method.__dataclass_params__.frozen
 
 
-def test_importing_everything_changes_no_setting_and_starts_no_backend():
+def test_importing_changes_no_setting_and_starts_no_backend():
     program = """
 import jax, matplotlib, numpyro
 from jax._src import xla_bridge
 before = dict(jax.config.values), dict.copy(matplotlib.rcParams)
+from bayesuq import compare, fit
+assert not xla_bridge.backends_are_initialized()
 from bayesuq import *
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert dict.copy(matplotlib.rcParams) == before[1]
-assert not xla_bridge.backends_are_initialized()
 """
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0

@@ -145,6 +145,20 @@ def test_a_plate_that_grew_keeps_its_members_and_draws_new_ones():
     assert abs(correlation[1, 4]) < 0.12
 
 
+def test_group_covariates_can_be_extended_but_not_replaced():
+    def explained(group, u, y=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 10))
+        effect = numpyro.sample("effect", dist.Normal(slope * u, 0.3))
+        numpyro.sample("obs", dist.Normal(effect[group], 0.5), obs=y)
+
+    posterior = mode(explained, {**GROUPED, "u": np.arange(4.0)})
+    extended = posterior.predict({"group": [4], "u": [0, 1, 2, 3, 10]})
+    assert extended.mean == pytest.approx(30, abs=0.2)
+    for u in ([10.0], [10.0, 1, 2, 3]):
+        with pytest.raises(bq.DataError, match=r"'u'.*append"):
+            posterior.predict({"group": [0], "u": u})
+
+
 @pytest.mark.parametrize("shift", [1, -1])
 def test_an_index_outside_the_groups_is_refused(shift):
     shifted = {**GROUPED, "group": GROUPED["group"] + shift}
@@ -178,7 +192,7 @@ def test_arrays_that_only_happen_to_have_the_rows_length_are_not_rows():
     expected = np.exp(-((x[:, None] - knots) ** 2)) @ posterior.draws["w"][0]
     np.testing.assert_allclose(posterior.predict({"x": x}).mean, expected)
     with pytest.raises(bq.UnsupportedModelError, match="'w' grows"):
-        posterior.predict({"x": x, "knots": np.linspace(-2, 2, 15)})
+        posterior.predict({"x": x, "knots": np.append(knots, 2.5)})
 
 
 def centred(x, y=None):

@@ -67,8 +67,8 @@ def open_tree(path: str | os.PathLike[str]) -> tuple[str, "xarray.DataTree"]:
         tree = xarray.load_datatree(file, engine="h5netcdf")
     except (OSError, KeyError, RuntimeError, ValueError) as error:
         raise DataError(
-            f"{path} is truncated, damaged or not a netCDF file ({error}). "
-            "Restore it from a copy, or fit and save again."
+            f"{path} is not a saved bayesuq file, or it is truncated or damaged ({error}). "
+            "Check the path; or restore the file from a copy, or fit and save again."
         ) from error
     found = tree.attrs.get("bayesuq_format")
     if found is None:

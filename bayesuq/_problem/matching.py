@@ -32,6 +32,11 @@ def read_like_training(problem: "Problem", data: Any) -> tuple[dict[str, Any], l
             value = value[columns]
         if is_numbers(training.get(name)) and value is not None:
             values[name] = _like(name, value, training[name], name in rows.arrays)
+        elif training.get(name) is None and np.ndim(value):
+            raise DataError(
+                f"Argument {name!r} was not given in the fit. Leave it out here too, or fit with "
+                "a neutral value for it, such as zeros for an offset."
+            )
         elif value is not None or name not in training:
             values[name] = as_numbers(value) if np.isscalar(value) else value
     return values, ignored

@@ -92,7 +92,10 @@ def why_no_rows(structure: Structure) -> str:
             )
     if len(_candidates(structure)) > 1:
         return "its observed sites have different lengths. Choose one with target="
-    return "no site observes an array that comes from the model's arguments. Pass the data in"
+    return (
+        "no site observes an array argument of the model. Give the model an argument for each "
+        "column, in place of globals or a whole table"
+    )
 
 
 def refuse_no_target(structure: Structure) -> NoReturn:

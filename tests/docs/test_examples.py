@@ -11,7 +11,9 @@ ROOT = Path(__file__).parents[2]
 
 def programs():
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
-        blocks = re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+        blocks = re.findall(
+            r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE
+        )
         if blocks:
             marks = [] if page.name == "README.md" else [pytest.mark.slow]
             yield pytest.param("\n".join(blocks), id=page.name, marks=marks)

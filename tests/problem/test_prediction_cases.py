@@ -316,6 +316,14 @@ def test_unusable_new_rows_are_refused(fitted, data, message):
         fitted.predict(data)
 
 
+def test_an_optional_array_cannot_appear_only_at_prediction():
+    def with_offset(x, y=None, offset=None):
+        line(x if offset is None else x + offset, y)
+
+    with pytest.raises(bq.DataError, match="'offset' was not given in the fit"):
+        mode(with_offset, TRAIN).predict({"x": [0.0], "offset": [1.0]})
+
+
 def test_a_global_that_changed_refits_anew_and_voids_the_old_fit():
     offset = np.zeros(N)
 

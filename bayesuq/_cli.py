@@ -178,7 +178,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         with reporting_warnings():
             status = app(words or ["--help"], prog_name="bayesuq", standalone_mode=False, obj=words)
     except typer.TyperException as error:
-        complain(f"{error.format_message()} See --help.")
+        complain(f"{error.format_message().rstrip('.')}. See --help.")
         status = error.exit_code
     except BayesuqError as error:
         complain(str(error))

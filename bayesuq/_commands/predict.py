@@ -1,6 +1,7 @@
 """`bayesuq predict`."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,9 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.storage import writing
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import Intervals, Region
+from bayesuq._tabular.parsing import parse
 from bayesuq._tabular.screening import complete_rows
-from bayesuq._tabular.table import listing
+from bayesuq._tabular.table import Table, listing
 
 # What a spreadsheet would run: a cell that starts like a formula, and is no mere number.
 _FORMULA = re.compile(r"(?![+-][0-9.,' ]*(?:[eE][+-]?[0-9]+)?%?$)[=+@\t\r-]")
@@ -63,7 +65,7 @@ def run(path: Path, reading: Reading, *, out: Path, level: float, model: str | N
             f"{table.source} already has {listing(clashes, 2)}, which the predictions would "
             "replace. Rename or remove such columns."
         )
-    _write(table.cells.join(added), out)
+    _write(_with_decimal_points(table).join(added), out)
     if posterior.diagnostics.verdict == "bad":
         reasons = " ".join(posterior.diagnostics.reasons)
         warn(f"The verdict on this fit is bad. {reasons}")
@@ -99,6 +101,19 @@ def _predictions(predictive: Predictive, region: Region, target: Target) -> dict
             **{f"probability_{label}": probs[:, code] for code, label in enumerate(labels)},
         }
     return {f"{target.name}_{name}": values for name, values in columns.items()}
+
+
+def _with_decimal_points(table: Table) -> pd.DataFrame:
+    """The cells to copy. Beside the predictions, a point must not mean thousands."""
+    cells = table.cells.copy()
+    if (table.usual | table.seen | table.given).get("decimal") == "comma":
+        for name in cells:
+            if cells[name].astype(str).str.contains("[0-9][.,][0-9]").any():
+                with suppress(DataError):
+                    column = parse(table, name, "number")
+                    if not column.unit:
+                        cells[name] = column.values
+    return cells
 
 
 def _row_shape(region: Region) -> tuple[int, ...]:

@@ -235,4 +235,9 @@ def _coverage(level: float, table: Any, values: dict[str, dict[str, np.ndarray]]
         text += f", too few for {_listed(short)}"
     if "conformal_coverage" in table and table["conformal_coverage"].notna().any():
         text += f"; conformal regions cover {span('conformal_coverage')}"
-    return [text + "."]
+    num_rows = len(next(iter(values.values()))["coverage"])
+    chance = 200 * np.sqrt(level * (1 - level) / num_rows)
+    return [
+        f"{text}. On {num_rows:,} test rows, chance alone moves a coverage by up to {chance:.0f} "
+        "points, and a conformal one by more, as its calibration rows are a sample too."
+    ]

@@ -113,7 +113,7 @@ def complete_rows(
         if missing == "refuse":
             remedy = "Complete it, or pass --missing drop to leave such rows out"
             if column in fillable:
-                remedy += ", --missing fill to keep them, or --ignore with the column's name"
+                remedy += ", or --missing fill to keep them; or --ignore the column when fitting"
             raise table.fault(column.name, gaps, f"is a missing value. {remedy}.")
         if missing == "fill" and column in fillable:
             filler = "a category of their own" if column.kind == "text" else "the training mean"

@@ -81,6 +81,7 @@ def test_fit_then_predict_numbers(run):
     out = pd.read_csv("predictions.csv")
     assert out.Price_mean.isna().tolist() == [row == 3 for row in range(400)]
     assert set(out.Town) == {"<b>&_%", "'=1+1", "[red]$x^$"}
+    np.testing.assert_allclose(out[HOSTILE[0]], new[HOSTILE[0]])
     out, new = out.drop(3), new.drop(3)
     truth = 1e5 + 0.2 * new[HOSTILE[0]] + 5e4 * new.Town.map(HOSTILE.index)
     np.testing.assert_allclose(out.Price_mean, truth, atol=8e3)

@@ -225,19 +225,33 @@ def _coverage(level: float, table: Any, values: dict[str, dict[str, np.ndarray]]
         low, high = f"{table[name].min():.0%}", f"{table[name].max():.0%}"
         return low if low == high else f"{low} to {high}"
 
+    def short(name: str) -> list[str]:
+        return [
+            label
+            for label, rows in values.items()
+            if name in rows
+            and metrics.coverage(rows[name], confidence=1 - _SIGNIFICANCE).upper < level
+        ]
+
     text = f"Credible regions at {100 * level:g}% cover {span('coverage')}"
-    short = [
-        label
-        for label, rows in values.items()
-        if metrics.coverage(rows["coverage"], confidence=1 - _SIGNIFICANCE).upper < level
-    ]
-    if short:
-        text += f", too few for {_listed(short)}"
+    if short("coverage"):
+        text += f", too few for {_listed(short('coverage'))}"
     if "conformal_coverage" in table and table["conformal_coverage"].notna().any():
         text += f"; conformal regions cover {span('conformal_coverage')}"
-    num_rows = len(next(iter(values.values()))["coverage"])
-    chance = 200 * np.sqrt(level * (1 - level) / num_rows)
-    return [
-        f"{text}. On {num_rows:,} test rows, chance alone moves a coverage by up to {chance:.0f} "
-        "points, and a conformal one by more, as its calibration rows are a sample too."
-    ]
+    sentences = [text + "."]
+    if short("conformal_coverage"):
+        sentences.append(
+            f"Conformal regions fall short for {_listed(short('conformal_coverage'))}: either "
+            "these rows are unlike the calibration rows, which voids the guarantee, or those are "
+            "too few."
+        )
+    else:
+        num_rows = len(next(iter(values.values()))["coverage"])
+        chance = 200 * np.sqrt(level * (1 - level) / num_rows)
+        sentences.append(
+            f"On {num_rows:,} test rows, chance alone moves a coverage by about {chance:.0f} "
+            "points either way."
+        )
+    if "conformal_empty_rate" in table and table["conformal_empty_rate"].max() > 0:
+        sentences.append(f"Of the conformal sets, {span('conformal_empty_rate')} are empty.")
+    return sentences

@@ -139,6 +139,13 @@ def test_named_test_sets_share_one_table():
     assert table.calibration_p["far"] < 1e-6
 
 
+def test_conformal_regions_that_a_shift_breaks_are_called_out():
+    tests = {"clean": TEST, "far": line_rows(100, 3, shift=3)}
+    clean, far = run({"same": Exact()}, tests, calibration_data=CALIBRATION).findings[-2:]
+    assert "fall short" in far
+    assert "fall short" not in clean
+
+
 def test_fitted_and_recalibrated_predictors_stand_for_methods(result):
     fitted = result.posteriors["moved"]
     scaled = bq.recalibrate(fitted, CALIBRATION, "scale")

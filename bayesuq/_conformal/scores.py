@@ -200,6 +200,7 @@ def resolve_score(score: str | Score, kind: str) -> Score:
     if score == "auto":
         return LAC() if kind == "categorical" else CQR(level=0.9, relative=True)
     found = SCORES.get(score) if isinstance(score, str) else score
+    found = found() if isinstance(found, type) and issubclass(found, family) else found
     if not isinstance(found, family):
         names = ", ".join(repr(name) for name, s in SCORES.items() if isinstance(s, family))
         raise DataError(

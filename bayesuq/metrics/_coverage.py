@@ -83,7 +83,10 @@ def coverage_by_size(
     """
     _flags(covered)
     flags, sizes = _inputs.aligned(covered=covered, sizes=sizes, infinite=("sizes",))
-    edges = np.unique(sizes)
+    # Equal widths differ by rounding once they are computed as upper - lower.
+    distinct = np.unique(sizes)
+    edges = distinct[np.append(~np.isclose(distinct[:-1], distinct[1:], rtol=1e-8, atol=0), True)]
+    sizes = edges[np.searchsorted(edges, sizes)]
     if len(edges) > _inputs.count("bins", bins):
         edges = np.quantile(sizes, np.arange(1, bins) / bins, method="inverted_cdf")
     index = np.searchsorted(edges, sizes)

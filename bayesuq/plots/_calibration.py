@@ -48,9 +48,11 @@ def reliability(
     entries: list[tuple[Any, str]] = []
     for label, style in styles(curves).items():
         curve = curves[label]
-        band = ax.fill_between(
-            curve.confidence, curve.lower, curve.upper, color=BAND, linewidth=2, zorder=0
-        )
+        # Grey bands would merge into one, which would excuse a curve outside its own.
+        shade: dict[str, Any] = {"color": BAND, "linewidth": 2}
+        if len(curves) > 1:
+            shade = {"facecolor": (style.color, 0.08), "edgecolor": style.color, "linestyle": ":"}
+        band = ax.fill_between(curve.confidence, curve.lower, curve.upper, zorder=0, **shade)
         (line,) = ax.plot(curve.confidence, curve.accuracy, **style.line())
         area = 12 + 70 * curve.count / curve.count.max()
         points = ax.scatter(

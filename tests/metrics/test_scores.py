@@ -96,6 +96,8 @@ def test_coverage_by_group_and_size():
     assert {size: item.rate for size, item in by_size.items()} == {(0, 0): 0, (1, 1): 1, (2, 2): 1}
     halves = metrics.coverage_by_size(covered, [0.1, 0.2, 0.3, np.inf], bins=2)
     assert list(halves) == [(0.1, 0.2), (0.3, np.inf)]
+    centres = np.random.default_rng(0).normal(0, 3, 200)
+    assert len(metrics.coverage_by_size(abs(centres) < 5, (centres + 1.7) - (centres - 1.7))) == 1
     assert metrics.empty_rate([[False, False], [True, False]]) == 0.5
 
 

@@ -132,6 +132,7 @@ def test_own_model_meets_a_new_group(run, tmp_path):
         pytest.param("negative-binomial", PoissonRegressor(alpha=0), marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_glm_on_unscaled_data_agrees_with_scikit_learn(likelihood, oracle, run):
     random = np.random.default_rng(2)
     x = random.normal(size=(2000, 2))

@@ -235,6 +235,7 @@ def test_chance_repeats_in_discrete_data_are_no_overlap(values):
         assert overlap({"x": old}, {"x": old[:300]}).certain or values < 5000
 
 
+@pytest.mark.slow
 def test_saved_and_pickled_predictors_give_the_same_regions(exact, overconfident, bagged, tmp_path):
     def extended(model, seed):
         data = rows(model, seed, 100)

@@ -73,6 +73,7 @@ def softmax_precision(x, position):
     return np.eye(12) + sum(parts)
 
 
+@pytest.mark.slow
 def test_a_sketch_of_few_gradients_is_unbiased(classifier):
     x, problem = classifier
     position = np.random.default_rng(0).normal(size=12)

@@ -28,6 +28,7 @@ def test_sample_then_optimize_is_exact_under_weak_and_strong_priors(prior):
     assert posterior.diagnostics.verdict == "unchecked"
 
 
+@pytest.mark.slow
 def test_weights_masks_factors_and_correlated_priors_are_respected():
     data, shape = toys.regression_data(), 0.01 * np.array([[1, 0.8, 0], [0.8, 1, 0], [0, 0, 2]])
     keep, weights = np.arange(toys.ROWS) % 2 == 0, np.linspace(0.1, 3, toys.ROWS)

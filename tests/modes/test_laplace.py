@@ -91,6 +91,7 @@ def test_non_centred_radon_is_bad(shared_data):
     toys.fit_bad("", *load("radon"), "laplace")
 
 
+@pytest.mark.slow
 def test_wells_matches_nuts(shared_data):
     def flat(method):
         draws = bq.fit(*load("wells"), method).draws
@@ -111,6 +112,7 @@ def ridge(x, y=None, *, centred):
 
 
 @pytest.mark.parametrize("centred", [True, False])
+@pytest.mark.slow
 def test_tuned_scales_are_those_of_bayesian_ridge(centred):
     random = np.random.default_rng(0)
     x = random.normal(size=(50, 25))

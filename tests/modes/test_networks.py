@@ -28,6 +28,7 @@ STEPS = 2400
     ],
     ids=lambda method: f"{method.name}-{getattr(method, 'structure', None)}",
 )
+@pytest.mark.slow
 def test_a_plain_network_predicts_nearly_as_well_as_the_truth(method):
     posterior = bq.fit(toys.network, DATA, method)
     # A straight line is 0.85 nats short of the truth.

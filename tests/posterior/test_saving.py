@@ -80,6 +80,7 @@ def test_an_edited_model_is_refused(path, edited):
         bq.load(path, edited)
 
 
+@pytest.mark.slow
 def test_an_argument_that_is_code_is_left_out_and_asked_for(tmp_path):
     def linked(x, y, link):
         model(link(x), y)

@@ -223,6 +223,7 @@ def test_against_scipy(mixture, ours, theirs):
     assert stats.kstest(pit.ravel(), "uniform").pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_a_class_with_only_a_density_and_a_sampler(mixture):
     predictive = mixture(lambda m, n: OwnLogistic(m), X)
     truth = Mix([stats.logistic(slope * X) for slope in DRAWS])

@@ -227,7 +227,9 @@ def equinox_network(prior):
     return lambda x: jax.vmap(random_eqx_module("net", module, prior))(x)
 
 
-@pytest.mark.parametrize("build", [linen_network, nnx_network, equinox_network])
+@pytest.mark.parametrize(
+    "build", [linen_network, pytest.param(nnx_network, marks=pytest.mark.slow), equinox_network]
+)
 def test_modules_work_throughout_and_need_a_prior_on_every_weight(build, tmp_path):
     def model_with(prior):
         network = build(prior)

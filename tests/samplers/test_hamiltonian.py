@@ -108,6 +108,7 @@ def test_a_funnel_is_bad():
     assert "e_bfmi" in failed(bad_fit(funnel, {}))
 
 
+@pytest.mark.slow
 def test_a_wall_that_no_step_size_avoids_is_reported():
     def walled():
         x = numpyro.sample("x", dist.Normal())
@@ -127,6 +128,7 @@ def test_an_improper_posterior_is_bad():
     assert "r_hat" in failed(bad_fit(loose, {}, bq.NUTS(num_draws=100)))
 
 
+@pytest.mark.slow
 def test_a_chain_is_moved_only_from_a_mode_without_mass():
     method, widths = bq.NUTS(num_chains=12), np.array([0.1, 0.1])
     posterior = bq.fit(two_modes, {"log_weights": np.array([-60.0, 0]), "widths": widths}, method)

@@ -42,6 +42,7 @@ def failed(posterior):
     return {check.name for check in posterior.diagnostics.checks if not check.passed}
 
 
+@pytest.mark.slow
 def test_every_sampler_matches_nuts_on_unscaled_wells(shared_data):
     def coefficients(method):
         posterior = bq.fit(*load("wells"), method)
@@ -112,6 +113,7 @@ def test_augmentation_reaches_the_gradients(rows):
     assert draws.std(axis=0) == pytest.approx(1, abs=0.15)
 
 
+@pytest.mark.slow
 def test_coupled_rows_are_used_whole_and_never_sliced():
     def centring(x, y):
         b = numpyro.sample("b", dist.Normal())

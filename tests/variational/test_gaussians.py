@@ -65,6 +65,7 @@ def test_mean_field_on_unscaled_regressions_for_ten_seeds(shared_data, name):
         assert posterior.diagnostics.verdict == "bad"
 
 
+@pytest.mark.slow
 def test_full_rank_and_pathfinder_match_nuts_on_unscaled_wells(shared_data):
     model, data = load("wells")
     truth = bq.fit(model, data, "nuts").draws
@@ -164,6 +165,7 @@ def test_refusals():
     ],
     ids=lambda method: method.name,
 )
+@pytest.mark.slow
 def test_a_network_predicts_and_is_not_judged_on_its_weights(method):
     posterior = bq.fit(shapes.network, shapes.wave(), method, dtype="float32")
     test = shapes.wave(seed=1)

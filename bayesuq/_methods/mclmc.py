@@ -58,7 +58,7 @@ class MCLMC(Method):
     """Microcanonical Langevin Monte Carlo from optimised starts: the sampler for networks.
 
     Each chain starts from an optimisation of its own (Sommer et al. 2025) and moves at constant
-    speed with a slowly randomised direction (Robnik and Seljak 2024). Warm-up learns a metric, the
+    speed with a slowly randomised direction (Robnik and Seljak 2023). Warm-up learns a metric, the
     step size and the distance over which the direction is forgotten. No step is accepted or
     rejected, so draws carry a small bias, which a check on the energy error bounds.
 

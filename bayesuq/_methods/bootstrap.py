@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.ensemble import Optimising, Recipe, default_members, fit_members
-from bayesuq._methods.objective import LIKELIHOOD, Loss
+from bayesuq._methods.optimising.ensemble import Optimising, Recipe, default_members, fit_members
+from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
 

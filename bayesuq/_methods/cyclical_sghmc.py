@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from bayesuq._methods.langevin import Schedule
+from bayesuq._methods.sampling.langevin import Schedule
 from bayesuq._methods.sghmc import SGHMC
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.ensemble import Optimising, Recipe, fit_members
-from bayesuq._methods.objective import Loss
+from bayesuq._methods.optimising.ensemble import Optimising, Recipe, fit_members
+from bayesuq._methods.optimising.objective import Loss
 from bayesuq._problem.problem import Problem
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.densities import Augment, Batching
-from bayesuq._methods.gaussian_family import fit_gaussian
+from bayesuq._methods.variational.densities import Augment, Batching
+from bayesuq._methods.variational.gaussian_family import fit_gaussian
 from bayesuq._problem.problem import Problem
 
 _MAX_SIZE = 2000

@@ -6,10 +6,10 @@ from typing import ClassVar
 import numpy as np
 from blackjax.mcmc import hmc
 
-from bayesuq._methods import hamiltonian
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.chains import Kernel
-from bayesuq._methods.tempering import require_between
+from bayesuq._methods.sampling import hamiltonian
+from bayesuq._methods.sampling.chains import Kernel
+from bayesuq._methods.sampling.tempering import require_between
 from bayesuq._problem.problem import Problem
 
 

@@ -12,14 +12,14 @@ from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.evidence import log_evidence, train_and_expand, tune_and_expand
-from bayesuq._methods.expansion import Component, Expanding, Plan
-from bayesuq._methods.gaussians import Dense
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss
-from bayesuq._methods.optimise import Mode, search
-from bayesuq._methods.scales import has_minibatches, site_mask
-from bayesuq._methods.training import Trainer
+from bayesuq._methods.expanding.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.expanding.expansion import Component, Expanding, Plan
+from bayesuq._methods.expanding.gaussians import Dense
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss
+from bayesuq._methods.optimising.optimise import Mode, search
+from bayesuq._methods.optimising.scales import has_minibatches, site_mask
+from bayesuq._methods.optimising.training import Trainer
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
 

@@ -8,13 +8,13 @@ from scipy.special import logsumexp, softmax
 
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.evidence import log_evidence, train_and_expand, tune_and_expand
-from bayesuq._methods.expansion import Component, Expanding, Plan
+from bayesuq._methods.expanding.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.expanding.expansion import Component, Expanding, Plan
 from bayesuq._methods.laplace import draw_mixture
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss, Objective
-from bayesuq._methods.optimise import explain, finite_starts, minimise
-from bayesuq._methods.training import Trainer
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss, Objective
+from bayesuq._methods.optimising.optimise import explain, finite_starts, minimise
+from bayesuq._methods.optimising.training import Trainer
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import split_key
 

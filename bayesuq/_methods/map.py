@@ -7,10 +7,10 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.ensemble import Optimising, Recipe, full_data_notes, train_members
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss
-from bayesuq._methods.optimise import search
+from bayesuq._methods.optimising.ensemble import Optimising, Recipe, full_data_notes, train_members
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss
+from bayesuq._methods.optimising.optimise import search
 from bayesuq._problem.problem import Problem
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.launching import chains_at_modes, scattered_chains, trained_chains
-from bayesuq._methods.microcanonical import Chain, Dynamics, Stretch
-from bayesuq._methods.tempering import require_between, temperature_notes
-from bayesuq._methods.whitening import Whitening, learn_whitening
+from bayesuq._methods.sampling.launching import chains_at_modes, scattered_chains, trained_chains
+from bayesuq._methods.sampling.microcanonical import Chain, Dynamics, Stretch
+from bayesuq._methods.sampling.tempering import require_between, temperature_notes
+from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 from bayesuq._seeds import split_key

@@ -6,8 +6,8 @@ from typing import ClassVar
 import numpy as np
 
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.densities import Augment, Batching
-from bayesuq._methods.gaussian_family import fit_gaussian
+from bayesuq._methods.variational.densities import Augment, Batching
+from bayesuq._methods.variational.gaussian_family import fit_gaussian
 from bayesuq._problem.problem import Problem
 
 

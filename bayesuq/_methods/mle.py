@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.ensemble import Optimising
 from bayesuq._methods.map import point_estimate
-from bayesuq._methods.objective import LIKELIHOOD
+from bayesuq._methods.optimising.ensemble import Optimising
+from bayesuq._methods.optimising.objective import LIKELIHOOD
 from bayesuq._problem.problem import Problem
 
 

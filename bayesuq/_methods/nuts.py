@@ -8,10 +8,10 @@ from blackjax.mcmc import nuts
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
-from bayesuq._methods import hamiltonian
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.chains import Kernel
-from bayesuq._methods.tempering import require_between
+from bayesuq._methods.sampling import hamiltonian
+from bayesuq._methods.sampling.chains import Kernel
+from bayesuq._methods.sampling.tempering import require_between
 from bayesuq._problem.problem import Problem
 
 _MAX_SHARE_CUT_SHORT = 0.05

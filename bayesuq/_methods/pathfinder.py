@@ -15,9 +15,9 @@ from bayesuq._diagnostics.importance import (
 )
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.densities import Batching, Densities
-from bayesuq._methods.gaussian_family import importance_plan
-from bayesuq._methods.quasi_newton import descend, evaluate
+from bayesuq._methods.variational.densities import Batching, Densities
+from bayesuq._methods.variational.gaussian_family import importance_plan
+from bayesuq._methods.variational.quasi_newton import descend, evaluate
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.stochastic_gradient import StochasticGradientSampler
+from bayesuq._methods.sampling.stochastic_gradient import StochasticGradientSampler
 from bayesuq._problem.problem import Problem
 
 

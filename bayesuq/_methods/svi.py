@@ -9,12 +9,16 @@ import numpy as np
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 from bayesuq._errors import DataError
-from bayesuq._methods.annealing import Annealer, Schedule
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.densities import Augment, Batching
-from bayesuq._methods.gaussian_family import fit_gaussian, importance_plan, plain_schedule
 from bayesuq._methods.laplace import Laplace
-from bayesuq._methods.warm_start import warm_start
+from bayesuq._methods.variational.annealing import Annealer, Schedule
+from bayesuq._methods.variational.densities import Augment, Batching
+from bayesuq._methods.variational.gaussian_family import (
+    fit_gaussian,
+    importance_plan,
+    plain_schedule,
+)
+from bayesuq._methods.variational.warm_start import warm_start
 from bayesuq._problem.guides import Guide, build
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import split_key

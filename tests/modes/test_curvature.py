@@ -6,8 +6,8 @@ import pytest
 from scipy.special import expit, softmax
 
 import bayesuq as bq
-from bayesuq._methods.curvature import GaussNewton
-from bayesuq._methods.gaussians import Dense, Diagonal, Kronecker, LowRank
+from bayesuq._methods.expanding.curvature import GaussNewton
+from bayesuq._methods.expanding.gaussians import Dense, Diagonal, Kronecker, LowRank
 from bayesuq._seeds import derive_key
 from tests.modes import toys
 

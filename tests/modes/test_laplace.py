@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.linear_model import BayesianRidge
 
 import bayesuq as bq
-from bayesuq._methods.optimise import find_mode
+from bayesuq._methods.optimising.optimise import find_mode
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import against_reference, load
 from tests.modes import toys

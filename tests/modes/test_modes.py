@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn.linear_model import Lasso
 
 import bayesuq as bq
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss, Objective
-from bayesuq._methods.optimise import NEWTON_LIMIT, find_mode, minimise
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss, Objective
+from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, find_mode, minimise
 from bayesuq._seeds import derive_key
 from tests.modes import toys
 

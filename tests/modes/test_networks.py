@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayesuq as bq
-from bayesuq._methods.scales import find_scales, site_names
+from bayesuq._methods.optimising.scales import find_scales, site_names
 from bayesuq._seeds import derive_key
 from benchmarks.datasets import uci_split
 from tests.modes import toys

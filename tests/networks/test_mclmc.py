@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._methods import microcanonical
+from bayesuq._methods.sampling import microcanonical
 from benchmarks.posteriors import against_reference, load
 
 quiet = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")

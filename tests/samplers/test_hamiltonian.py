@@ -7,8 +7,8 @@ from blackjax.mcmc import nuts
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._methods import chains
-from bayesuq._methods.whitening import Whitening
+from bayesuq._methods.sampling import chains
+from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._problem import compiling
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import REFERENCES, against_reference, load

@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import bayesuq as bq
-from bayesuq._methods import langevin
+from bayesuq._methods.sampling import langevin
 from benchmarks.posteriors import load
 
 SAMPLERS = [bq.SGLD, bq.SGHMC, bq.CyclicalSGHMC]

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bayesuq._methods.tree_keys import tree_key
-from bayesuq._methods.whitening import Whitening, learn_whitening, unwhiten
+from bayesuq._methods.sampling.tree_keys import tree_key
+from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, unwhiten
 
 
 def learn(positions, gradients):

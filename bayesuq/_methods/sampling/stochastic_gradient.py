@@ -8,11 +8,11 @@ from scipy.special import stdtrit
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.langevin import Augment, Dynamics, Schedule, Walk
-from bayesuq._methods.langevin_tuning import start_walkers, warm_up
-from bayesuq._methods.objective import site_at
-from bayesuq._methods.scales import has_minibatches
-from bayesuq._methods.tempering import require_between, temperature_notes
+from bayesuq._methods.optimising.objective import site_at
+from bayesuq._methods.optimising.scales import has_minibatches
+from bayesuq._methods.sampling.langevin import Augment, Dynamics, Schedule, Walk
+from bayesuq._methods.sampling.langevin_tuning import start_walkers, warm_up
+from bayesuq._methods.sampling.tempering import require_between, temperature_notes
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 

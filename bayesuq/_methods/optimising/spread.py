@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
-from bayesuq._methods.objective import site_at
+from bayesuq._methods.optimising.objective import site_at
 from bayesuq._problem.problem import Problem
 
 _MIN_SPREAD = 0.1

@@ -15,7 +15,7 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.densities import Batching
+from bayesuq._methods.variational.densities import Batching
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpyro.distributions import Normal, constraints
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._methods.perturbations import location_scale, unwrap
+from bayesuq._methods.optimising.perturbations import location_scale, unwrap
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator
 

@@ -15,9 +15,9 @@ import numpyro.distributions as dist
 from jax.lax import stop_gradient
 
 from bayesuq._errors import InferenceError, UnsupportedModelError
-from bayesuq._methods.objective import Loss, Objective
-from bayesuq._methods.perturbations import unwrap
-from bayesuq._methods.scales import survey
+from bayesuq._methods.optimising.objective import Loss, Objective
+from bayesuq._methods.optimising.perturbations import unwrap
+from bayesuq._methods.optimising.scales import survey
 from bayesuq._problem.problem import Problem
 
 _FISHER_SAMPLES = 32

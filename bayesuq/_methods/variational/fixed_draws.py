@@ -16,8 +16,8 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.densities import Batching, Densities
-from bayesuq._methods.quasi_newton import Iterate, descend, evaluate
+from bayesuq._methods.variational.densities import Batching, Densities
+from bayesuq._methods.variational.quasi_newton import Iterate, descend, evaluate
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key

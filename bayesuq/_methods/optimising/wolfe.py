@@ -11,8 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from scipy.optimize import nnls
 
-from bayesuq._methods.newton import CLOSE, Optima, Status, expand
-from bayesuq._methods.objective import Objective
+from bayesuq._methods.optimising.newton import CLOSE, Optima, Status, expand
+from bayesuq._methods.optimising.objective import Objective
 
 Function = Callable[[np.ndarray], tuple[float, np.ndarray]]
 Point = tuple[np.ndarray, float, np.ndarray]

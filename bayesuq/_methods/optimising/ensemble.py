@@ -13,13 +13,13 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.newton import Optima, Status
-from bayesuq._methods.objective import Loss, Member, Objective, take
-from bayesuq._methods.optimise import NEWTON_LIMIT, explain, minimise_members
-from bayesuq._methods.perturbations import Noise, draw_noise
-from bayesuq._methods.scales import site_names
-from bayesuq._methods.spread import network_collapse_check, spread_checks
-from bayesuq._methods.training import Trained, Trainer, convergence_check
+from bayesuq._methods.optimising.newton import Optima, Status
+from bayesuq._methods.optimising.objective import Loss, Member, Objective, take
+from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, explain, minimise_members
+from bayesuq._methods.optimising.perturbations import Noise, draw_noise
+from bayesuq._methods.optimising.scales import site_names
+from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
+from bayesuq._methods.optimising.training import Trained, Trainer, convergence_check
 from bayesuq._problem.compiling import thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar

@@ -15,15 +15,15 @@ from scipy.optimize import minimize
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.curvature import Hessian
-from bayesuq._methods.expansion import Component, Plan
-from bayesuq._methods.gaussians import Gaussian
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss, Member, Objective
-from bayesuq._methods.optimise import explain, minimise
-from bayesuq._methods.perturbations import location_scale
-from bayesuq._methods.scales import has_minibatches, site_mask, site_names, survey
-from bayesuq._methods.training import Trainer, convergence_check
+from bayesuq._methods.expanding.curvature import Hessian
+from bayesuq._methods.expanding.expansion import Component, Plan
+from bayesuq._methods.expanding.gaussians import Gaussian
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss, Member, Objective
+from bayesuq._methods.optimising.optimise import explain, minimise
+from bayesuq._methods.optimising.perturbations import location_scale
+from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
+from bayesuq._methods.optimising.training import Trainer, convergence_check
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key

@@ -6,13 +6,13 @@ import numpy as np
 from blackjax.mcmc import hmc
 
 from bayesuq._errors import InferenceError
-from bayesuq._methods import hamiltonian
-from bayesuq._methods.chains import Chains, Kernel
-from bayesuq._methods.langevin import Dynamics, Frame, Schedule, Walk, Walker
-from bayesuq._methods.launching import chains_at_modes
-from bayesuq._methods.objective import Loss, Member
-from bayesuq._methods.training import Trainer
-from bayesuq._methods.whitening import Whitening, learn_whitening
+from bayesuq._methods.optimising.objective import Loss, Member
+from bayesuq._methods.optimising.training import Trainer
+from bayesuq._methods.sampling import hamiltonian
+from bayesuq._methods.sampling.chains import Chains, Kernel
+from bayesuq._methods.sampling.langevin import Dynamics, Frame, Schedule, Walk, Walker
+from bayesuq._methods.sampling.launching import chains_at_modes
+from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
 from bayesuq._problem.compiling import thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar

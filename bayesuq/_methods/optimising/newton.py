@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesuq._methods.objective import Objective
+from bayesuq._methods.optimising.objective import Objective
 
 # Squared Newton decrements: the distance left to the optimum, in posterior sds, squared.
 _EXACT = 1e-13

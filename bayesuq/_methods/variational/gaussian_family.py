@@ -9,10 +9,15 @@ import numpy as np
 
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
-from bayesuq._methods.annealing import Annealer, Schedule
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.densities import Batching
-from bayesuq._methods.fixed_draws import MAX_DENSE, MAX_SAMPLE, Gaussian, fit_on_fixed_draws
+from bayesuq._methods.variational.annealing import Annealer, Schedule
+from bayesuq._methods.variational.densities import Batching
+from bayesuq._methods.variational.fixed_draws import (
+    MAX_DENSE,
+    MAX_SAMPLE,
+    Gaussian,
+    fit_on_fixed_draws,
+)
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._methods.tempering import tempered_log_density
-from bayesuq._methods.whitening import Whitening, unwhiten
+from bayesuq._methods.sampling.tempering import tempered_log_density
+from bayesuq._methods.sampling.whitening import Whitening, unwhiten
 from bayesuq._problem.compiling import thread_map
 from bayesuq._problem.problem import Problem
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from bayesuq._methods.curvature import GaussNewton, Hessian
+from bayesuq._methods.expanding.curvature import GaussNewton, Hessian
 
 # A layer wider than this is left diagonal along that side.
 _MAX_FACTOR = 2048

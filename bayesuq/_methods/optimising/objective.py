@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._methods.perturbations import Noise, location_scale, perturbation
+from bayesuq._methods.optimising.perturbations import Noise, location_scale, perturbation
 from bayesuq._problem.compiling import Program
 from bayesuq._problem.problem import Problem
 

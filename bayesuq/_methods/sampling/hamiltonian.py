@@ -6,9 +6,9 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.chains import Chains, Kernel, Stretch
-from bayesuq._methods.tempering import temperature_notes
-from bayesuq._methods.whitening import learn_whitening
+from bayesuq._methods.sampling.chains import Chains, Kernel, Stretch
+from bayesuq._methods.sampling.tempering import temperature_notes
+from bayesuq._methods.sampling.whitening import learn_whitening
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar
 

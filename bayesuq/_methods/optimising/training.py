@@ -11,8 +11,8 @@ import optax
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.objective import Loss, Member, take
-from bayesuq._methods.scales import find_scales, has_minibatches, survey
+from bayesuq._methods.optimising.objective import Loss, Member, take
+from bayesuq._methods.optimising.scales import find_scales, has_minibatches, survey
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key
 

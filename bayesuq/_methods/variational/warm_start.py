@@ -11,8 +11,8 @@ from itertools import islice
 
 import numpy as np
 
-from bayesuq._methods.annealing import Annealer, apply_frame
-from bayesuq._methods.quasi_newton import Objective, descend, evaluate
+from bayesuq._methods.variational.annealing import Annealer, apply_frame
+from bayesuq._methods.variational.quasi_newton import Objective, descend, evaluate
 from bayesuq._progress import bar
 
 _ROUNDS = 30

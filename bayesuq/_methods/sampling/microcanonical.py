@@ -14,8 +14,8 @@ from blackjax.mcmc.integrators import (
     partially_refresh_momentum,
 )
 
-from bayesuq._methods.tempering import tempered_log_density
-from bayesuq._methods.whitening import Whitening, unwhiten
+from bayesuq._methods.sampling.tempering import tempered_log_density
+from bayesuq._methods.sampling.whitening import Whitening, unwhiten
 from bayesuq._problem.compiling import thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesuq._methods.newton import Optima, Status, newton
-from bayesuq._methods.objective import Loss, Objective, site_at
-from bayesuq._methods.wolfe import cross_kinks, limited_memory
+from bayesuq._methods.optimising.newton import Optima, Status, newton
+from bayesuq._methods.optimising.objective import Loss, Objective, site_at
+from bayesuq._methods.optimising.wolfe import cross_kinks, limited_memory
 from bayesuq._problem.problem import Problem
 
 # Up to this many parameters an eigendecomposition at every step is cheap.

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from bayesuq._methods.microcanonical import Chain
-from bayesuq._methods.newton import Status
-from bayesuq._methods.objective import Loss, Objective, data_size
-from bayesuq._methods.optimise import NEWTON_LIMIT, is_positive_definite, minimise
-from bayesuq._methods.whitening import Whitening
+from bayesuq._methods.optimising.newton import Status
+from bayesuq._methods.optimising.objective import Loss, Objective, data_size
+from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, is_positive_definite, minimise
+from bayesuq._methods.sampling.microcanonical import Chain
+from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._problem.compiling import thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._progress import bar

@@ -11,9 +11,9 @@ import numpy as np
 from blackjax.mcmc.hmc import HMCState
 from blackjax.mcmc.metrics import Metric
 
-from bayesuq._methods.tempering import tempered_log_density
-from bayesuq._methods.tree_keys import tree_key
-from bayesuq._methods.whitening import Whitening, unwhiten
+from bayesuq._methods.sampling.tempering import tempered_log_density
+from bayesuq._methods.sampling.tree_keys import tree_key
+from bayesuq._methods.sampling.whitening import Whitening, unwhiten
 from bayesuq._problem.compiling import Program, thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator, split_key

@@ -9,9 +9,15 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Method
-from bayesuq._methods.curvature import GaussNewton, Hessian
-from bayesuq._methods.gaussians import Dense, Diagonal, Gaussian, Kronecker, LowRank
-from bayesuq._methods.scales import Scales, find_scales, has_minibatches, site_mask, site_names
+from bayesuq._methods.expanding.curvature import GaussNewton, Hessian
+from bayesuq._methods.expanding.gaussians import Dense, Diagonal, Gaussian, Kronecker, LowRank
+from bayesuq._methods.optimising.scales import (
+    Scales,
+    find_scales,
+    has_minibatches,
+    site_mask,
+    site_names,
+)
 from bayesuq._problem.problem import Problem
 from bayesuq._seeds import generator
 

@@ -1,0 +1,1 @@
+"""Gaussians round a mode: the engine behind the Laplace methods."""

@@ -1,0 +1,1 @@
+"""Finding modes, and the engine behind the ensembles."""

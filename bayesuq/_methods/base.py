@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from numbers import Integral
 from typing import ClassVar
 
@@ -56,7 +56,8 @@ class Method(ABC):
 
     def __post_init__(self) -> None:
         """Refuse counts that are not counts. A default of `None` leaves one to the method."""
-        for setting in fields(self) if is_dataclass(self) else ():
+        settings: tuple[Field, ...] = fields(self) if is_dataclass(self) else ()
+        for setting in settings:
             value = getattr(self, setting.name)
             is_default_none = value is None and setting.default is None
             if is_default_none or not setting.name.startswith(("num_", "batch_size")):

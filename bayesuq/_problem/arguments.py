@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import jax
 import numpy as np
@@ -187,7 +187,7 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
     return array.astype(float) if array.dtype == object else array
 
 
-def is_numbers(value: Any) -> bool:
+def is_numbers(value: Any) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray) and value.dtype.kind in "bif"
 
 

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
+
 from bayesuq._conformal.recalibrating import Recalibrated
 from bayesuq._errors import DataError
 from bayesuq._posterior.posterior import Posterior
@@ -160,14 +162,14 @@ class Comparison:
 
         record = json.loads(tree.attrs["comparison"])
         names = ["method", "test", *record["columns"]]
-        table = pd.DataFrame({name: tree[f"table/{name}"].values.tolist() for name in names})
+        table = pd.DataFrame({name: tree["table"].dataset[name].values.tolist() for name in names})
         fits = {}
         for label, fit in record["fits"].items():
             worst = {name: fit[name] and Element(*fit[name]) for name in ("worst_mean", "worst_sd")}
             fits[label] = FitRecord(**fit | worst)
         rows = {
             (label, test): {
-                str(name): array.values for name, array in tree[f"rows/{number}"].items()
+                str(name): np.asarray(array) for name, array in tree[f"rows/{number}"].items()
             }
             for number, (label, test) in enumerate(record["rows"])
         }

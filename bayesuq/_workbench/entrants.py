@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._conformal.overlap import fingerprints, overlap, training_data
+from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
 from bayesuq._conformal.recalibrating import Recalibrated
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Method
@@ -42,7 +42,8 @@ class HeldOut:
     def reuse_notes(self, fitted: Fitted, test: str) -> list[str]:
         """Notes on rows that serve twice for a fit, and so flatter it."""
         posterior = posterior_of(fitted)
-        uses = {"training": fingerprints(posterior, training_data(posterior))}
+        training = fingerprints(posterior, training_data(posterior))
+        uses: dict[str, Fingerprints] = {"training": training}
         if isinstance(fitted, Recalibrated):
             uses["recalibration"] = fitted._rows
         if self.calibration is not None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayesuq import metrics
 from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.regions import LabelSets
 from bayesuq._report.results import CURVE_LEVELS, influence, mean_and_error
 from bayesuq.metrics._calibration import bin_index, top_label
 from bayesuq.metrics._scores import brier_rows, crps_rows, interval_score_rows
@@ -64,7 +65,7 @@ def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Sco
     scores.add("nll", -scores.kept(predictive.log_prob(y)))
     region = predictive.region(level=level)
     scores.add_region("", region, y)
-    if predictive.kind == "categorical":
+    if isinstance(region, LabelSets):
         _score_classes(scores, predictive, y, seed)
     else:
         _score_numbers(scores, predictive, y, seed)

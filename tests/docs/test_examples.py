@@ -29,4 +29,4 @@ def test_the_example_runs(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     exec(program, names)
-    assert "bq" in names
+    assert names.keys() & {"bq", "metrics"}

@@ -2,6 +2,7 @@
 
     python -m benchmarks.uci                      # mclmc on every split that has no result yet
     python -m benchmarks.uci --methods laplace deep_ensemble mean_field --splits 2
+    python -m benchmarks.uci --methods plain:mclmc    # on models/plain_network.py
     python -m benchmarks.uci --splits 0           # only print the saved results
 
 Each result is appended to the file as it ends, so a run can be stopped and resumed. To measure
@@ -18,6 +19,7 @@ import pandas as pd
 
 import bayesuq as bq
 from benchmarks.datasets import uci_split
+from models import plain_network
 
 RESULTS = Path(__file__).parent / "results" / "uci.csv"
 # Name: the data's folder, and how many of the 20 splits to run.
@@ -43,12 +45,14 @@ def score(method: str, train: dict, test: dict, seed: int) -> dict:
         {"x": (rows["x"] - x_mean) / x_sd, "y": (rows["y"] - y_mean) / y_sd}
         for rows in (train, test)
     )
+    model = plain_network.model if method.startswith("plain:") else bq.MLP()
+    method = method.removeprefix("plain:")
     is_long = method == "mclmc" and len(train["y"]) > MANY_ROWS
     settings = bq.MCLMC(num_chains=2) if is_long else method
     began, began_cpu = time.perf_counter(), time.process_time()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", bq.InferenceWarning)
-        posterior = bq.fit(bq.MLP(), train, settings, seed=seed, dtype="float32", progress=False)
+        posterior = bq.fit(model, train, settings, seed=seed, dtype="float32", progress=False)
     seconds, cpu_seconds = time.perf_counter() - began, time.process_time() - began_cpu
     predictive = posterior.predict(test)
     return {

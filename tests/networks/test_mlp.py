@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 
 import bayesuq as bq
 from benchmarks.datasets import uci_split
-from models import convolutional
+from models import convolutional, plain_network
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 
@@ -166,19 +166,11 @@ def test_a_network_whose_weights_sit_under_a_learnt_scale_does_not_collapse():
 
 @pytest.mark.slow
 def test_a_plain_network_beats_published_hmc_on_energy_at_the_defaults(shared_data):
-    def plain(x, y=None):
-        def weights(name, *shape):
-            return numpyro.sample(name, dist.Normal(0, 1).expand(shape))
-
-        hidden = jax.nn.relu(x @ weights("w1", x.shape[1], 50) + weights("b1", 50))
-        mean = hidden @ weights("w2", 50) / 50**0.5 + weights("b2")
-        numpyro.sample("obs", dist.Normal(mean, numpyro.sample("noise", dist.HalfNormal(1))), obs=y)
-
     raw = uci_split("energy", 0)
     train, test = (
         {k: (v - raw[0][k].mean(0)) / raw[0][k].std(0) for k, v in r.items()} for r in raw
     )
-    predictive = bq.fit(plain, train, "mclmc", dtype="float32").predict(test)
+    predictive = bq.fit(plain_network.model, train, "mclmc", dtype="float32").predict(test)
     assert predictive.log_prob(test["y"]).mean() - np.log(raw[0]["y"].std()) > -0.93
 
 

@@ -146,7 +146,7 @@ def test_a_heavy_new_row_gets_an_infinite_interval(given):
     ("calibration", "prediction", "message"),
     [
         ({"score": "aps"}, {}, "not a score for a continuous target"),
-        ({"score": bq.CQR}, {}, "settings object"),
+        ({"score": 0.9}, {}, "settings object"),
         ({"by_class": True}, {}, "by_class"),
         ({"groups": [1, 2]}, {}, "one value per row"),
         ({"groups": [None] + ["a"] * 19}, {}, "missing in row 0"),

@@ -176,7 +176,7 @@ def test_glm_on_unscaled_data_agrees_with_scikit_learn(likelihood, oracle, run):
         ("fit houses.csv --target price --model absent.py:model", "no file 'absent.py'"),
         ("fit houses.csv --target price --model broken.py:other", "defines 'model'"),
         ("fit houses.csv --target price --model broken.py:model", "undefined"),
-        ("predict houses.csv houses.csv", "not a netCDF file"),
+        ("predict houses.csv houses.csv", "not a saved bayesuq file"),
         ("predict fit.nc houses.csv --out ./houses.csv", "overwrite the input"),
     ],
 )

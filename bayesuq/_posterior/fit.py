@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -115,6 +116,11 @@ def fit_problem(
     if answer.log_q is not None and answer.anchors is None:
         checks += _importance(problem, positions, np.ravel(answer.log_q))
     notes = [*answer.notes]
+    if answer.markov and problem._is_network:
+        notes.append(
+            "The model was taken for a network, so mixing was judged on its predictions. The "
+            'verdict is "ok" only if its parameters mixed too.'
+        )
     if omitted:
         notes.append(
             f"The deterministic {' and '.join(map(repr, omitted))} is left out of the draws, since "
@@ -189,11 +195,17 @@ def _overflow_checks(latents: dict[str, np.ndarray]) -> tuple[Check, ...]:
 def _mixing(
     problem: Problem, positions: np.ndarray, latents: dict[str, np.ndarray], num_chains: int
 ) -> tuple[Check, ...]:
-    judged = latents
-    if problem._is_network:
-        judged = {"prediction": at_draws(problem, prediction_summary, positions)}
-    chains = {name: v.reshape(num_chains, -1, *v.shape[1:]) for name, v in judged.items()}
-    return mixing_checks(chains, on_predictions=problem._is_network)
+    def checks_on(values: dict[str, np.ndarray], on_predictions: bool) -> tuple[Check, ...]:
+        chains = {name: v.reshape(num_chains, -1, *v.shape[1:]) for name, v in values.items()}
+        return mixing_checks(chains, on_predictions=on_predictions)
+
+    if not problem._is_network:
+        return checks_on(latents, False)
+    checks = checks_on({"prediction": at_draws(problem, prediction_summary, positions)}, True)
+    # Being a network is a guess, so it may spare a fit the verdict "bad" but never earn it "ok".
+    if all(c.passed for c in checks) and all(c.passed for c in checks_on(latents, False)):
+        return checks
+    return tuple(replace(check, certifies=False) for check in checks)
 
 
 def _density_and_latents(problem: Problem, position: Any, data: Any) -> tuple[Any, list[Any]]:

@@ -1,0 +1,34 @@
+"""What being taken for a network may change, and what it may not."""
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import bayesuq as bq
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(60, 3))
+DATA = {"x": X, "y": np.tanh(X * [1.5, 1, 2]) @ [3, -3, 2] + 0.3 * RNG.normal(size=60)}
+
+
+def saturating(combine):
+    """Flipping the signs of a slope and its effect changes nothing, so there are eight modes."""
+
+    def model(x, y=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 2).expand([3]))
+        effect = numpyro.sample("effect", dist.Normal(0, 3).expand([3]))
+        noise = numpyro.sample("noise", dist.HalfNormal(1))
+        numpyro.sample("obs", dist.Normal(combine(jnp.tanh(x * slope), effect), noise), obs=y)
+
+    return model
+
+
+def test_chains_that_agree_only_in_their_predictions_are_not_ok():
+    product = bq.fit(saturating(jnp.matmul), DATA).diagnostics
+    assert product.verdict == "unchecked"
+    assert any("taken for a network" in note for note in product.notes)
+    assert bq.fit(saturating(lambda h, w: (h * w).sum(-1)), DATA).diagnostics.verdict == "bad"

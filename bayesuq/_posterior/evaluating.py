@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,9 +11,11 @@ import numpy as np
 
 from bayesuq._problem.batches import Batch
 from bayesuq._problem.compiling import Program
+from bayesuq._problem.linearising import free_parameters
 from bayesuq._problem.parallel import thread_map
 from bayesuq._problem.problem import Problem
 from bayesuq._problem.rows import per_row
+from bayesuq._problem.sites import Site
 
 # Arrays with an entry per draw and row outgrow memory long before the fit does.
 MAX_VALUES = 100_000_000
@@ -25,10 +28,13 @@ def _mapped(
     return jax.lax.map(lambda position: function(problem, position, data, **static), positions)
 
 
-def block_program(problem: Problem, function: Callable[..., Any], **static: Any) -> Program:
+def block_program(
+    problem: Problem, function: Callable[..., Any], anchored: bool = False, **static: Any
+) -> Program:
     """The program behind `at_draws`. Only the problem decides its shape, so methods share it."""
     block = np.zeros((_block_size(problem), problem.size), problem.dtype)
-    return problem.compile(_mapped, block, problem.data, function=function, **static)
+    example = (block, block) if anchored else block
+    return problem.compile(_mapped, example, problem.data, function=function, **static)
 
 
 def _block_size(problem: Problem) -> int:
@@ -37,14 +43,25 @@ def _block_size(problem: Problem) -> int:
 
 
 def at_draws(
-    problem: Problem, function: Callable[..., Any], positions: np.ndarray, **static: Any
+    problem: Problem,
+    function: Callable[..., Any],
+    positions: np.ndarray,
+    anchors: tuple[np.ndarray, np.ndarray] | None = None,
+    **static: Any,
 ) -> Any:
-    """`function(problem, position, data, **static)` at (draws, size) positions, stacked."""
-    program, size = block_program(problem, function, **static), _block_size(problem)
+    """`function(problem, position, data, **static)` at (draws, size) positions, stacked.
+
+    Given `anchors` and each draw's index into them, `position` is a draw paired with its anchor.
+    """
+    program = block_program(problem, function, anchors is not None, **static)
+    size = _block_size(problem)
 
     def evaluate(start: int) -> Any:
         indices = np.minimum(np.arange(start, start + size), len(positions) - 1)
-        return program.numpy(positions[indices].astype(problem.dtype), problem.data)
+        block: Any = positions[indices].astype(problem.dtype)
+        if anchors is not None:
+            block = block, anchors[0][anchors[1][indices]].astype(problem.dtype)
+        return program.numpy(block, problem.data)
 
     parts = thread_map(evaluate, range(0, len(positions), size))
     return jax.tree.map(lambda *blocks: np.concatenate(blocks)[: len(positions)], *parts)
@@ -77,8 +94,26 @@ def constrained_draws(
     return dict(zip(kept, values, strict=True)), omitted
 
 
+def _linearised_sites(problem: Problem, position: Any, anchor: Any, data: Batch) -> dict[str, Site]:
+    """The sites at a position, with the rows' distributions linearised as predictions are."""
+
+    def parameters(point: Any) -> list[Any]:
+        sites = problem._sites(point, data)
+        return [free_parameters(sites[name].distribution)[0] for name in problem._row_sites]
+
+    free, change = jax.jvp(parameters, (anchor,), (position - anchor,))
+    sites, at_anchor = problem._sites(position, data), problem._sites(anchor, data)
+    for name, moved in zip(problem._row_sites, jax.tree.map(jnp.add, free, change), strict=True):
+        rebuild = free_parameters(at_anchor[name].distribution)[1]
+        sites[name] = replace(sites[name], distribution=rebuild(moved))
+    return sites
+
+
 def _log_likelihoods(problem: Problem, position: Any, data: Batch) -> dict[str, Any]:
-    sites = problem._sites(position, Batch(data.arguments))
+    if isinstance(position, tuple):
+        sites = _linearised_sites(problem, *position, Batch(data.arguments))
+    else:
+        sites = problem._sites(position, Batch(data.arguments))
     return {
         name: per_row(site.log_prob, len(site.value))
         if name in problem._row_sites
@@ -97,7 +132,10 @@ def _observations(problem: Problem, position: Any, data: Batch) -> dict[str, Any
 
 
 def pointwise(
-    problem: Problem, positions: np.ndarray, max_values: int
+    problem: Problem,
+    positions: np.ndarray,
+    anchors: tuple[np.ndarray, np.ndarray] | None,
+    max_values: int,
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """Each observed site's value, and its unweighted log likelihoods, (draws, ...), if few enough.
 
@@ -107,7 +145,8 @@ def pointwise(
     found = problem.compile(_observations, *inputs, quick=True).numpy(*inputs)
     observed = {name: value for name, (value, _) in found.items()}
     num_values = len(positions) * sum(mask.size for _, mask in found.values())
-    scores = at_draws(problem, _log_likelihoods, positions) if 0 < num_values <= max_values else {}
+    fits = 0 < num_values <= max_values
+    scores = at_draws(problem, _log_likelihoods, positions, anchors) if fits else {}
     for name in problem._row_sites:
         value, mask = found[name]
         counted = mask.reshape(len(value), -1).any(axis=1)

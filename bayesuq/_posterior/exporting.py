@@ -44,7 +44,9 @@ def to_arviz(posterior: "Posterior", max_log_likelihoods: int = MAX_VALUES) -> x
         groups = {name: stored[name].to_dataset() for name in _GROUPS if name in stored}
         return xarray.DataTree.from_dict(groups).copy(deep=True)
     problem, num_chains = posterior._require_problem(), posterior._num_chains
-    observed, scores = pointwise(problem, posterior._positions, max_log_likelihoods)
+    observed, scores = pointwise(
+        problem, posterior._positions, posterior._anchors, max_log_likelihoods
+    )
     datasets = (
         as_dataset(posterior.draws, num_chains),
         as_dataset(posterior._sample_stats, num_chains),

@@ -91,7 +91,10 @@ def test_contract(case, tmp_path):
     assert draws["layer/w"].shape == ((count, 2, 3) if kind == "categorical" else (count, 2))
     assert predictive.kind == kind
     assert predictive.sample(3).shape == (3, 60)
-    assert np.isfinite(predictive.log_prob(posterior.observed(data))).all()
+    log_prob = predictive.log_prob(posterior.observed(data))
+    scores = posterior.to_arviz()["log_likelihood"]["obs"].values.reshape(count, 60)
+    assert np.isfinite(log_prob).all()
+    np.testing.assert_allclose(np.log(np.exp(scores).mean(axis=0)), log_prob, atol=1e-4)
     assert predictive.region(0.9).contains(data["y"]).mean() > 0.75
     if kind == "continuous":
         assert ((draws["noise"] > 0) & (draws["noise"] <= draws["upper"])).all()

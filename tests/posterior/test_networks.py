@@ -5,8 +5,10 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from scipy.special import logsumexp
 
 import bayesuq as bq
+from bayesuq._methods.registry import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 
@@ -32,3 +34,14 @@ def test_chains_that_agree_only_in_their_predictions_are_not_ok():
     assert product.verdict == "unchecked"
     assert any("taken for a network" in note for note in product.notes)
     assert bq.fit(saturating(lambda h, w: (h * w).sum(-1)), DATA).diagnostics.verdict == "bad"
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "laplace")) for name in METHODS],
+)
+def test_arviz_scores_the_distributions_that_predict_uses(method):
+    posterior = bq.fit(saturating(jnp.matmul), DATA, method)
+    scores = posterior.to_arviz()["log_likelihood"]["obs"].values.reshape(-1, len(X))
+    mixture = logsumexp(scores, axis=0) - np.log(len(scores))
+    np.testing.assert_allclose(mixture, posterior.predict(DATA).log_prob(DATA["y"]), atol=1e-8)

@@ -40,14 +40,14 @@ from ._methods.sample_then_optimize import SampleThenOptimize as SampleThenOptim
 from ._methods.sghmc import SGHMC as SGHMC
 from ._methods.sgld import SGLD as SGLD
 from ._methods.svi import SVI as SVI
+from ._model.problem import Problem as Problem
 from ._posterior.fit import fit as fit
 from ._posterior.posterior import Posterior as Posterior
 from ._predictive.predictive import Predictive as Predictive
 from ._predictive.predictive import Predictor as Predictor
 from ._predictive.regions import Intervals as Intervals
 from ._predictive.regions import LabelSets as LabelSets
-from ._problem.caching import cache_compilation as cache_compilation
-from ._problem.problem import Problem as Problem
+from ._runtime.disk_cache import cache_compilation as cache_compilation
 from ._studies.study import StudyResult as StudyResult
 from ._studies.study import study as study
 from ._tabular.mlp import MLP as MLP

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from bayesuq._commands.settings import Cluster
 from bayesuq._commands.terminal import say, warn
 from bayesuq._errors import DataError
-from bayesuq._problem.caching import cache_compilation
+from bayesuq._runtime.disk_cache import cache_compilation
 
 
 def keep_compiled_code(wanted: bool) -> None:

@@ -12,6 +12,7 @@ from bayesuq._commands.settings import Modelling, Reading
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.fit import fit
+from bayesuq._posterior.posterior import fit_state
 from bayesuq._report.formatting import number
 from bayesuq._tabular.glm import GLM
 
@@ -42,11 +43,11 @@ def run(
     )
     save_fit(out, posterior, prepared, target, reading.missing or "refuse")
 
-    draws = {site: posterior.draws[site] for site in posterior._latent_sites}
+    draws = {site: posterior.draws[site] for site in fit_state(posterior).latent_sites}
     if isinstance(prepared.model, GLM):
         draws = prepared.model.in_own_units(draws, prepared.encoder.steps)
     # A network's weights mean nothing one by one.
-    if not posterior._require_problem()._is_network:
+    if fit_state(posterior).require_model().treatment.interpret_parameters:
         show_table(["", "mean", "sd", "5%", "95%"], _summary(draws, parameter_names(prepared)))
     if isinstance(prepared.model, GLM):
         scale = _SCALES.get(prepared.model.likelihood, "the logarithm of the mean")

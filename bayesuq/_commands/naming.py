@@ -6,9 +6,10 @@ import numpy as np
 
 from bayesuq._commands.terminal import say
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._problem.new_rows import observed, read_new_rows
-from bayesuq._problem.problem import Problem
-from bayesuq._problem.provenance import names
+from bayesuq._model.dataflow import names
+from bayesuq._model.new_rows import observed, read_new_rows
+from bayesuq._model.problem import bind_checked
+from bayesuq._model.source import read_source
 from bayesuq._tabular.glm import GLM
 from bayesuq._tabular.preparing import READY_MODELS, Prepared
 
@@ -36,25 +37,25 @@ def inspect_target(prepared: Prepared) -> Target:
     if prepared.recipe["name"] in READY_MODELS:
         return Target(None, column.name, column.labels)
     training = prepared.parts["training"]
-    problem = Problem(prepared.model, training)
+    bound = bind_checked(read_source(prepared.model, training))
     sites = [
         name
-        for name, site in problem._structure.sites.items()
+        for name, site in bound.structure.sites.items()
         if site.role == "observed" and argument in names(site.value_from, "argument")
     ]
     site = sites[0] if len(sites) == 1 else None
     try:
-        if site is not None and site != problem._known_target:
-            problem = Problem(prepared.model, training, target=site)
-        read_new_rows(problem, training)
-        seen = observed(problem, training)
+        if site is not None and site != bound.structure.target:
+            bound = bind_checked(read_source(prepared.model, training, target=site))
+        read_new_rows(bound, training)
+        seen = observed(bound, training)
     except (DataError, UnsupportedModelError) as error:
         return Target(site, column.name, column.labels, str(error))
     given = training[argument]
     if seen.shape == given.shape and np.ma.allclose(seen, given):
         return Target(site, column.name, column.labels)
     say(
-        f"Note: Site {problem._target!r} observes something computed from {column.name!r}, or "
+        f"Note: Site {bound.target!r} observes something computed from {column.name!r}, or "
         "another column. Scores and predictions are in that site's units.",
         "yellow",
     )

@@ -14,7 +14,7 @@ from bayesuq._commands.settings import Reading
 from bayesuq._commands.terminal import say, warn
 from bayesuq._conformal.split import conformalize
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._posterior.storage import writing
+from bayesuq._posterior.netcdf import writing
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import Intervals, Region
 from bayesuq._studies.escaping import for_spreadsheets

@@ -1,6 +1,6 @@
 """The file between `fit` and `predict`: a posterior's, with its encoder and calibration rows."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,9 @@ import xarray
 
 from bayesuq._commands.naming import Target
 from bayesuq._errors import DataError
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.storage import open_tree, save_tree
+from bayesuq._posterior.format_v1 import from_tree, to_tree
+from bayesuq._posterior.netcdf import open_tree, save_tree
+from bayesuq._posterior.posterior import Posterior, fit_state, read_posterior
 from bayesuq._tabular.encoder import Encoder
 from bayesuq._tabular.preparing import Prepared, rebuild_model
 
@@ -29,13 +30,13 @@ class SavedFit:
 def save_fit(
     path: Path, posterior: Posterior, prepared: Prepared, target: Target, missing: str
 ) -> None:
-    posterior._extras["table"] = {
+    record = {
         "model": prepared.recipe,
         "encoder": prepared.encoder.to_json(),
         "target": asdict(target),
         "missing": missing,
     }
-    tree = posterior._to_tree()
+    tree = to_tree(replace(fit_state(posterior), extras={"table": record}))
     tree["calibration_data"] = xarray.Dataset(
         {
             name: (("calibration_row", "encoded_column")[: np.ndim(value)], value)
@@ -47,7 +48,7 @@ def save_fit(
 
 def load_fit(path: Path, model: str | None) -> SavedFit:
     kind, tree = open_tree(path)
-    record = Posterior._from_tree(tree, None)._extras.get("table") if kind == "posterior" else None
+    record = from_tree(tree, None).extras.get("table") if kind == "posterior" else None
     if record is None:
         raise DataError(
             f"{path} was saved from Python, so it does not say how to read a table. "
@@ -58,7 +59,7 @@ def load_fit(path: Path, model: str | None) -> SavedFit:
         for name, array in tree["calibration_data"].data_vars.items()
     }
     return SavedFit(
-        Posterior._from_tree(tree, rebuild_model(record["model"], model)),
+        read_posterior(tree, rebuild_model(record["model"], model)),
         Encoder.from_json(record["encoder"]),
         Target(**record["target"]),
         calibration,

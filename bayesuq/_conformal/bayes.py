@@ -10,10 +10,10 @@ import numpy as np
 from bayesuq._conformal.scores import tidy
 from bayesuq._conformal.whole import FromTrainingRows
 from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._model.minibatches import require_rows
+from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import LabelSets, Region, as_outcomes
-from bayesuq._problem.batches import require_rows
 
 _LEAST_DRAWS = 400
 _LEAST_EFFECTIVE_DRAWS = 50
@@ -151,19 +151,19 @@ def conformal_bayes(posterior: Posterior) -> ConformalBayes:
             effective sample size is under 50.
     """
     predictor = ConformalBayes(posterior)
-    problem = posterior._require_problem()
-    require_rows(problem, "conformal_bayes")
-    draws = len(np.unique(posterior._positions, axis=0))
+    bound = fit_state(posterior).require_model()
+    require_rows(bound, "conformal_bayes")
+    draws = len(np.unique(fit_state(posterior).draws.positions, axis=0))
     if draws < _LEAST_DRAWS:
         raise InferenceError(
             f"conformal_bayes reweights draws, so it needs at least {_LEAST_DRAWS} distinct ones; "
             f"this fit has {draws}. Fit with more draws, or use bq.conformalize with held-out rows."
         )
-    size = len(posterior._positions) * (problem.num_rows or 0)
+    size = len(fit_state(posterior).draws.positions) * (bound.num_rows or 0)
     obstacles = {
-        "rows with weights": problem._weights is not None,
-        "several observed sites per row": len(problem._row_sites) > 1,
-        "a vector target": len(problem._structure.sites[problem._target].shape) > 1,
+        "rows with weights": bound.source.weights is not None,
+        "several observed sites per row": len(bound.structure.row_sites) > 1,
+        "a vector target": len(bound.structure.sites[bound.target].shape) > 1,
         f"more than {_MOST_LIKELIHOODS:,} draws times rows": size > _MOST_LIKELIHOODS,
     }
     for obstacle, is_present in obstacles.items():

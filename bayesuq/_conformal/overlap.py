@@ -8,10 +8,11 @@ import numpy as np
 from scipy.special import bdtrc
 
 from bayesuq._errors import InferenceWarning
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.remembering import once
-from bayesuq._problem.arguments import as_numbers, is_numbers, nest, select
-from bayesuq._problem.problem import Problem
+from bayesuq._model.arguments import as_numbers, is_numbers, nest, select
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.rows import independent_rows
+from bayesuq._posterior.call_cache import once
+from bayesuq._posterior.posterior import Posterior, fit_state
 
 Fingerprints = Mapping[str, np.ndarray]
 
@@ -24,19 +25,21 @@ class Overlap(NamedTuple):
 
 
 def training_data(posterior: Posterior) -> dict[str, Any]:
-    problem = posterior._require_problem()
-    return once("training data", (problem,), lambda: nest(problem._arguments.values))
+    bound = fit_state(posterior).require_model()
+    return once("training data", (bound,), lambda: nest(bound.arguments.values))
 
 
 def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
     """For each per-row argument in `data`, a hash of each row, (rows,)."""
-    problem = posterior._require_problem()
-    return once("fingerprints", (problem, data), lambda: _fingerprints(problem, data))
+    bound = fit_state(posterior).require_model()
+    return once("fingerprints", (bound, data), lambda: _fingerprints(bound, data))
 
 
-def _fingerprints(problem: Problem, data: Any) -> dict[str, np.ndarray]:
-    given, _ = select(problem._model, data)
-    arrays = {name: as_numbers(given[name]) for name in problem._rows.arrays if name in given}
+def _fingerprints(bound: BoundModel, data: Any) -> dict[str, np.ndarray]:
+    given, _ = select(bound.source.function, data)
+    arrays = {
+        name: as_numbers(given[name]) for name in independent_rows(bound).arrays if name in given
+    }
     return {
         name: _hash(np.add(array.reshape(len(array), -1), 0.0, order="C").view(np.uint64))
         for name, array in arrays.items()

@@ -10,12 +10,12 @@ import numpy as np
 
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, warn_of_training_rows
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.storage import save_tree
+from bayesuq._model.arguments import Model
+from bayesuq._posterior.netcdf import save_tree
+from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.labels import normalise
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import as_labels, pick
-from bayesuq._problem.arguments import Model
 
 if TYPE_CHECKING:
     import xarray
@@ -55,7 +55,7 @@ class Recalibrated:
     def _to_tree(self) -> "xarray.DataTree":
         import xarray
 
-        tree = self._posterior._to_tree()
+        tree = posterior_tree(self._posterior)
         hashes = np.stack(list(self._rows.values())).view(np.int64)
         tree["recalibration"] = xarray.Dataset({"row_hashes": (("argument", "held_out"), hashes)})
         tree.attrs["recalibration"] = json.dumps([self.method, self.factor, list(self._rows)])
@@ -66,7 +66,7 @@ class Recalibrated:
         method, factor, names = json.loads(tree.attrs["recalibration"])
         hashes = np.asarray(tree["recalibration"]["row_hashes"]).view(np.uint64)
         rows = dict(zip(names, hashes, strict=True))
-        return cls(Posterior._from_tree(tree, model), method, factor, rows)
+        return cls(read_posterior(tree, model), method, factor, rows)
 
 
 def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Recalibrated:
@@ -131,3 +131,21 @@ def _number_loss(predictive: Predictive, y: np.ndarray) -> Callable[[float], flo
             "or observe the target on an unbounded scale, such as obs=jnp.log(y)."
         )
     return lambda scale: -predictive._widened(scale).log_prob(y).mean()
+
+
+def posterior_of(fitted: Posterior | Recalibrated) -> Posterior:
+    return fitted if isinstance(fitted, Posterior) else fitted._posterior
+
+
+def recalibration_rows(recalibrated: Recalibrated) -> Fingerprints:
+    return recalibrated._rows
+
+
+def fitted_tree(fitted: Posterior | Recalibrated) -> "xarray.DataTree":
+    return posterior_tree(fitted) if isinstance(fitted, Posterior) else fitted._to_tree()
+
+
+def read_fitted(
+    tree: "xarray.DataTree", model: Model | None, *, recalibrated: bool
+) -> Posterior | Recalibrated:
+    return (Recalibrated._from_tree if recalibrated else read_posterior)(tree, model)

@@ -11,14 +11,14 @@ import numpy as np
 from bayesuq._conformal.calibration import Cells
 from bayesuq._conformal.columns import look_up, read_groups, read_weights
 from bayesuq._conformal.overlap import fingerprints, overlap, warn_of_training_rows
-from bayesuq._conformal.recalibrating import Recalibrated
+from bayesuq._conformal.recalibrating import Recalibrated, fitted_tree, read_fitted
 from bayesuq._conformal.scores import SCORES, LabelScore, Score, resolve_score
 from bayesuq._errors import DataError, InferenceError, InferenceWarning
+from bayesuq._model.arguments import Model, nest
+from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.storage import save_tree
 from bayesuq._predictive.predictive import Predictive, Predictor
 from bayesuq._predictive.regions import LabelSets, Region, check_level
-from bayesuq._problem.arguments import Model, nest
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class SplitConformal:
                 f"Cannot save a {type(self._predictor).__name__}: a file holds no code. Only a "
                 "conformal predictor over the result of bq.fit or bq.recalibrate can be saved."
             )
-        tree = self._predictor._to_tree()
+        tree = fitted_tree(self._predictor)
         record = {
             "score": [self.score.name, asdict(self.score)],  # type: ignore[call-overload]
             "options": asdict(self._options),
@@ -155,9 +155,7 @@ class SplitConformal:
         scores, y = state.pop("scores"), np.ma.masked_array(state.pop("y"), state.pop("missing"))
         return cls(
             score=replace(SCORES[name], **settings),  # type: ignore[type-var]
-            _predictor=(Recalibrated if record["recalibrated"] else Posterior)._from_tree(
-                tree, model
-            ),
+            _predictor=read_fitted(tree, model, recalibrated=record["recalibrated"]),
             _options=_Options(**record["options"]),
             _cells=Cells(**state),
             _y=y,
@@ -277,3 +275,8 @@ def _check_rows_are_new(predictor: Predictor, held_out: Any) -> None:
         if shared.rows:
             warnings.warn(message, InferenceWarning, 3)
     warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
+
+
+def region_of(conformal: SplitConformal, predictive: Predictive, level: float) -> Region:
+    """`conformal.region` on rows that have been predicted already."""
+    return conformal._region_of(predictive, level)

@@ -10,11 +10,11 @@ from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
 from bayesuq._conformal.scores import tidy
 from bayesuq._errors import DataError
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.storage import save_tree
+from bayesuq._model.arguments import Model
+from bayesuq._posterior.netcdf import save_tree
+from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import LabelSets, Region, check_level
-from bayesuq._problem.arguments import Model
 
 if TYPE_CHECKING:
     import xarray
@@ -65,8 +65,8 @@ class FromTrainingRows(ABC):
         return self._posterior.predict(data), self._posterior.observed(data)
 
     def _to_tree(self) -> "xarray.DataTree":
-        return self._posterior._to_tree()
+        return posterior_tree(self._posterior)
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
-        return cls(Posterior._from_tree(tree, model))
+        return cls(read_posterior(tree, model))

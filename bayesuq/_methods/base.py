@@ -10,7 +10,8 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +72,7 @@ class Method(ABC):
                     f"{least}; got {value!r}."
                 )
 
-    def _compile_ahead(self, problem: Problem) -> None:  # noqa: B027 (optional)
+    def _compile_ahead(self, bound: BoundModel) -> None:  # noqa: B027 (optional)
         """Ask for programs that `run` will need, so that they compile while the data is checked."""
 
     @abstractmethod

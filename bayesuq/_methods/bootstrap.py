@@ -7,8 +7,8 @@ import numpy as np
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimising, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
-from bayesuq._problem.batches import require_rows
-from bayesuq._problem.problem import Problem
+from bayesuq._model.minibatches import require_rows
+from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 
@@ -38,10 +38,11 @@ class Bootstrap(Optimising):
     bayesian: bool = False
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        require_rows(problem, "bootstrap")
+        bound = bound_model(problem)
+        require_rows(bound, "bootstrap")
         count, rows = (
-            self.num_members or default_members(problem, for_networks=20),
-            problem.num_rows or 0,
+            self.num_members or default_members(bound, for_networks=20),
+            bound.num_rows or 0,
         )
         resample_key, fit_key = split_key(key, 2)
         random = generator(resample_key)
@@ -55,6 +56,6 @@ class Bootstrap(Optimising):
         loss = Loss(jacobian=False) if self.prior else LIKELIHOOD
         remedy = "Resampling rows does not move it. Use sample_then_optimize or nuts."
         result = fit_members(
-            problem, fit_key, Recipe(loss, count, row_weights=weights, remedy=remedy), self
+            bound, fit_key, Recipe(loss, count, row_weights=weights, remedy=remedy), self
         )
         return result if self.bayesian else replace(result, info={"row_counts": weights})

@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimising, Recipe, fit_members
 from bayesuq._methods.optimising.objective import Loss
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,4 +30,6 @@ class DeepEnsemble(Optimising):
     num_members: int = 10
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return fit_members(problem, key, Recipe(Loss(jacobian=False), self.num_members), self)
+        return fit_members(
+            bound_model(problem), key, Recipe(Loss(jacobian=False), self.num_members), self
+        )

@@ -9,7 +9,7 @@ from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.variational.densities import Augment, Batching
 from bayesuq._methods.variational.gaussian_family import fit_gaussian
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 _MAX_SIZE = 2000
 
@@ -37,12 +37,13 @@ class FullRank(Method):
     augment: Augment | None = None
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        if problem.size > _MAX_SIZE:
+        bound = bound_model(problem)
+        if bound.size > _MAX_SIZE:
             raise UnsupportedModelError(
                 f"full_rank holds a dense covariance, so it takes at most {_MAX_SIZE:,} "
-                f"parameters; this model has {problem.size:,}. Use mean_field or laplace."
+                f"parameters; this model has {bound.size:,}. Use mean_field or laplace."
             )
-        batching = Batching.checked(problem, self.batch_size, self.augment)
+        batching = Batching.checked(bound, self.batch_size, self.augment)
         return fit_gaussian(
-            problem, key, batching, dense=True, num_draws=self.num_draws, num_steps=self.num_steps
+            bound, key, batching, dense=True, num_draws=self.num_draws, num_steps=self.num_steps
         )

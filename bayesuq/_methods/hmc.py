@@ -10,7 +10,8 @@ from bayesuq._methods.sampling import hamiltonian
 from bayesuq._methods.sampling.chains import Kernel, compile_chains
 from bayesuq._methods.sampling.tempering import require_between
 from bayesuq._methods.sampling.trajectories import fixed_length
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +47,12 @@ class HMC(Method):
     def _kernel(self) -> Kernel:
         return Kernel(fixed_length, self.num_steps, jitter=0.7)
 
-    def _compile_ahead(self, problem: Problem) -> None:
-        compile_chains(problem, self._kernel)
+    def _compile_ahead(self, bound: BoundModel) -> None:
+        compile_chains(bound, self._kernel)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         return hamiltonian.sample(
-            problem,
+            bound_model(problem),
             self._kernel,
             key,
             num_chains=self.num_chains,

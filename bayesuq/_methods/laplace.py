@@ -21,7 +21,8 @@ from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import Mode, search
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask
 from bayesuq._methods.optimising.training import Trainer
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 _DRAW_ELEMENTS = 20_000_000
@@ -60,27 +61,28 @@ class Laplace(Expanding):
 
     at: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
 
-    def _compile_ahead(self, problem: Problem) -> None:
-        if not problem._is_network and problem.dtype == np.float64:
-            Objective(problem, Loss())._second_order  # noqa: B018
+    def _compile_ahead(self, bound: BoundModel) -> None:
+        if not bound.treatment.train_stochastically and bound.dtype == np.float64:
+            Objective(bound, Loss())._second_order  # noqa: B018
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound = bound_model(problem)
         scale_key, fit_key, draw_key = split_key(key, 3)
-        problem = problem if problem._is_network else problem._astype("float64")
-        given = None if self.at is None else _given_mask(problem, self.at)
-        plan = Plan(problem, self, scale_key, given)
+        bound = bound if bound.treatment.train_stochastically else bound.astype("float64")
+        given = None if self.at is None else _given_mask(bound, self.at)
+        plan = Plan(bound, self, scale_key, given)
         if self.at is not None:
             position = _given_position(plan, self.at)
             component = tune_and_expand(plan, position, fit_key, optimise=False)
-        elif problem._is_network:
+        elif bound.treatment.train_stochastically:
             trainer = Trainer(
-                problem, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
+                bound, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
             )
             component = train_and_expand(plan, trainer, fit_key)
         elif plan.tuned.any() or plan.tightened:
-            component = tune_and_expand(plan, np.zeros(problem.size), fit_key, optimise=True)
+            component = tune_and_expand(plan, np.zeros(bound.size), fit_key, optimise=True)
         else:
-            mode = search(problem, fit_key, Loss(), self.num_steps, thorough=True)
+            mode = search(bound, fit_key, Loss(), self.num_steps, thorough=True)
             component = _expand_mode(plan, mode, fit_key)
             check = _rivals_check(plan, component, mode, fit_key)
             component = component._replace(checks=(*component.checks, check))
@@ -89,19 +91,19 @@ class Laplace(Expanding):
 
 
 def _expand_mode(plan: Plan, mode: Mode, key: np.ndarray) -> Component:
-    problem = plan.problem
+    bound = plan.bound
     if mode.status not in (Status.CONVERGED, Status.STALLED):
         raise InferenceError(mode.reason)
     converged = Check.at_least("converged", mode.converged, 1, mode.reason)
-    whole = (plan.curvature, plan.structure, len(plan.free)) == ("hessian", "full", problem.size)
+    whole = (plan.curvature, plan.structure, len(plan.free)) == ("hessian", "full", bound.size)
     if whole and mode.precision is not None:
-        return Component(mode.position, Dense(mode.precision), np.zeros(problem.size), (converged,))
+        return Component(mode.position, Dense(mode.precision), np.zeros(bound.size), (converged,))
     try:
         return plan.component(mode.position, key, converged)
     except InferenceError:
         if not mode.converged:
             raise InferenceError(mode.reason) from None
-        if plan.settings.curvature or plan.curvature != "hessian" or not has_minibatches(problem):
+        if plan.settings.curvature or plan.curvature != "hessian" or not has_minibatches(bound):
             raise
     # A mode on a kink can have no curvature of its own.
     plan.curvature = "gauss_newton"
@@ -123,28 +125,28 @@ def _rivals_check(plan: Plan, chosen: Component, mode: Mode, key: np.ndarray) ->
     return Check.at_most("mass_elsewhere", elsewhere, _MAX_MASS_ELSEWHERE, reason)
 
 
-def _given_mask(problem: Problem, values: Mapping[str, Any]) -> np.ndarray:
-    if not isinstance(values, Mapping) or not set(values) <= set(problem.layout):
-        raise DataError(f"at must be a dict of values for the latent sites {list(problem.layout)}.")
-    return site_mask(problem, values)
+def _given_mask(bound: BoundModel, values: Mapping[str, Any]) -> np.ndarray:
+    if not isinstance(values, Mapping) or not set(values) <= set(bound.layout):
+        raise DataError(f"at must be a dict of values for the latent sites {list(bound.layout)}.")
+    return site_mask(bound, values)
 
 
-def _with_values(problem: Problem, position: jax.Array, values: Any, data: Any) -> jax.Array:
-    return problem._unconstrain({**problem.constrain(position, data), **values}, data)
+def _with_values(bound: BoundModel, position: jax.Array, values: Any, data: Any) -> jax.Array:
+    return bound.unconstrain({**bound.constrain(position, data), **values}, data)
 
 
 def _given_position(plan: Plan, at: Mapping[str, Any]) -> np.ndarray:
-    problem = plan.problem
-    origin = np.zeros(problem.size, problem.dtype)
-    examples = problem._structure.sites
-    values = {name: np.asarray(value, problem.dtype) for name, value in at.items()}
-    for name in problem.layout:
-        optional = name not in values and plan.held[site_mask(problem, [name])].all()
+    bound = plan.bound
+    origin = np.zeros(bound.size, bound.dtype)
+    examples = bound.structure.sites
+    values = {name: np.asarray(value, bound.dtype) for name, value in at.items()}
+    for name in bound.layout:
+        optional = name not in values and plan.held[site_mask(bound, [name])].all()
         if not optional and (name not in values or values[name].shape != examples[name].shape):
             raise DataError(f"at needs a value of shape {examples[name].shape} for {name!r}.")
-    inputs = (origin, values, problem.data)
-    position = problem.compile(_with_values, *inputs, quick=True).numpy(*inputs).astype(float)
-    if not np.isfinite(position).all() or not np.isfinite(problem.value_and_grad(position)[0]):
+    inputs = (origin, values, bound.data)
+    position = bound.compile(_with_values, *inputs, quick=True).numpy(*inputs).astype(float)
+    if not np.isfinite(position).all() or not np.isfinite(bound.value_and_grad(position)[0]):
         raise DataError(
             "The model has no density at the values in at. Keep each inside its support."
         )
@@ -159,16 +161,18 @@ def draw_mixture(
     info: Mapping[str, Any],
 ) -> Approximation:
     """Draws from the components, with their density if that can be held against the posterior."""
-    problem, free, random = plan.problem, plan.free, generator(key)
-    affordable = max(100, _DRAW_ELEMENTS // problem.size)
-    kept = plan.settings.num_draws or min(500 if problem._is_network else 2000, affordable)
-    comparable = not (plan.linearize or plan.tightened) and len(free) == problem.size
+    bound, free, random = plan.bound, plan.free, generator(key)
+    affordable = max(100, _DRAW_ELEMENTS // bound.size)
+    kept = plan.settings.num_draws or min(
+        500 if bound.treatment.train_stochastically else 2000, affordable
+    )
+    comparable = not (plan.linearize or plan.tightened) and len(free) == bound.size
     count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
     log_shares = log_shares - logsumexp(log_shares)
     index = random.choice(len(components), count, p=np.exp(log_shares))
     anchors = np.array([component.position for component in components])
     positions, log_q = anchors[index], np.zeros(count)
-    for part in np.array_split(np.arange(count), 1 + count * problem.size // 2_000_000):
+    for part in np.array_split(np.arange(count), 1 + count * bound.size // 2_000_000):
         for number, component in enumerate(components):
             rows = part[index[part] == number]
             white = random.standard_normal((len(rows), len(free)))

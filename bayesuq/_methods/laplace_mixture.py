@@ -15,7 +15,8 @@ from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import explain, finite_starts, minimise
 from bayesuq._methods.optimising.training import Trainer
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
+from bayesuq._model.starts import initial_positions, prior_positions
 from bayesuq._seeds import split_key
 
 
@@ -47,19 +48,22 @@ class LaplaceMixture(Expanding):
             raise DataError(f"weighting must be 'equal' or 'evidence'; got {self.weighting!r}.")
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound = bound_model(problem)
         scale_key, fit_key, draw_key = split_key(key, 3)
-        problem = problem if problem._is_network else problem._astype("float64")
-        plan = Plan(problem, self, scale_key)
-        count = self.num_members or (4 if problem._is_network else 16)
-        if problem._is_network:
+        bound = bound if bound.treatment.train_stochastically else bound.astype("float64")
+        plan = Plan(bound, self, scale_key)
+        count = self.num_members or (4 if bound.treatment.train_stochastically else 16)
+        if bound.treatment.train_stochastically:
             trainer = Trainer(
-                problem, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
+                bound, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
             )
             components = [train_and_expand(plan, trainer, one) for one in split_key(fit_key, count)]
         else:
             components = _distinct_modes(plan, fit_key, count)
         evidences = np.array([log_evidence(plan, c) for c in components])
-        weighting = self.weighting or ("equal" if problem._is_network else "evidence")
+        weighting = self.weighting or (
+            "equal" if bound.treatment.train_stochastically else "evidence"
+        )
         log_shares = evidences * (weighting == "evidence")
         info = {
             "log_evidence": float(logsumexp(evidences)),
@@ -72,12 +76,12 @@ class LaplaceMixture(Expanding):
 
 
 def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
-    problem = plan.problem
+    bound = plan.bound
     prior_key, safe_key, curvature_key = split_key(key, 3)
-    objective = Objective(problem, Loss(), count=count)
+    objective = Objective(bound, Loss(), count=count)
     # Every draw from a vague prior may miss the main mode, so a quarter start near the origin.
-    safe = problem.initial_positions(safe_key, -(-count // 4))
-    starts = finite_starts(objective, problem.prior_positions(prior_key, count), safe[0])
+    safe = initial_positions(bound, safe_key, -(-count // 4))
+    starts = finite_starts(objective, prior_positions(bound, prior_key, count), safe[0])
     starts[: len(safe)] = safe
     tuning = plan.tuned.any() or plan.tightened
     if tuning:
@@ -86,7 +90,7 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
     else:
         optima = minimise(objective, starts, np.arange(count), plan.settings.num_steps)
         if Status.CONVERGED not in optima.status:
-            raise InferenceError(explain(problem, optima, int(optima.status.argmax())))
+            raise InferenceError(explain(bound, optima, int(optima.status.argmax())))
         modes = list(optima.positions[optima.status == Status.CONVERGED])
     components: list[Component] = []
     for number, mode in enumerate(modes):

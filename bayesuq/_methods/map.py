@@ -11,7 +11,8 @@ from bayesuq._methods.optimising.ensemble import Optimising, Recipe, full_data_n
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss
 from bayesuq._methods.optimising.optimise import search
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +32,17 @@ class MAP(Optimising):
     name = "map"
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return point_estimate(problem, key, Loss(jacobian=False), self)
+        return point_estimate(bound_model(problem), key, Loss(jacobian=False), self)
 
 
 def point_estimate(
-    problem: Problem, key: np.ndarray, loss: Loss, settings: Optimising
+    bound: BoundModel, key: np.ndarray, loss: Loss, settings: Optimising
 ) -> Approximation:
     """The minimum of `loss`, as one draw."""
-    if problem._is_network:
-        return train_members(problem, key, Recipe(loss, 1), settings)
+    if bound.treatment.train_stochastically:
+        return train_members(bound, key, Recipe(loss, 1), settings)
     notes = full_data_notes(settings)
-    mode = search(problem, key, loss, settings.num_steps)
+    mode = search(bound, key, loss, settings.num_steps)
     if mode.status == Status.UNDEFINED:
         raise InferenceError(mode.reason)
     check = Check.at_least("converged", mode.converged, 1, mode.reason)

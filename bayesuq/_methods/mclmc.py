@@ -12,7 +12,8 @@ from bayesuq._methods.sampling.launching import chains_at_modes, scattered_chain
 from bayesuq._methods.sampling.microcanonical import Chain, Dynamics, Stretch
 from bayesuq._methods.sampling.tempering import require_between, temperature_notes
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
 from bayesuq._seeds import split_key
 
@@ -86,17 +87,18 @@ class MCLMC(Method):
         require_between(self, "temperature", 0)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        regime = _NETWORK if problem._is_network else _ORDINARY
+        bound = bound_model(problem)
+        regime = _NETWORK if bound.treatment.train_stochastically else _ORDINARY
         start_key, warmup_key, *sampling_keys = split_key(key, 3 + _MAX_HALVINGS)
-        dynamics = Dynamics(problem, self.temperature, regime.target_error)
-        chains, windows = self._launch(problem, start_key, self.num_chains or regime.num_chains)
+        dynamics = Dynamics(bound, self.temperature, regime.target_error)
+        chains, windows = self._launch(bound, start_key, self.num_chains or regime.num_chains)
         num_warmup = regime.num_warmup if self.num_warmup is None else self.num_warmup
         with bar("warm-up", len(chains) * num_warmup) as progress:
             _warm_up(dynamics, chains, warmup_key, progress, regime, windows, num_warmup)
 
         num_draws, notes = self.num_draws or regime.num_draws, temperature_notes(self.temperature)
         for halvings, sampling_key in enumerate(sampling_keys):
-            thinning = self._thinning(problem, chains, num_draws)
+            thinning = self._thinning(bound, chains, num_draws)
             with bar("sampling", len(chains) * num_draws * thinning) as progress:
                 stretch = dynamics.advance(
                     chains,
@@ -108,7 +110,11 @@ class MCLMC(Method):
                     keep_gradients=False,
                 )
             checks = _checks(stretch, thinning, regime)
-            if problem._is_network or halvings == _MAX_HALVINGS or all(c.passed for c in checks):
+            if (
+                bound.treatment.train_stochastically
+                or halvings == _MAX_HALVINGS
+                or all(c.passed for c in checks)
+            ):
                 break
             for chain in chains:
                 chain.step_size /= 2
@@ -134,19 +140,19 @@ class MCLMC(Method):
         )
 
     def _launch(
-        self, problem: Problem, key: np.ndarray, count: int
+        self, bound: BoundModel, key: np.ndarray, count: int
     ) -> tuple[list[Chain], tuple[tuple[int, float], ...]]:
         """The chains, and the windows of warm-up that they need."""
-        if problem._is_network:
-            return trained_chains(problem, key, count), _EARLY + _LATE
-        if chains := chains_at_modes(problem, key, count, self.temperature):
+        if bound.treatment.train_stochastically:
+            return trained_chains(bound, key, count), _EARLY + _LATE
+        if chains := chains_at_modes(bound, key, count, self.temperature):
             return chains, _LATE
-        return scattered_chains(problem, key, count), _EARLY + _LATE
+        return scattered_chains(bound, key, count), _EARLY + _LATE
 
-    def _thinning(self, problem: Problem, chains: list[Chain], num_draws: int) -> int:
+    def _thinning(self, bound: BoundModel, chains: list[Chain], num_draws: int) -> int:
         if self.num_steps is not None:
             return -(-self.num_steps // num_draws)
-        if problem._is_network:
+        if bound.treatment.train_stochastically:
             return _NETWORK_THINNING
         steps = np.median([chain.decoherence_length / chain.step_size for chain in chains])
         return int(min(np.ceil(1.5 * steps), _MAX_THINNING))
@@ -177,10 +183,10 @@ def _warm_up(
             thinning=thinning,
             gain=windows[index][1],
         )
-        if dynamics.problem._is_network:
+        if dynamics.bound.treatment.train_stochastically:
             for chain, gradients in zip(chains, stretch.gradients, strict=True):
                 if not is_last:
-                    chain.whitening = _gradient_scales(dynamics.problem, gradients)
+                    chain.whitening = _gradient_scales(dynamics.bound, gradients)
                 chain.decoherence_length = _NETWORK_MEMORY * max(chain.step_size, 1.0)
         elif not is_last:
             _learn(chains, stretch, pool=index >= len(windows) - len(_LATE))
@@ -199,13 +205,13 @@ def _learn(chains: list[Chain], stretch: Stretch, *, pool: bool) -> None:
         chain.decoherence_length = np.sqrt(max(white.var(axis=0).sum(), own.shape[1]) + 1)
 
 
-def _gradient_scales(problem: Problem, gradients: np.ndarray) -> Whitening:
+def _gradient_scales(bound: BoundModel, gradients: np.ndarray) -> Whitening:
     """Units in which every weight's gradient, (draws, size), is about as large.
 
     An idle unit feels only its prior, yet may wake at any step, so its layer sets a floor.
     """
     power = np.mean(gradients**2, axis=0)
-    for block in problem.layout.values():
+    for block in bound.layout.values():
         if block.stop > block.start:
             power[block.start : block.stop] += 0.1 * power[block.start : block.stop].mean()
     return Whitening.diagonal(np.where(power > 0, power, 1.0) ** -0.5)

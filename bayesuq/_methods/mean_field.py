@@ -8,7 +8,8 @@ import numpy as np
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.variational.densities import Augment, Batching, Densities
 from bayesuq._methods.variational.gaussian_family import fit_gaussian
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,13 +35,14 @@ class MeanField(Method):
     batch_size: int | None = None
     augment: Augment | None = None
 
-    def _compile_ahead(self, problem: Problem) -> None:
+    def _compile_ahead(self, bound: BoundModel) -> None:
         is_plain = self.batch_size is None and self.augment is None
-        if is_plain and not problem._is_network and problem.dtype == np.float64:
-            Densities(problem, Batching())
+        if is_plain and not bound.treatment.train_stochastically and bound.dtype == np.float64:
+            Densities(bound, Batching())
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        batching = Batching.checked(problem, self.batch_size, self.augment)
+        bound = bound_model(problem)
+        batching = Batching.checked(bound, self.batch_size, self.augment)
         return fit_gaussian(
-            problem, key, batching, dense=False, num_draws=self.num_draws, num_steps=self.num_steps
+            bound, key, batching, dense=False, num_draws=self.num_draws, num_steps=self.num_steps
         )

@@ -8,7 +8,7 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.map import point_estimate
 from bayesuq._methods.optimising.ensemble import Optimising
 from bayesuq._methods.optimising.objective import LIKELIHOOD
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,4 +27,4 @@ class MLE(Optimising):
     name = "mle"
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return point_estimate(problem, key, LIKELIHOOD, self)
+        return point_estimate(bound_model(problem), key, LIKELIHOOD, self)

@@ -12,7 +12,8 @@ from bayesuq._methods.sampling import hamiltonian
 from bayesuq._methods.sampling.chains import Kernel, compile_chains
 from bayesuq._methods.sampling.tempering import require_between
 from bayesuq._methods.sampling.trajectories import no_u_turn
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
 
 _MAX_SHARE_CUT_SHORT = 0.05
 
@@ -58,13 +59,13 @@ class NUTS(Method):
         # On a well whitened posterior, a fixed step would give every trajectory one length.
         return Kernel(no_u_turn, cap, jitter=0.2, max_prolonged=2**cap // 8)
 
-    def _compile_ahead(self, problem: Problem) -> None:
-        compile_chains(problem, self._kernel)
+    def _compile_ahead(self, bound: BoundModel) -> None:
+        compile_chains(bound, self._kernel)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         cap = int(self.max_tree_depth)
         result = hamiltonian.sample(
-            problem,
+            bound_model(problem),
             self._kernel,
             key,
             num_chains=self.num_chains,

@@ -18,7 +18,9 @@ from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.optimising.quasi_newton import descend, evaluate
 from bayesuq._methods.variational.densities import Batching, Densities
 from bayesuq._methods.variational.gaussian_family import importance_plan
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
+from bayesuq._model.starts import initial_positions
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
@@ -49,15 +51,16 @@ class Pathfinder(Method):
     num_steps: int = 1000
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound = bound_model(problem)
         start_key, draw_key = split_key(key, 2)
-        random, dtype = generator(draw_key), problem.dtype
+        random, dtype = generator(draw_key), bound.dtype
         # Curvature comes from differences of gradients, which float32 would round away.
-        problem = problem._astype("float64")
-        densities = Densities(problem, Batching())
+        bound = bound.astype("float64")
+        densities = Densities(bound, Batching())
         components = []
         with bar("paths", self.num_paths) as advance:
-            for start in problem.initial_positions(start_key, self.num_paths):
-                best = _best_on_path(problem, densities, start, random, self.num_steps)
+            for start in initial_positions(bound, start_key, self.num_paths):
+                best = _best_on_path(bound, densities, start, random, self.num_steps)
                 if best is not None:
                     components.append(_refine(best, densities, random))
                 advance(1)
@@ -67,7 +70,7 @@ class Pathfinder(Method):
                 "support keeps the model defined, or use nuts."
             )
 
-        checked, notes = importance_plan(problem, Batching(), self.num_draws)
+        checked, notes = importance_plan(bound, Batching(), self.num_draws)
         shares = np.full(len(components), 1 / len(components))
         if not checked:
             positions, _ = _draw(components, shares, self.num_draws, random)
@@ -174,7 +177,7 @@ def _noise(random: np.random.Generator, size: int) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def _best_on_path(
-    problem: Problem,
+    bound: BoundModel,
     densities: Densities,
     start: np.ndarray,
     random: np.random.Generator,
@@ -183,11 +186,11 @@ def _best_on_path(
     """The Gaussian of highest ELBO along one path, if any has a finite one."""
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = problem.value_and_grad(position)
+        value, gradient = bound.value_and_grad(position)
         return -value, -gradient
 
-    noise, current = _noise(random, problem.size), evaluate(objective, start)
-    variances = np.ones(problem.size)
+    noise, current = _noise(random, bound.size), evaluate(objective, start)
+    variances = np.ones(bound.size)
     history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_HISTORY)
     best, best_elbo = None, -np.inf
 

@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimising, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +36,11 @@ class SampleThenOptimize(Optimising):
     perturb: bool = True
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        count = self.num_members or default_members(problem, for_networks=10)
+        bound = bound_model(problem)
+        count = self.num_members or default_members(bound, for_networks=10)
         recipe = (
             Recipe(Loss(), count, perturbed=True, remedy="Use nuts.")
             if self.perturb
             else Recipe(LIKELIHOOD, count, from_prior=True)
         )
-        return fit_members(problem, key, recipe, self)
+        return fit_members(bound, key, recipe, self)

@@ -8,7 +8,7 @@ import numpy as np
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.sampling.stochastic_gradient import StochasticGradientSampler
 from bayesuq._methods.sampling.tempering import require_between
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,4 +31,4 @@ class SGHMC(StochasticGradientSampler):
         require_between(self, "friction", 0)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return self._sample(problem, key, self.friction)
+        return self._sample(bound_model(problem), key, self.friction)

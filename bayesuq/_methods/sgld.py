@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.sampling.stochastic_gradient import StochasticGradientSampler
-from bayesuq._problem.problem import Problem
+from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,4 +36,4 @@ class SGLD(StochasticGradientSampler):
     name: ClassVar[str] = "sgld"
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return self._sample(problem, key, friction=np.inf)
+        return self._sample(bound_model(problem), key, friction=np.inf)

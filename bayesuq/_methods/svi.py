@@ -19,8 +19,9 @@ from bayesuq._methods.variational.gaussian_family import (
     plain_schedule,
 )
 from bayesuq._methods.variational.warm_start import warm_start
-from bayesuq._problem.guides import Guide, build
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.guides import Guide, build
+from bayesuq._model.problem import Problem, as_problem, bound_model
 from bayesuq._seeds import split_key
 
 _PARTICLES = 16
@@ -64,10 +65,11 @@ class SVI(Method):
             )
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        batching = Batching.checked(problem, self.batch_size, self.augment)
+        bound = bound_model(problem)
+        batching = Batching.checked(bound, self.batch_size, self.augment)
         if self.guide is None:
             result = fit_gaussian(
-                problem,
+                bound,
                 key,
                 batching,
                 dense=False,
@@ -75,43 +77,43 @@ class SVI(Method):
                 num_steps=self.num_steps,
             )
             return replace(result, notes=("The guide is mean-field, by default.", *result.notes))
-        source = build(problem, self.guide)
+        source = build(bound, self.guide)
         if isinstance(source, AutoLaplaceApproximation):
-            return self._laplace(problem, key, batching)
+            return self._laplace(bound, key, batching)
 
         start_key, warm_key, anneal_key, draw_key = split_key(key, 4)
-        dtype = problem.dtype
-        if not problem._is_network:
-            problem = problem._astype("float64")  # Line searches and curvature need the digits.
-        guide = Guide.read(problem, source, start_key)
+        dtype = bound.dtype
+        if not bound.treatment.train_stochastically:
+            bound = bound.astype("float64")  # Line searches and curvature need the digits.
+        guide = Guide.read(bound, source, start_key)
         parameters = guide.initial
-        count, schedule = len(parameters), plain_schedule(problem, batching, self.num_steps)
+        count, schedule = len(parameters), plain_schedule(bound, batching, self.num_steps)
         frame: np.ndarray
-        if problem._is_network:
+        if bound.treatment.train_stochastically:
             frame, steps = np.ones(count), 0
-            annealer = Annealer(problem, guide, batching, frame_shape=frame.shape, particles=2)
+            annealer = Annealer(bound, guide, batching, frame_shape=frame.shape, particles=2)
         else:
             frame = np.eye(count) if count <= _MAX_WHITENED else np.ones(count)
             annealer = Annealer(
-                problem, guide, batching, frame_shape=frame.shape, particles=_PARTICLES
+                bound, guide, batching, frame_shape=frame.shape, particles=_PARTICLES
             )
             # A full-rank guide has no optimum on fewer draws than the model has parameters.
-            keys = split_key(warm_key, 2 * int(np.clip(problem.size // 8, 2, 8)))
+            keys = split_key(warm_key, 2 * int(np.clip(bound.size // 8, 2, 8)))
             budget = schedule.num_steps // 2
             parameters, frame, steps = warm_start(annealer, parameters, frame, keys, budget)
             # Averaging over 50 passes leaves the minibatches' noise at about 0.15 sd.
-            passes = 50 * (problem.num_rows or 0) / (batching.size or np.inf) / _PARTICLES
+            passes = 50 * (bound.num_rows or 0) / (batching.size or np.inf) / _PARTICLES
             window = int(max(200 if frame.ndim == 2 else 500, passes))
             total = self.num_steps or max(schedule.num_steps, 16 * window)
             schedule = Schedule(0.03 if frame.ndim == 2 else schedule.rate, window, total - steps)
         parameters, checks, info = annealer.minimise(parameters, anneal_key, frame, schedule)
 
-        checked, notes = importance_plan(problem, batching, self.num_draws)
+        checked, notes = importance_plan(bound, batching, self.num_draws)
         if not guide.has_density:
             checked, notes = None, ("Pareto k is left out: the guide's density is not known.",)
         elif not guide.reaches_support:
             checked, notes = None, ("Pareto k is left out: the guide misses part of a support.",)
-        positions, log_q = _draw(problem, guide, parameters, draw_key, checked or self.num_draws)
+        positions, log_q = _draw(bound, guide, parameters, draw_key, checked or self.num_draws)
         return Approximation(
             positions.astype(dtype)[None],
             log_q=log_q[None] if checked else None,
@@ -121,27 +123,27 @@ class SVI(Method):
             info={**info, "num_steps": info["num_steps"] + steps},
         )
 
-    def _laplace(self, problem: Problem, key: np.ndarray, batching: Batching) -> Approximation:
+    def _laplace(self, bound: BoundModel, key: np.ndarray, batching: Batching) -> Approximation:
         """That guide is a point while it is trained, and takes its Hessian without weights."""
         if batching != Batching():
             raise DataError(
                 "AutoLaplaceApproximation takes neither batch_size nor augment. Drop them."
             )
-        result = Laplace(num_draws=self.num_draws).run(problem, key)
+        result = Laplace(num_draws=self.num_draws).run(as_problem(bound), key)
         note = "AutoLaplaceApproximation was fitted by the method laplace."
         return replace(result, notes=(note, *result.notes))
 
 
 def _draw(
-    problem: Problem, guide: Guide, parameters: np.ndarray, key: np.ndarray, count: int
+    bound: BoundModel, guide: Guide, parameters: np.ndarray, key: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions (count, size) and their log densities (count,)."""
-    flat = parameters.astype(problem.dtype)
+    flat = parameters.astype(bound.dtype)
     keys = split_key(key, -(-count // _DRAW_BLOCK) * _DRAW_BLOCK).reshape(-1, _DRAW_BLOCK, 2)
-    program = problem.compile(_draw_block, flat, keys[0], problem.data, quick=True, guide=guide)
-    positions, log_q = zip(*(program.numpy(flat, part, problem.data) for part in keys), strict=True)
+    program = bound.compile(_draw_block, flat, keys[0], bound.data, quick=True, guide=guide)
+    positions, log_q = zip(*(program.numpy(flat, part, bound.data) for part in keys), strict=True)
     return np.concatenate(positions)[:count], np.concatenate(log_q)[:count]
 
 
-def _draw_block(problem: Problem, flat: Any, keys: Any, data: Any, *, guide: Guide) -> Any:
-    return jax.vmap(lambda key: guide.draw(problem, flat, key, data))(keys)
+def _draw_block(bound: BoundModel, flat: Any, keys: Any, data: Any, *, guide: Guide) -> Any:
+    return jax.vmap(lambda key: guide.draw(bound, flat, key, data))(keys)

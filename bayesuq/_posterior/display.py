@@ -2,12 +2,10 @@
 
 from html import escape
 from itertools import islice
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.record import FitState
 
 _MAX_ROWS = 20
 _MAX_PER_SITE = 8
@@ -15,16 +13,16 @@ _COLUMNS = ("", "mean", "sd", "5%", "95%")
 _COLOURS = {"ok": "#00795a", "unchecked": "#9a6700", "bad": "#c0392b"}
 
 
-def _heading(posterior: "Posterior") -> str:
-    count = len(posterior._positions)
-    chains = f" in {posterior._num_chains} chains" if posterior._num_chains > 1 else ""
+def _heading(state: FitState) -> str:
+    count = len(state.draws.positions)
+    chains = f" in {state.draws.num_chains} chains" if state.draws.num_chains > 1 else ""
     draws = "1 draw" if count == 1 else f"{count:,} draws"
-    return f"Posterior by {posterior.method}: {draws}{chains}, {posterior.seconds:.1f} s"
+    return f"Posterior by {state.method}: {draws}{chains}, {state.seconds:.1f} s"
 
 
-def _rows(posterior: "Posterior") -> list[tuple[str, ...]]:
+def _rows(state: FitState) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
-    for name, values in sorted(posterior.draws.items(), key=lambda item: item[1].size > 1e5):
+    for name, values in sorted(state.values.items(), key=lambda item: item[1].size > 1e5):
         for index in islice(np.ndindex(values.shape[1:]), _MAX_PER_SITE):
             element = values[(slice(None), *index)].astype(float)
             with np.errstate(invalid="ignore", over="ignore"):
@@ -34,32 +32,32 @@ def _rows(posterior: "Posterior") -> list[tuple[str, ...]]:
     return rows[:_MAX_ROWS]
 
 
-def _remarks(posterior: "Posterior", num_shown: int) -> list[str]:
-    hidden = sum(values[0].size for values in posterior.draws.values()) - num_shown
+def _remarks(state: FitState, num_shown: int) -> list[str]:
+    hidden = sum(values[0].size for values in state.values.values()) - num_shown
     more = [f"{hidden:,} more values are in .draws."] if hidden else []
-    return [*posterior.diagnostics.reasons, *posterior.diagnostics.notes, *more]
+    return [*state.diagnostics.reasons, *state.diagnostics.notes, *more]
 
 
-def as_text(posterior: "Posterior") -> str:
-    rows = _rows(posterior)
+def as_text(state: FitState) -> str:
+    rows = _rows(state)
     width = max(len(row[0]) for row in rows)
     table = [
         f"  {label:<{width}}" + "".join(f"{cell:>12}" for cell in cells)
         for label, *cells in (_COLUMNS, *rows)
     ]
-    heading = f"{_heading(posterior)}. Verdict: {posterior.diagnostics.verdict}"
-    return "\n".join([heading, *table, *(f"- {text}" for text in _remarks(posterior, len(rows)))])
+    heading = f"{_heading(state)}. Verdict: {state.diagnostics.verdict}"
+    return "\n".join([heading, *table, *(f"- {text}" for text in _remarks(state, len(rows)))])
 
 
-def as_html(posterior: "Posterior") -> str:
+def as_html(state: FitState) -> str:
     def line(tag: str, cells: tuple[str, ...]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    rows, verdict = _rows(posterior), posterior.diagnostics.verdict
-    remarks = "".join(f"<li>{escape(text)}</li>" for text in _remarks(posterior, len(rows)))
+    rows, verdict = _rows(state), state.diagnostics.verdict
+    remarks = "".join(f"<li>{escape(text)}</li>" for text in _remarks(state, len(rows)))
     # The classes keep a notebook's MathJax away from dollar signs in users' names.
     return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(_heading(posterior))}. Verdict: '
+        f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(_heading(state))}. Verdict: '
         f'<strong style="color: {_COLOURS[verdict]}">{verdict}</strong></p>'
         f"<table><thead>{line('th', _COLUMNS)}</thead>"
         f"<tbody>{''.join(line('td', row) for row in rows)}</tbody></table><ul>{remarks}</ul></div>"

@@ -4,7 +4,6 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,18 +14,20 @@ from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.registry import resolve_method
-from bayesuq._posterior.evaluating import (
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
+from bayesuq._model.problem import as_problem, validate
+from bayesuq._model.source import read_source
+from bayesuq._posterior.draws import (
     MAX_VALUES,
-    at_draws,
-    block_program,
+    Draws,
     constrained_draws,
     kept_sites,
     site_values,
 )
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._problem.arguments import Model
-from bayesuq._problem.problem import Problem, build_ahead
-from bayesuq._problem.summary import prediction_summary
+from bayesuq._posterior.posterior import Posterior, as_posterior
+from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
 from bayesuq._seeds import derive_key, generator
 
@@ -43,6 +44,7 @@ def fit(
     rows: str | Sequence[str] | None = None,
     weights: Any = None,
     dtype: Any = None,
+    network: bool | None = None,
     progress: bool | None = None,
 ) -> Posterior:
     """Fit a NumPyro model, and check the result.
@@ -57,6 +59,8 @@ def fit(
         weights: (rows,) multipliers of each row's log likelihood, or the name of such a column.
         dtype: `"float64"` or `"float32"`, which is faster on networks. By default float64, except
             for a network on a GPU.
+        network: Whether to treat the model as a neural network, which changes methods' defaults.
+            By default it is guessed, and a note says when the guess was yes.
         progress: Whether to show progress bars; by default, in a terminal or a notebook.
 
     Raises:
@@ -70,96 +74,89 @@ def fit(
     method = resolve_method(method)
     started = time.perf_counter()
     key = derive_key(seed, method.name)
-    request = partial(_compile_ahead, method)
-    problem = build_ahead(
-        model, data, request, target=target, rows=rows, weights=weights, dtype=dtype
+    source = read_source(
+        model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
     )
-    posterior = fit_problem(problem, method, key, seed=seed, label=method.name, progress=progress)
-    posterior.seconds = time.perf_counter() - started
+    bound = bind(source)
+    _compile_ahead(method, bound)
+    validate(bound)
+    state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
+    posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))
     if posterior.diagnostics.verdict == "bad":
         reasons = " ".join(posterior.diagnostics.reasons)
         warnings.warn(f"Do not trust this {method.name} fit. {reasons}", InferenceWarning, 2)
     return posterior
 
 
-def _compile_ahead(method: Method, problem: Problem) -> None:
+def _compile_ahead(method: Method, bound: BoundModel) -> None:
     """Most of a small fit is compilation, and one program seldom keeps two cores busy."""
-    method._compile_ahead(problem)
-    problem._density  # noqa: B018
-    block_program(problem, site_values, sites=kept_sites(problem, _USUAL_DRAWS))
-    if method._has_density and not problem._is_network:
-        block_program(problem, _density_and_latents)
+    method._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
+    bound.density  # noqa: B018
+    compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
+    if method._has_density and bound.treatment.interpret_parameters:  # noqa: SLF001
+        compile_at_positions(bound, _density_and_latents)
 
 
-def fit_problem(
-    problem: Problem,
+def fit_bound(
+    bound: BoundModel,
     method: Method,
     key: np.ndarray,
     *,
     seed: int,
     label: str,
     progress: bool | None,
-) -> Posterior:
+) -> FitState:
     """`fit` on a model that has been analysed. A bad verdict is left for the caller to report."""
     started = time.perf_counter()
     with showing(progress, label):
-        answer = method.run(problem, key)
-    positions = _validated_positions(problem, method, answer)
+        answer = method.run(as_problem(bound), key)
+    positions = _validated_positions(bound, method, answer)
     num_chains = len(answer.positions)
     kept = _kept_indices(answer, derive_key(seed, label, "resample"))
-    draws, omitted = constrained_draws(problem, positions[kept])
-    latents = {name: draws[name] for name in problem.layout}
+    draws, omitted = constrained_draws(bound, positions[kept])
+    latents = {name: draws[name] for name in bound.layout}
     checks = (*answer.checks, *_overflow_checks(latents))
     if answer.markov:
-        checks += _mixing(problem, positions[kept], latents, num_chains)
+        checks += _mixing(bound, positions[kept], latents, num_chains)
     # Linearised draws stand for predictions, not for the weights' posterior.
     if answer.log_q is not None and answer.anchors is None:
-        checks += _importance(problem, positions, np.ravel(answer.log_q))
+        checks += _importance(bound, positions, np.ravel(answer.log_q))
     notes = [*answer.notes]
-    if answer.markov and problem._is_network:
-        notes.append(
-            "The model was taken for a network, so mixing was judged on its predictions. The "
-            'verdict is "ok" only if its parameters mixed too.'
-        )
+    notes += [bound.treatment.reason] if bound.treatment.reason else []
     if omitted:
         notes.append(
             f"The deterministic {' and '.join(map(repr, omitted))} is left out of the draws, since "
             f"it would take over {MAX_VALUES:,} numbers. Use predict, or fewer draws."
         )
-    anchors = None
+    anchors = index = None
     if answer.anchors is not None:
-        index = (
-            np.zeros(len(positions), int) if answer.anchor_index is None else answer.anchor_index
-        )
-        anchors = (np.asarray(answer.anchors), np.ravel(index)[kept])
-    return Posterior(
-        draws=draws,
+        anchors, index = np.asarray(answer.anchors), np.zeros(len(kept), int)
+        index = index if answer.anchor_index is None else np.ravel(answer.anchor_index)[kept]
+    stats = {name: np.ravel(stat)[kept] for name, stat in answer.sample_stats.items()}
+    return FitState(
+        values=draws,
         diagnostics=Diagnostics(checks, tuple(notes)),
         info=dict(answer.info),
         method=method.name,
         seconds=time.perf_counter() - started,
-        _settings=repr(method),
-        _seed=int(seed),
-        _problem=problem,
-        _positions=positions[kept],
-        _num_chains=num_chains,
-        _markov=answer.markov,
-        _latent_sites=tuple(problem.layout),
-        _sample_stats={name: np.ravel(stat)[kept] for name, stat in answer.sample_stats.items()},
-        _anchors=anchors,
+        settings=repr(method),
+        seed=int(seed),
+        bound=bound,
+        draws=Draws(positions[kept], num_chains, answer.markov, anchors, index, stats),
+        latent_sites=tuple(bound.layout),
     )
 
 
-def _validated_positions(problem: Problem, method: Method, answer: Approximation) -> np.ndarray:
+def _validated_positions(bound: BoundModel, method: Method, answer: Approximation) -> np.ndarray:
     """All chains' positions, (draws, size)."""
     shape = np.shape(answer.positions) if isinstance(answer, Approximation) else ()
-    if len(shape) != 3 or shape[2] != problem.size or 0 in shape:
+    if len(shape) != 3 or shape[2] != bound.size or 0 in shape:
         raise InferenceError(
             f"{method.name} must return an Approximation whose positions have shape "
-            f"(chains, draws, {problem.size}); got {shape}."
+            f"(chains, draws, {bound.size}); got {shape}."
         )
-    positions = np.asarray(answer.positions).reshape(-1, problem.size)
-    for name, block in problem.layout.items():
+    positions = np.asarray(answer.positions).reshape(-1, bound.size)
+    for name, block in bound.layout.items():
         if not np.isfinite(positions[:, block.start : block.stop]).all():
             raise InferenceError(
                 f"{method.name} returned NaN or infinite values of {name!r}. Check that the "
@@ -193,28 +190,28 @@ def _overflow_checks(latents: dict[str, np.ndarray]) -> tuple[Check, ...]:
 
 
 def _mixing(
-    problem: Problem, positions: np.ndarray, latents: dict[str, np.ndarray], num_chains: int
+    bound: BoundModel, positions: np.ndarray, latents: dict[str, np.ndarray], num_chains: int
 ) -> tuple[Check, ...]:
     def checks_on(values: dict[str, np.ndarray], on_predictions: bool) -> tuple[Check, ...]:
         chains = {name: v.reshape(num_chains, -1, *v.shape[1:]) for name, v in values.items()}
         return mixing_checks(chains, on_predictions=on_predictions)
 
-    if not problem._is_network:
+    if bound.treatment.interpret_parameters:
         return checks_on(latents, False)
-    checks = checks_on({"prediction": at_draws(problem, prediction_summary, positions)}, True)
+    checks = checks_on({"prediction": at_positions(bound, prediction_summary, positions)}, True)
     # Being a network is a guess, so it may spare a fit the verdict "bad" but never earn it "ok".
     if all(c.passed for c in checks) and all(c.passed for c in checks_on(latents, False)):
         return checks
     return tuple(replace(check, certifies=False) for check in checks)
 
 
-def _density_and_latents(problem: Problem, position: Any, data: Any) -> tuple[Any, list[Any]]:
-    sites = problem._sites(position, data)
+def _density_and_latents(bound: BoundModel, position: Any, data: Any) -> tuple[Any, list[Any]]:
+    sites = bound.sites(position, data)
     # A small error in the log of a scale is a large one in the scale, so both are checked.
-    bounded = [sites[name].value.ravel() for name in problem.layout if sites[name].is_bounded]
-    return sum(problem._add_up(sites)), bounded
+    bounded = [sites[name].value.ravel() for name in bound.layout if sites[name].is_bounded]
+    return sum(bound.add_up(sites)), bounded
 
 
-def _importance(problem: Problem, positions: np.ndarray, log_q: np.ndarray) -> tuple[Check, ...]:
-    log_p, bounded = at_draws(problem, _density_and_latents, positions)
+def _importance(bound: BoundModel, positions: np.ndarray, log_q: np.ndarray) -> tuple[Check, ...]:
+    log_p, bounded = at_positions(bound, _density_and_latents, positions)
     return importance_checks(np.hstack([positions, *bounded]), log_p, log_q)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import xarray
 
-from bayesuq._posterior.exporting import as_dataset, variable_names
-from bayesuq._problem.arguments import is_numbers
+from bayesuq._model.arguments import is_numbers
+from bayesuq._posterior.arviz import as_dataset, variable_names
 
 
 def _is_plain(value: Any) -> bool:

@@ -1,19 +1,18 @@
 """A fitted model."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Diagnostics
-from bayesuq._errors import DataError
+from bayesuq._model.arguments import Model
 from bayesuq._posterior import display
-from bayesuq._posterior.remembering import new_rows_once, observed_once, once
-from bayesuq._predictive.predictive import Predictive
-from bayesuq._problem.arguments import Model
-from bayesuq._problem.identity import require_unchanged
-from bayesuq._problem.problem import Problem
+from bayesuq._posterior.call_cache import new_rows_once, observed_once
+from bayesuq._posterior.netcdf import save_tree
+from bayesuq._posterior.record import FitState
+from bayesuq._predictive.predictive import Predictive, predictive_of
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
@@ -38,33 +37,21 @@ class Posterior:
     info: dict[str, Any]
     method: str
     seconds: float
-    _settings: str
-    _seed: int
-    _problem: Problem | None
-    _positions: np.ndarray
-    _num_chains: int
-    _markov: bool
-    _latent_sites: tuple[str, ...]
-    _sample_stats: dict[str, np.ndarray]
-    _anchors: tuple[np.ndarray, np.ndarray] | None
-    _extras: dict[str, Any] = field(default_factory=dict)
-    # A fit loaded without its model keeps its file's content, to export and save it whole.
-    _stored: "xarray.DataTree | None" = None
+    _state: FitState
 
     def predict(self, data: Any) -> Predictive:
         """The target's distribution on the rows of `data`, whatever target `data` holds.
 
         Arguments that do not have an entry per row default to their training values.
         """
-        problem = self._require_problem()
-        anchors, anchor_index = self._anchors or (None, None)
-        return Predictive._from_draws(
-            problem,
-            new_rows_once(problem, data),
-            self._positions,
-            key=derive_key(self._seed, "predict"),
-            anchors=anchors,
-            anchor_index=anchor_index,
+        bound, draws = self._state.require_model(), self._state.draws
+        return predictive_of(
+            bound,
+            new_rows_once(bound, data),
+            draws.positions,
+            key=derive_key(self._state.seed, "predict"),
+            anchors=draws.anchors,
+            anchor_index=draws.anchor_index,
         )
 
     def observed(self, data: Any) -> np.ndarray:
@@ -72,47 +59,59 @@ class Posterior:
 
         If the model masks or censors some rows, the result is a NumPy masked array.
         """
-        problem = self._require_problem()
-        return observed_once(problem, data)
+        return observed_once(self._state.require_model(), data)
 
     def to_arviz(self) -> "xarray.DataTree":
         """The draws, sampler statistics, observations and pointwise log likelihoods, for ArviZ.
 
         A `/` in a site's name becomes `.`. Independent draws form one chain.
         """
-        from bayesuq._posterior.exporting import to_arviz
+        from bayesuq._posterior.arviz import to_arviz
 
-        return to_arviz(self)
+        return to_arviz(fit_state(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `bq.load`, ArviZ or xarray. It holds the training data."""
-        from bayesuq._posterior.storage import save_tree
-
-        save_tree(self._to_tree(), path, "posterior")
+        save_tree(posterior_tree(self), path, "posterior")
 
     def __repr__(self) -> str:
-        return display.as_text(self)
+        return display.as_text(fit_state(self))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self)
+        return display.as_html(fit_state(self))
 
-    def _require_problem(self) -> Problem:
-        problem = self._problem
-        if problem is None:
-            raise DataError(
-                "This fit was loaded without its model, so it has only draws and diagnostics. "
-                "Load it with bq.load(path, model)."
-            )
-        once("unchanged", (problem,), lambda: require_unchanged(problem, self._positions))
-        return problem
 
-    def _to_tree(self) -> "xarray.DataTree":
-        from bayesuq._posterior.saving import to_tree
+def fit_state(posterior: Posterior) -> FitState:
+    """A posterior's data, with its public fields as they now stand."""
+    return replace(
+        posterior._state,  # noqa: SLF001 (the one way in)
+        values=posterior.draws,
+        diagnostics=posterior.diagnostics,
+        info=posterior.info,
+        method=posterior.method,
+        seconds=posterior.seconds,
+    )
 
-        return to_tree(self)
 
-    @classmethod
-    def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> "Posterior":
-        from bayesuq._posterior.saving import read_fields
+def as_posterior(state: FitState) -> Posterior:
+    return Posterior(
+        draws=state.values,
+        diagnostics=state.diagnostics,
+        info=state.info,
+        method=state.method,
+        seconds=state.seconds,
+        _state=state,
+    )
 
-        return cls(**read_fields(tree, model))
+
+def posterior_tree(posterior: Posterior) -> "xarray.DataTree":
+    """What a file holds of a posterior."""
+    from bayesuq._posterior.format_v1 import to_tree
+
+    return to_tree(fit_state(posterior))
+
+
+def read_posterior(tree: "xarray.DataTree", model: Model | None) -> Posterior:
+    from bayesuq._posterior.format_v1 import from_tree
+
+    return as_posterior(from_tree(tree, model))

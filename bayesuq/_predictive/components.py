@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._errors import InferenceError
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.linearisation import free_parameters
+from bayesuq._model.new_rows import target_site
 from bayesuq._predictive import families
 from bayesuq._predictive.freezing import Frozen, freeze
-from bayesuq._problem.compiling import Program
-from bayesuq._problem.linearising import free_parameters
-from bayesuq._problem.new_rows import target_site
-from bayesuq._problem.problem import Problem
+from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key
 
 _BLOCK = 128
@@ -143,7 +143,7 @@ class Components:
 
 
 def build_components(
-    problem: Problem,
+    bound: BoundModel,
     rows: Any,
     positions: np.ndarray,
     key: np.ndarray,
@@ -151,8 +151,8 @@ def build_components(
     anchor_index: np.ndarray | None,
 ) -> Components:
     """Compile the model for these rows now, so that editing it later changes nothing."""
-    positions = np.asarray(positions, problem.dtype)
-    anchors = None if anchors is None else np.asarray(anchors, problem.dtype)
+    positions = np.asarray(positions, bound.dtype)
+    anchors = None if anchors is None else np.asarray(anchors, bound.dtype)
     count = len(positions) * math.prod(_repeats(rows, len(positions)))
     # Few shapes, so that methods and test sets share programs; only large jobs get their own.
     block, chunk = _BLOCK, 32 if rows.num_rows <= 32 else 256
@@ -162,7 +162,7 @@ def build_components(
         chunk > 4 and chunk * max(count, _SAMPLES_PER_ROW) * math.prod(rows.shape) > _CHUNK_ELEMENTS
     ):
         chunk //= 2
-    stacked = np.zeros((block, problem.size), problem.dtype)
+    stacked = np.zeros((block, bound.size), bound.dtype)
     keys = np.zeros((block, 2), np.uint32)
     is_random = rows.has_row_latents or rows.has_new_members
     if anchors is not None and len(anchors) == 1 and not is_random:
@@ -173,7 +173,7 @@ def build_components(
         keys,
         keys,
     )
-    program = problem.compile(_distributions, inputs, rows.chunk(0, chunk))
+    program = bound.compile(_distributions, inputs, rows.chunk(0, chunk))
     index = np.zeros(len(positions), int) if anchor_index is None else np.ravel(anchor_index)
     return Components(program, rows, positions, anchors, index, key, block, chunk)
 
@@ -190,10 +190,10 @@ def _repeats(rows: Any, draws: int) -> tuple[int, int]:
     return variants, max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants)))
 
 
-def _distributions(problem: Problem, inputs: Any, arguments: Any) -> Any:
+def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
     def model(anchor: Any, member_key: Any, row_key: Any) -> Callable[[jax.Array], Any]:
         def target(position: jax.Array) -> Any:
-            return target_site(problem, position, arguments, member_key, row_key).outcome[0]
+            return target_site(bound, position, arguments, member_key, row_key).outcome[0]
 
         if anchor is None:
             return target

@@ -1,7 +1,6 @@
 """What can be read off a NumPyro distribution while it is traced, and when to believe it."""
 
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,14 +9,15 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, constraints
 
+from bayesuq._model import distributions
+from bayesuq._model.distributions import components_of, parts_of
+
 MULTINOMIAL = (dist.MultinomialProbs, dist.MultinomialLogits)
-_WRAPPERS = (dist.ExpandedDistribution, dist.Independent)
 
 
 def core(distribution: Distribution) -> Distribution:
     """The law of the outcome itself, without the wrappers that only reshape it."""
-    while isinstance(distribution, _WRAPPERS):
-        distribution = distribution.base_dist
+    distribution = distributions.core(distribution)
     if isinstance(distribution, dist.MixtureGeneral):
         # NumPyro stacks the components' moments and samples without broadcasting them.
         parts = [part.expand(distribution.batch_shape) for part in components_of(distribution)]
@@ -34,22 +34,6 @@ def inherits_wrongly(distribution: Distribution, method: str) -> bool:
         if "log_prob" in vars(family):
             return True
     return False
-
-
-def components_of(distribution: Distribution) -> list[Distribution]:
-    """The distributions that a mixture mixes; none for anything else."""
-    if isinstance(distribution, dist.MixtureSameFamily):
-        return [distribution.component_distribution]
-    if isinstance(distribution, dist.MixtureGeneral):
-        return list(distribution.component_distributions)
-    return []
-
-
-def _parts(distribution: Distribution) -> Iterator[Distribution]:
-    yield distribution
-    inner = [distribution.base_dist] if hasattr(distribution, "base_dist") else []
-    for part in inner + components_of(distribution):
-        yield from _parts(part)
 
 
 def count_classes(distribution: Distribution) -> int | None:
@@ -107,7 +91,7 @@ def bounds(distribution: Distribution) -> tuple[Any, Any]:
 def moments(distribution: Distribution) -> tuple[jax.Array, jax.Array] | None:
     """The mean and variance of each coordinate, or None without a closed form."""
     law = core(distribution)
-    if any(inherits_wrongly(part, name) for part in _parts(law) for name in ("mean", "variance")):
+    if any(inherits_wrongly(part, name) for part in parts_of(law) for name in ("mean", "variance")):
         return None
     try:
         mean, variance = law.mean, law.variance
@@ -125,7 +109,7 @@ def first_faults(distribution: Distribution, arrays: list[jax.Array]) -> dict[st
     `arrays` is all that the distribution holds, whether it declares it or not.
     """
     checks = [("a parameter of the likelihood", ~jnp.isnan(array)) for array in arrays]
-    for part in _parts(distribution):
+    for part in parts_of(distribution):
         for name, value in part.get_args().items():
             constraint = part.arg_constraints[name]
             is_simple = not constraints.is_dependent(constraint) and not constraint.event_dim
@@ -147,7 +131,7 @@ def first_fault(valid: Any, rows: int) -> jax.Array:
 def draw(distribution: Distribution, key: jax.Array) -> jax.Array:
     """One outcome for each row. Raises NotImplementedError where NumPyro cannot be relied on."""
     law, shape = core(distribution), distribution.shape()
-    if any(inherits_wrongly(part, "sample") for part in _parts(law)):
+    if any(inherits_wrongly(part, "sample") for part in parts_of(law)):
         raise NotImplementedError
     batch_shape = shape[: len(shape) - law.event_dim]
     # NumPyro's multinomials cannot be sampled when their totals are traced.

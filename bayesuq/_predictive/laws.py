@@ -16,7 +16,7 @@ from bayesuq._predictive import families
 from bayesuq._predictive.cdfs import cdf_formula, finish
 from bayesuq._predictive.components import Block, Numbers
 from bayesuq._predictive.solving import invert
-from bayesuq._problem.compiling import Program, compile_cached
+from bayesuq._runtime.programs import Program, compile_cached
 from bayesuq._seeds import generator, split_key
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import numpy as np
 
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._model.bound import BoundModel
 from bayesuq._predictive.components import Components, Numbers, build_components
 from bayesuq._predictive.labels import LabelMixture
 from bayesuq._predictive.laws import Laws
@@ -24,7 +25,6 @@ from bayesuq._predictive.regions import (
     check_level,
 )
 from bayesuq._predictive.widening import StretchedNumbers, TemperedLabels
-from bayesuq._problem.problem import Problem
 from bayesuq._seeds import derive_key, generator
 
 # A predictive with at most this many components by rows keeps them between calls.
@@ -45,21 +45,6 @@ class Predictive:
         self._num_draws = len(components.positions)
         self._kept: dict[int, Mixture] = {}
         self._quantiles: dict[float, np.ndarray] = {}
-
-    @classmethod
-    def _from_draws(
-        cls,
-        problem: Problem,
-        rows: Any,
-        positions: np.ndarray,
-        *,
-        key: np.ndarray,
-        anchors: np.ndarray | None = None,
-        anchor_index: np.ndarray | None = None,
-    ) -> "Predictive":
-        components = build_components(problem, rows, positions, key, anchors, anchor_index)
-        first = next(components.blocks(next(components.chunks())))
-        return cls(components, Laws(first) if isinstance(first.content, Numbers) else None)
 
     def __repr__(self) -> str:
         return f"Predictive(kind={self.kind!r}, rows={self._shape[0]}, draws={self._num_draws})"
@@ -235,6 +220,32 @@ class Predictive:
             raise UnsupportedModelError(
                 f"{name} is for categorical targets, and this one is {self.kind}. Use {instead}."
             )
+
+
+def predictive_of(
+    bound: BoundModel,
+    rows: Any,
+    positions: np.ndarray,
+    *,
+    key: np.ndarray,
+    anchors: np.ndarray | None = None,
+    anchor_index: np.ndarray | None = None,
+) -> Predictive:
+    components = build_components(bound, rows, positions, key, anchors, anchor_index)
+    first = next(components.blocks(next(components.chunks())))
+    return Predictive(components, Laws(first) if isinstance(first.content, Numbers) else None)
+
+
+def under_draws(predictive: Predictive, draws: np.ndarray) -> Predictive:
+    return predictive._subset(draws)
+
+
+def on_rows(predictive: Predictive, indices: np.ndarray) -> Predictive:
+    return predictive._on_rows(indices)
+
+
+def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.ndarray]:
+    return predictive._sample_chunks(count, seed)
 
 
 @runtime_checkable

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._report.figures import column, embedded, shown_elements
 from bayesuq._report.formatting import number
 from bayesuq._report.results import Results
@@ -51,7 +51,11 @@ def fit_diagnostics(results: Results, posteriors: Mapping[str, Posterior]) -> li
         if checks:
             section.tables.append(plain(("Check", "Value", "Threshold", "Result"), checks))
         # A network's weights never mix; its checks above are taken on its predictions.
-        if posterior._markov and not results.is_network and (chains := _chains(results, posterior)):
+        if (
+            fit_state(posterior).draws.markov
+            and not results.is_network
+            and (chains := _chains(results, posterior))
+        ):
             section.tables.append(_summary(chains))
             if not any(other.trace for other in sections):
                 section.trace = _trace(dict(list(chains.items())[:_MAX_TRACES]))
@@ -63,7 +67,9 @@ def _chains(results: Results, posterior: Posterior) -> dict[str, np.ndarray]:
     if not results.describes(posterior.draws):
         return {}
     return {
-        results.name(element): column(posterior.draws, element).reshape(posterior._num_chains, -1)
+        results.name(element): column(posterior.draws, element).reshape(
+            fit_state(posterior).draws.num_chains, -1
+        )
         for element in shown_elements(results, posterior.draws)
     }
 

@@ -16,7 +16,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
-from bayesuq._problem.arguments import Model, is_frame
+from bayesuq._model.arguments import Model, is_frame
 from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
 from bayesuq._studies.schema import (

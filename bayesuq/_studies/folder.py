@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from bayesuq._errors import DataError
-from bayesuq._posterior.storage import writing
+from bayesuq._posterior.netcdf import writing
 
 _MANIFEST = ".written.json"
 

@@ -16,17 +16,17 @@ import numpy as np
 
 from bayesuq import metrics
 from bayesuq._conformal.bayes import conformal_bayes
-from bayesuq._conformal.split import conformalize
+from bayesuq._conformal.split import conformalize, region_of
 from bayesuq._errors import BayesuqError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.remembering import remembering
-from bayesuq._predictive.predictive import Predictive
-from bayesuq._problem.compiling import Program, reused_compilation
-from bayesuq._problem.new_rows import read_new_rows
-from bayesuq._problem.parallel import count_cores
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.new_rows import read_new_rows
+from bayesuq._posterior.call_cache import remembering
+from bayesuq._posterior.posterior import Posterior, as_posterior
+from bayesuq._predictive.predictive import predictive_of
 from bayesuq._report.results import PAIRED
+from bayesuq._runtime.programs import Program, reused_compilation
+from bayesuq._runtime.threads import count_cores
 from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
 from bayesuq._studies.store import Outcome
@@ -73,24 +73,24 @@ def run_cell(setting: Setting, label: str, method: Method, keep: Sequence[str]) 
     A failure that would recur is a result. One that the machine caused is raised.
     """
     analysis, held_out = setting.analysis, setting.held_out
-    problem = analysis.fresh()
+    bound = analysis.fresh()
     record: dict[str, Any] = {
         "tests": {name: {} for name in held_out.names},
         "outcomes": {name: digest(y) for name, (_, y) in held_out.tests.items()},
-        "sizes": _sizes(problem, held_out),
+        "sizes": _sizes(bound, held_out),
         "notes": list(held_out.notes),
-        "environment": _environment() | {"dtype": problem.dtype.name},
+        "environment": _environment() | {"dtype": bound.dtype.name},
     }
     try:
         with cpu_clock(analysis.programs) as elapsed:
             fitted = analysis.fit(method, seed=setting.seed, label=label, progress=False)
-        posterior = replace(fitted, _problem=problem)
+        posterior = as_posterior(replace(fitted, bound=bound))
         record |= {
             "seconds": posterior.seconds,
             "cpu_seconds": setting.cpu_seconds + elapsed(),
             "verdict": posterior.diagnostics.verdict,
             "reason": " ".join(posterior.diagnostics.reasons),
-            "num_draws": len(posterior._positions),
+            "num_draws": len(fitted.draws.positions),
         }
         with _warnings_lock, remembering(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InferenceWarning)
@@ -103,12 +103,14 @@ def run_cell(setting: Setting, label: str, method: Method, keep: Sequence[str]) 
         empty: dict[str, Any] = {name: {} for name in held_out.names}
         return Outcome(record | {"verdict": "failed", "reason": f"{kind}{error}", "tests": empty})
     for site, draws in posterior.draws.items():
-        if f"draws/{site}" in keep or (site in problem.layout and not problem._is_network):
+        if f"draws/{site}" in keep or (
+            site in bound.layout and bound.treatment.interpret_parameters
+        ):
             arrays[f"draws/{site}"] = draws
     if "positions" in keep:
-        arrays["positions"] = posterior._positions
-        if posterior._anchors:
-            arrays["anchors"], arrays["anchor_index"] = posterior._anchors
+        arrays["positions"] = fitted.draws.positions
+        if fitted.draws.anchors is not None and fitted.draws.anchor_index is not None:
+            arrays |= {"anchors": fitted.draws.anchors, "anchor_index": fitted.draws.anchor_index}
     return Outcome(record, arrays)
 
 
@@ -134,7 +136,7 @@ def _score(
             continue
         if split:
             with _optional("split conformal", notes):
-                scores.add_region("conformal_", split._region_of(predictive, level), y)
+                scores.add_region("conformal_", region_of(split, predictive, level), y)
         if full:
             with _optional("conformal Bayes", notes):
                 scores.add_region("conformal_bayes_", full.region(data, level), y)
@@ -163,7 +165,7 @@ def measure_distances(
     setting: Setting, reference: Outcome, cells: Mapping[str, Outcome]
 ) -> dict[str, Outcome]:
     """Each cell's distances from the reference, with their floors, under the cell's own key."""
-    problem, held_out = setting.analysis.fresh(), setting.held_out
+    bound, held_out = setting.analysis.fresh(), setting.held_out
     records: dict[str, dict[str, Any]] = {
         key: {"tests": {name: {} for name in held_out.names}, "notes": []} for key in cells
     }
@@ -182,9 +184,9 @@ def measure_distances(
     for name, (data, y) in held_out.tests.items():
         if f"outline/{name}" not in reference.arrays:
             continue
-        predictive = Predictive._from_draws(
-            problem,
-            read_new_rows(problem, data),
+        predictive = predictive_of(
+            bound,
+            read_new_rows(bound, data),
             reference.arrays["positions"],
             key=derive_key(setting.seed, "predict"),
             anchors=reference.arrays.get("anchors"),
@@ -211,10 +213,10 @@ def _outlined(cell: Outcome, test: str, y: np.ndarray) -> scoring.Scores:
     return scores
 
 
-def _sizes(problem: Problem, held_out: HeldOut) -> dict[str, Any]:
+def _sizes(bound: BoundModel, held_out: HeldOut) -> dict[str, Any]:
     return {
-        "parameters": problem.size,
-        "train": problem.num_rows,
+        "parameters": bound.size,
+        "train": bound.num_rows,
         "calibration": held_out.num_calibration,
         "test": {n: int(scoring.unmasked_rows(y).sum()) for n, (_, y) in held_out.tests.items()},
     }

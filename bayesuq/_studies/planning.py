@@ -11,7 +11,8 @@ import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.registry import METHODS
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.source import read_source
 from bayesuq._studies.columns import COLUMNS
 from bayesuq._studies.digests import digest
 from bayesuq._studies.entries import (
@@ -65,15 +66,15 @@ class Group:
         with under(f"models.{self.model} on datasets.{self.dataset}"):
             try:
                 with cpu_clock() as elapsed:
-                    analysis = Analysis.of(Problem, split.model, split.train, **self.options)
-                cpu_seconds, problem = elapsed(), analysis.fresh()
-                held_out = read_held_out(problem, split.test, split.calibration, {})
+                    analysis = Analysis.of(read_source(split.model, split.train, **self.options))
+                cpu_seconds, bound = elapsed(), analysis.fresh()
+                held_out = read_held_out(bound, split.test, split.calibration, {})
             except (BayesuqError, MemoryError):
                 raise
             except Exception as error:  # The model is the user's, and may raise anything.
                 raise DataError(f"The model raised {type(error).__name__}: {error}") from error
             for site, draws in (split.reference or {}).items():
-                _check_reference(problem, site, np.asarray(draws))
+                _check_reference(bound, site, np.asarray(draws))
         return analysis, cpu_seconds, held_out
 
 
@@ -179,8 +180,8 @@ def _published(file: StudyFile) -> Iterator[Published]:
         yield Published(entry.label, entry.source, values)
 
 
-def _check_reference(problem: Problem, site: str, draws: np.ndarray) -> None:
-    sites = problem._structure.sites
+def _check_reference(bound: BoundModel, site: str, draws: np.ndarray) -> None:
+    sites = bound.structure.sites
     known = [name for name in sites if sites[name].role in ("latent", "deterministic")]
     if site not in known:
         raise DataError(f"The reference draws hold {site!r}, but the model's sites are {known}.")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bayesuq._errors import DataError
-from bayesuq._posterior.storage import writing
+from bayesuq._posterior.netcdf import writing
 
 FORMAT_VERSION = 1
 

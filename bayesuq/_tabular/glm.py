@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from bayesuq._problem.arguments import current_units
+from bayesuq._model.arguments import current_units, units_of
 from bayesuq._tabular.table import fold
 
 Likelihood = Literal["normal", "bernoulli", "categorical", "poisson", "negative-binomial"]
@@ -58,9 +58,6 @@ class GLM:
         with numpyro.plate("rows", len(x)):
             numpyro.sample("obs", outcome, obs=y)
 
-    def _units_of(self, arguments: Mapping[str, Any]) -> tuple[np.float64, np.float64]:
-        return np.float64(self.location), np.float64(self.scale)
-
     def in_own_units(
         self, draws: dict[str, np.ndarray], steps: np.ndarray
     ) -> dict[str, np.ndarray]:
@@ -71,6 +68,11 @@ class GLM:
             "coefficients": coefficients / (steps if coefficients.ndim == 2 else steps[:, None]),
         }
         return draws | own | ({"noise": self.scale * draws["noise"]} if "noise" in draws else {})
+
+
+@units_of.register
+def _units_of(model: GLM, arguments: Mapping[str, Any]) -> tuple[np.float64, np.float64]:
+    return np.float64(model.location), np.float64(model.scale)
 
 
 def glm_for(likelihood: Likelihood, y: np.ndarray) -> GLM:

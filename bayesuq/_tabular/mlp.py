@@ -13,7 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from bayesuq._errors import DataError
-from bayesuq._problem.arguments import current_units
+from bayesuq._model.arguments import current_units, units_of
 
 
 class _Units(NamedTuple):
@@ -154,14 +154,16 @@ class MLP:
         # Above 2, so that predictions have a variance.
         return dist.StudentT(2 + _scale("tail", 5.0), mean, noise)
 
-    def _units_of(self, arguments: Mapping[str, np.ndarray]) -> _Units:
-        """Taken once from the training rows, so that rows stay independent."""
-        x, y = _finite(arguments, "x"), _finite(arguments, "y")
-        if x.size == 0 or y.shape != x.shape[:1]:
-            raise DataError(
-                f"MLP needs x of shape (rows, features) and y of shape (rows,); got {x.shape} and "
-                f"{y.shape}. Give one target value for each row."
-            )
-        if self.num_classes is None and np.ptp(y) == 0:
-            raise DataError("y is the same in every row, so its noise cannot be learnt. Check y.")
-        return _Units(*_location_and_scale(x.reshape(len(x), -1)), *_location_and_scale(y))
+
+@units_of.register
+def _units_of(model: MLP, arguments: Mapping[str, np.ndarray]) -> _Units:
+    """Taken once from the training rows, so that rows stay independent."""
+    x, y = _finite(arguments, "x"), _finite(arguments, "y")
+    if x.size == 0 or y.shape != x.shape[:1]:
+        raise DataError(
+            f"MLP needs x of shape (rows, features) and y of shape (rows,); got {x.shape} and "
+            f"{y.shape}. Give one target value for each row."
+        )
+    if model.num_classes is None and np.ptp(y) == 0:
+        raise DataError("y is the same in every row, so its noise cannot be learnt. Check y.")
+    return _Units(*_location_and_scale(x.reshape(len(x), -1)), *_location_and_scale(y))

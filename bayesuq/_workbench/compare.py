@@ -9,17 +9,20 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
+from bayesuq._conformal.recalibrating import posterior_of
 from bayesuq._errors import BayesuqError, DataError, InferenceWarning
 from bayesuq._methods.base import Method
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.remembering import once, remembering
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.source import read_source
+from bayesuq._posterior.call_cache import once, remembering
+from bayesuq._posterior.posterior import as_posterior, fit_state
+from bayesuq._posterior.record import FitState
 from bayesuq._predictive.regions import check_level
-from bayesuq._problem.arguments import Model
-from bayesuq._problem.problem import Problem
 from bayesuq._progress import showing
 from bayesuq._report.findings import doubt
 from bayesuq._seeds import derive_key
-from bayesuq._workbench.comparison import Comparison, Fitted, posterior_of
+from bayesuq._workbench.comparison import Comparison, Fitted
 from bayesuq._workbench.entrants import Entrant, HeldOut, read_entrants, read_held_out
 from bayesuq._workbench.scoring import unmasked_rows
 from bayesuq._workbench.sharing import Analysis
@@ -80,13 +83,13 @@ def compare(
     check_executor(executor)
     entrants, base = read_entrants(methods, reference)
     analysis = Analysis.of(
-        Problem, model, train, target=target, rows=rows, weights=weights, dtype=dtype
+        read_source(model, train, target=target, rows=rows, weights=weights, dtype=dtype)
     )
-    problem = analysis.fresh()
+    bound = analysis.fresh()
     with remembering():
-        once("unchanged", (problem,), lambda: None)  # It has only just been analysed.
-        held_out = read_held_out(problem, test, calibration_data, entrants)
-        tabulator = Tabulator(problem, held_out, base, float(level), seed)
+        once("unchanged", (bound,), lambda: None)  # It has only just been analysed.
+        held_out = read_held_out(bound, test, calibration_data, entrants)
+        tabulator = Tabulator(bound, held_out, base, float(level), seed)
         pending: dict[str, Method] = {}
         foreign: set[str] = set()
         for label, entrant in entrants.items():
@@ -101,9 +104,11 @@ def compare(
             if isinstance(outcome, str):
                 tabulator.add_failure(label, repr(pending[label]), outcome)
             else:
-                tabulator.add_fit(label, repr(pending[label]), replace(outcome, _problem=problem))
+                tabulator.add_fit(
+                    label, repr(pending[label]), as_posterior(replace(outcome, bound=bound))
+                )
         with showing(progress, "compare"):
-            results = tabulator.results(list(entrants), _settings(problem, held_out, level, seed))
+            results = tabulator.results(list(entrants), _settings(bound, held_out, level, seed))
     if message := doubt(results):
         reason = results.on(results.tests[0]).loc[base, "reason"]
         warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
@@ -116,7 +121,7 @@ def _fit_all(
     seed: int,
     executor: Executor | None,
     progress: bool | None,
-) -> Iterator[tuple[str, Posterior | str]]:
+) -> Iterator[tuple[str, FitState | str]]:
     """Each label's posterior, or why there is none."""
     # Bars drawn by several workers at once would overwrite each other.
     shown = progress if executor is None else False
@@ -143,7 +148,7 @@ def _fit_all(
             future.cancel()
 
 
-def _attempt(analysis: Analysis, method: Method, **settings: Any) -> Posterior | str:
+def _attempt(analysis: Analysis, method: Method, **settings: Any) -> FitState | str:
     try:
         return analysis.fit(method, **settings)
     except BayesuqError as error:
@@ -153,19 +158,21 @@ def _attempt(analysis: Analysis, method: Method, **settings: Any) -> Posterior |
 
 
 def _is_fit_of(fitted: Fitted, model: Model) -> bool:
-    problem = posterior_of(fitted)._problem
-    return problem is not None and problem._model == model
+    bound = fit_state(posterior_of(fitted)).bound
+    return bound is not None and bound.source.function == model
 
 
 def _describe(fitted: Fitted) -> str:
     posterior = posterior_of(fitted)
-    text = f"{posterior._settings}, fitted beforehand with seed {posterior._seed}"
+    text = (
+        f"{fit_state(posterior).settings}, fitted beforehand with seed {fit_state(posterior).seed}"
+    )
     return text if fitted is posterior else f"{text}; {fitted!r}"
 
 
-def _settings(problem: Problem, held_out: HeldOut, level: float, seed: int) -> dict[str, str]:
-    model = problem._model
-    sizes = [f"{problem.num_rows:,} training"] if problem.num_rows else []
+def _settings(bound: BoundModel, held_out: HeldOut, level: float, seed: int) -> dict[str, str]:
+    model = bound.source.function
+    sizes = [f"{bound.num_rows:,} training"] if bound.num_rows else []
     sizes += [
         f"{unmasked_rows(y).sum():,} test" + (f" ({name})" if name else "")
         for name, (_, y) in held_out.tests.items()
@@ -173,8 +180,8 @@ def _settings(problem: Problem, held_out: HeldOut, level: float, seed: int) -> d
     sizes += [f"{held_out.num_calibration:,} calibration"] if held_out.num_calibration else []
     versions = [f"{name} {metadata.version(name)}" for name in PACKAGES]
     return {
-        "Model": f"{getattr(model, '__name__', None) or repr(model)}, with {problem.size:,} "
-        f"parameters in {problem.dtype}",
+        "Model": f"{getattr(model, '__name__', None) or repr(model)}, with {bound.size:,} "
+        f"parameters in {bound.dtype}",
         "Rows": ", ".join(sizes) or "none that can be told apart",
         "Level": f"{level:g}",
         "Seed": f"{seed}; each fit's randomness derives from it and the fit's label",

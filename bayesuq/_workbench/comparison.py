@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bayesuq._conformal.recalibrating import Recalibrated
+from bayesuq._conformal.recalibrating import Recalibrated, fitted_tree, posterior_of, read_fitted
 from bayesuq._errors import DataError
+from bayesuq._posterior.netcdf import save_tree, writing
 from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.storage import save_tree, writing
 from bayesuq._report.findings import find
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
@@ -26,10 +26,6 @@ if TYPE_CHECKING:
     import xarray
 
 Fitted = Posterior | Recalibrated
-
-
-def posterior_of(fitted: Fitted) -> Posterior:
-    return fitted if isinstance(fitted, Posterior) else fitted._posterior
 
 
 class Comparison:
@@ -152,7 +148,7 @@ class Comparison:
             )
         tree = xarray.DataTree.from_dict(groups)
         for number, item in enumerate(self.posteriors.values()):
-            tree[f"posteriors/{number}"] = item._to_tree()
+            tree[f"posteriors/{number}"] = fitted_tree(item)
         tree.attrs["comparison"] = json.dumps(record)
         return tree
 
@@ -187,7 +183,10 @@ class Comparison:
         )
         posteriors: dict[str, Fitted] = {}
         for number, (label, recalibrated) in enumerate(record["recalibrated"].items()):
-            kind: Any = Recalibrated if recalibrated else Posterior
             own_model = None if label in record["foreign"] else model
-            posteriors[label] = kind._from_tree(tree[f"posteriors/{number}"], own_model)
+            posteriors[label] = read_fitted(
+                tree.children["posteriors"].children[str(number)],
+                own_model,
+                recalibrated=recalibrated,
+            )
         return cls(results, posteriors, frozenset(record["foreign"]))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.predictive import Predictive, under_draws
 from bayesuq._report.judging import differs
 from bayesuq._report.results import Element, mean_and_error
 from bayesuq._seeds import derive_key, generator
@@ -144,7 +144,9 @@ class PredictionYardstick:
 
     def _outline(self, draws: np.ndarray, number: int) -> np.ndarray:
         seed = int(derive_key(self._seed, "floor", number)[0])
-        return outline(self._predictive._subset(draws), self._scores.keep, NUM_SAMPLES // 2, seed)
+        return outline(
+            under_draws(self._predictive, draws), self._scores.keep, NUM_SAMPLES // 2, seed
+        )
 
     def _gaps(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """Each distance per row, between two outlines."""

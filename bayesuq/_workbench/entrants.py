@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
-from bayesuq._conformal.recalibrating import Recalibrated
+from bayesuq._conformal.recalibrating import Recalibrated, posterior_of, recalibration_rows
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
+from bayesuq._model.arguments import is_frame, parameters
+from bayesuq._model.bound import BoundModel
+from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._posterior.posterior import Posterior
-from bayesuq._posterior.remembering import new_rows_once, observed_once
-from bayesuq._problem.arguments import is_frame, parameters
-from bayesuq._problem.problem import Problem
-from bayesuq._workbench.comparison import Fitted, posterior_of
+from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.scoring import unmasked_rows
 
 Entrant = Method | Fitted
@@ -46,7 +46,7 @@ class HeldOut:
         training = fingerprints(posterior, training_data(posterior))
         uses: dict[str, Fingerprints] = {"training": training}
         if isinstance(fitted, Recalibrated):
-            uses["recalibration"] = fitted._rows
+            uses["recalibration"] = recalibration_rows(fitted)
         if self.calibration is not None:
             uses["calibration"] = fingerprints(posterior, self.calibration)
         uses[f"test ({test})" if test else "test"] = fingerprints(posterior, self.tests[test][0])
@@ -83,19 +83,19 @@ def read_entrants(methods: Any, reference: Any) -> tuple[dict[str, Entrant], str
 
 
 def read_held_out(
-    problem: Problem, test: Any, calibration_data: Any, entrants: Mapping[str, Entrant]
+    bound: BoundModel, test: Any, calibration_data: Any, entrants: Mapping[str, Entrant]
 ) -> HeldOut:
     """Validate the test and calibration rows against the model, and against each given fit."""
     if test is None:
         if calibration_data is not None:
             raise DataError("calibration_data needs test rows to measure coverage on. Pass test.")
         return HeldOut([""])
-    sets = _named_sets(problem, test)
+    sets = _named_sets(bound, test)
     held_out = HeldOut(list(sets))
     for name, data in sets.items():
         where = f"test set {name!r}" if name else "test"
         try:
-            y = _outcomes(problem, data, where)
+            y = _outcomes(bound, data, where)
         except UnsupportedModelError as error:
             what = f"Test set {name!r} is not scored" if name else "Only parameters are compared"
             held_out.notes.append(f"{what}. {error}")
@@ -115,7 +115,7 @@ def read_held_out(
                 "calibration_data is the test data itself, which would always seem covered. "
                 "Split the held-out rows in two."
             )
-        y = _outcomes(problem, calibration_data, "calibration_data")
+        y = _outcomes(bound, calibration_data, "calibration_data")
         held_out.calibration = calibration_data
         held_out.num_calibration = int(unmasked_rows(y).sum())
     return held_out
@@ -145,17 +145,17 @@ def _entrant(item: Any) -> Entrant:
 
 def _name(entrant: Entrant) -> str:
     if isinstance(entrant, Recalibrated):
-        return f"{_name(entrant._posterior)}_recalibrated"
+        return f"{_name(posterior_of(entrant))}_recalibrated"
     return entrant.name if isinstance(entrant, Method) else entrant.method
 
 
-def _named_sets(problem: Problem, test: Any) -> dict[str, Any]:
+def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
     """A mapping of whole data sets names them, unless its keys are the model's own arguments."""
     if not (
         isinstance(test, Mapping)
         and test
         and all(isinstance(data, Mapping) or is_frame(data) for data in test.values())
-        and not set(test) <= set(parameters(problem._model))
+        and not set(test) <= set(parameters(bound.source.function))
     ):
         return {"": test}
     if not all(isinstance(name, str) and name for name in test):
@@ -163,10 +163,10 @@ def _named_sets(problem: Problem, test: Any) -> dict[str, Any]:
     return dict(test)
 
 
-def _outcomes(problem: Problem, data: Any, where: str) -> np.ndarray:
+def _outcomes(bound: BoundModel, data: Any, where: str) -> np.ndarray:
     try:
-        new_rows_once(problem, data)
-        y = observed_once(problem, data)
+        new_rows_once(bound, data)
+        y = observed_once(bound, data)
     except DataError as error:
         raise DataError(f"In {where}: {error}") from error
     if not unmasked_rows(y).any():

@@ -5,8 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from bayesuq._errors import DataError
-from bayesuq._posterior.storage import open_tree
-from bayesuq._problem.arguments import Model
+from bayesuq._model.arguments import Model
+from bayesuq._posterior.netcdf import open_tree
+from bayesuq._posterior.posterior import read_posterior
 
 # A file names a kind, never a class, so it cannot make anything else run.
 _KINDS = {
@@ -14,7 +15,6 @@ _KINDS = {
     "conformal_bayes": ("bayesuq._conformal.bayes", "ConformalBayes"),
     "jackknife_plus": ("bayesuq._conformal.jackknife", "JackknifePlus"),
     "recalibrated": ("bayesuq._conformal.recalibrating", "Recalibrated"),
-    "posterior": ("bayesuq._posterior.posterior", "Posterior"),
     "comparison": ("bayesuq._workbench.comparison", "Comparison"),
 }
 
@@ -31,11 +31,13 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Any:
         DataError: The model is not the one that was fitted, or the file is damaged or newer.
     """
     kind, tree = open_tree(path)
-    if kind not in _KINDS:
+    if kind not in (*_KINDS, "posterior"):
         raise DataError(f"{path} holds a {kind!r}, which needs a newer bayesuq. Upgrade it.")
-    module, name = _KINDS[kind]
     try:
-        return getattr(import_module(module), name)._from_tree(tree, model)
+        if kind == "posterior":
+            return read_posterior(tree, model)
+        module, name = _KINDS[kind]
+        return getattr(import_module(module), name)._from_tree(tree, model)  # noqa: SLF001
     except KeyError as error:
         raise DataError(
             f"{path} lacks its entry {error}, so it has been edited or damaged. "

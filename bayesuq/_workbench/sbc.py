@@ -22,12 +22,13 @@ from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
-from bayesuq._posterior.evaluating import at_draws
-from bayesuq._posterior.fit import fit_problem
-from bayesuq._problem.arguments import Model
-from bayesuq._problem.batches import Batch
-from bayesuq._problem.problem import Problem
-from bayesuq._problem.simulating import require_generative, simulate
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import at_positions
+from bayesuq._model.problem import bind_checked
+from bayesuq._model.simulation import require_generative, simulate
+from bayesuq._model.source import Batch, read_source
+from bayesuq._posterior.fit import fit_bound
 from bayesuq._progress import bar, showing
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.shipping import check_executor, ship
@@ -152,19 +153,19 @@ def sbc(
             f"num_simulations must be a whole number of at least 2; got {num_simulations!r}."
         )
     check_executor(executor)
-    problem = Problem(model, data)
-    require_generative(problem)
+    bound = bind_checked(read_source(model, data))
+    require_generative(bound)
 
     outcomes = []
     with showing(progress, method.name), bar("simulations", num_simulations) as advance:
-        for outcome in _run_all(partial(_run, problem, method, seed), num_simulations, executor):
+        for outcome in _run_all(partial(_run, bound, method, seed), num_simulations, executor):
             outcomes.append(outcome)
             advance(1)
     failures = {number: o.failure for number, o in enumerate(outcomes) if o.ranks is None}
     if len(failures) == num_simulations:
         raise InferenceError(f"{method.name} failed on every simulation. The first: {failures[0]}")
     fitted = {number: o.ranks for number, o in enumerate(outcomes) if o.ranks is not None}
-    ranks = pd.DataFrame(list(fitted.values()), list(fitted), _labels(problem))
+    ranks = pd.DataFrame(list(fitted.values()), list(fitted), _labels(bound))
     ranks.index.name = "simulation"
     verdicts = tuple(outcome.verdict for outcome in outcomes)
     diagnostics = _judge(ranks, verdicts, failures)
@@ -196,11 +197,11 @@ def _run_all(run: Any, count: int, executor: Executor | None) -> Iterator[_Outco
             future.cancel()
 
 
-def _run(problem: Problem, method: Method, seed: int, numbers: list[int]) -> list[_Outcome]:
+def _run(bound: BoundModel, method: Method, seed: int, numbers: list[int]) -> list[_Outcome]:
     outcomes = []
     for number in numbers:
         try:
-            outcomes.append(_run_one(problem, method, seed, number))
+            outcomes.append(_run_one(bound, method, seed, number))
         except UnsupportedModelError:
             raise
         except Exception as error:  # A method may be the user's own, and raise anything.
@@ -208,26 +209,26 @@ def _run(problem: Problem, method: Method, seed: int, numbers: list[int]) -> lis
     return outcomes
 
 
-def _run_one(problem: Problem, method: Method, seed: int, number: int) -> _Outcome:
+def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Outcome:
     # The data sets do not depend on the method, so that methods meet the same ones.
-    truth, simulated = simulate(problem, derive_key(seed, "simulation", number))
+    truth, simulated = simulate(bound, derive_key(seed, "simulation", number))
     label = f"{method.name} {number}"
-    posterior = fit_problem(
+    fitted = fit_bound(
         simulated, method, derive_key(seed, label), seed=seed, label=label, progress=False
     )
-    values = at_draws(simulated, _quantities, np.vstack([truth, posterior._positions]))
+    values = at_positions(simulated, _quantities, np.vstack([truth, fitted.draws.positions]))
     if np.isnan(values).any():
         raise InferenceError("The log likelihood is NaN at some draws.")
     true, draws = values[0], values[1:]
     count = min(len(draws), _MOST_DRAWS)
-    if posterior._markov:
-        count = min(count, max(_FEWEST_THINNED, _effective_draws(draws, posterior._num_chains)))
+    if fitted.draws.markov:
+        count = min(count, max(_FEWEST_THINNED, _effective_draws(draws, fitted.draws.num_chains)))
     draws = draws[np.linspace(0, len(draws), count, endpoint=False).astype(int)]
     # A value that the model fixes, as on a correlation matrix's diagonal, ties up to rounding.
     tied = np.isclose(draws, true, rtol=1e-14, atol=0)
     jitter = generator(derive_key(seed, label, "ties")).random(len(true))
     ranks = ((draws < true) & ~tied).sum(axis=0) + jitter * (1 + tied.sum(axis=0))
-    return _Outcome(posterior.diagnostics.verdict, ranks / (count + 1))
+    return _Outcome(fitted.diagnostics.verdict, ranks / (count + 1))
 
 
 def _effective_draws(draws: np.ndarray, num_chains: int) -> int:
@@ -239,29 +240,29 @@ def _effective_draws(draws: np.ndarray, num_chains: int) -> int:
     return int(np.min(ess, initial=len(draws), where=np.isfinite(ess)) / 2)
 
 
-def _tested_elements(problem: Problem) -> dict[str, np.ndarray]:
+def _tested_elements(bound: BoundModel) -> dict[str, np.ndarray]:
     """Flat indices into each latent: all of a small site, and an even spread of a large one."""
-    sizes = {name: math.prod(problem._structure.sites[name].shape) for name in problem.layout}
+    sizes = {name: math.prod(bound.structure.sites[name].shape) for name in bound.layout}
     most = _MAX_PARAMETERS
     while most > 1 and sum(min(size, most) for size in sizes.values()) > _MAX_PARAMETERS:
         most -= 1
     return {n: np.linspace(0, size - 1, min(size, most)).astype(int) for n, size in sizes.items()}
 
 
-def _labels(problem: Problem) -> list[str]:
+def _labels(bound: BoundModel) -> list[str]:
     labels = []
-    for name, indices in _tested_elements(problem).items():
-        shape = problem._structure.sites[name].shape
+    for name, indices in _tested_elements(bound).items():
+        shape = bound.structure.sites[name].shape
         for index in indices:
             place = ", ".join(map(str, np.unravel_index(index, shape)))
             labels.append(f"{name}[{place}]" if shape else name)
     return [*labels, _LOG_LIKELIHOOD]
 
 
-def _quantities(problem: Problem, position: Any, data: Batch) -> Any:
-    sites = problem._sites(position, data)
-    parts = [sites[name].value.ravel()[at] for name, at in _tested_elements(problem).items()]
-    terms = problem._add_up(sites)
+def _quantities(bound: BoundModel, position: Any, data: Batch) -> Any:
+    sites = bound.sites(position, data)
+    parts = [sites[name].value.ravel()[at] for name, at in _tested_elements(bound).items()]
+    terms = bound.add_up(sites)
     return jnp.concatenate([*parts, (terms.rows + terms.rest)[None]])
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from bayesuq import metrics
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._conformal.split import region_of
+from bayesuq._predictive.predictive import Predictive, on_rows, sample_chunks
 from bayesuq._predictive.regions import LabelSets
 from bayesuq._report.results import CURVE_LEVELS, influence, mean_and_error
 from bayesuq._seeds import derive_key, generator
@@ -82,11 +83,11 @@ def score_conformal(
     scores: Scores, conformal: Any, predictive: Predictive, y: np.ndarray, level: float, rows: int
 ) -> None:
     """Add the conformal columns, from a predictor that was calibrated on `rows` rows."""
-    scores.add_region("conformal_", conformal._region_of(predictive, level), y)
+    scores.add_region("conformal_", region_of(conformal, predictive, level), y)
     # Past rows / (rows + 1) a conformal region is everything.
     scores.rows["conformal_curve"] = np.column_stack(
         [
-            scores.kept(conformal._region_of(predictive, other).contains(y))
+            scores.kept(region_of(conformal, predictive, other).contains(y))
             if other * (rows + 1) <= rows
             else np.ones(scores.keep.sum(), dtype=bool)
             for other in CURVE_LEVELS
@@ -101,11 +102,11 @@ def outline(predictive: Predictive, keep: np.ndarray, num_samples: int, seed: in
     """
     if len(keep) > MANY_ROWS:
         chosen = generator(derive_key(0, "outline")).permutation(np.flatnonzero(keep))[:MANY_ROWS]
-        predictive, keep = predictive._on_rows(np.sort(chosen)), np.ones(len(chosen), bool)
+        predictive, keep = on_rows(predictive, np.sort(chosen)), np.ones(len(chosen), bool)
     if predictive.kind == "categorical":
         probs = predictive.probs[keep]
         return probs.reshape(len(probs), -1, probs.shape[-1])
-    chunks = predictive._sample_chunks(num_samples, seed)
+    chunks = sample_chunks(predictive, num_samples, seed)
     return np.concatenate([_quantiles(np.sort(chunk, axis=0)) for chunk in chunks])[keep]
 
 
@@ -127,7 +128,7 @@ def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: 
     scores.add("rmse", scores.kept((predictive.mean - outcome) ** 2))
     crps, quantiles, ranks, start = [], [], [], 0
     count = int(np.clip(NUM_SAMPLES * MANY_ROWS // len(y), _LEAST_SAMPLES, NUM_SAMPLES))
-    for chunk in predictive._sample_chunks(count, seed):
+    for chunk in sample_chunks(predictive, count, seed):
         ordered, here = np.sort(chunk, axis=0), outcome[start : start + chunk.shape[1]]
         crps.append(crps_rows(ordered, here))
         if len(y) <= MANY_ROWS:

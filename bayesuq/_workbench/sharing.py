@@ -1,16 +1,17 @@
 """One analysis of a model for several fits, each of which is timed as if it were alone."""
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Self
 
 from bayesuq._methods.base import Method
-from bayesuq._posterior.fit import fit_problem
-from bayesuq._posterior.posterior import Posterior
-from bayesuq._problem.compiling import Program, reused_compilation
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import bind_checked
+from bayesuq._model.source import Source
+from bayesuq._posterior.fit import fit_bound
+from bayesuq._posterior.record import FitState
+from bayesuq._runtime.programs import Program, reused_compilation
 from bayesuq._seeds import derive_key
 
 
@@ -22,59 +23,46 @@ def import_late_libraries() -> None:
 
 @dataclass(frozen=True)
 class Analysis:
-    """A problem as it stood before any fit.
+    """A bound model as it stood before any fit.
 
     Attributes:
         seconds: What the analysis costs a process that has compiled nothing.
         programs: The compiled code that this cost includes.
     """
 
-    problem: Problem
+    bound: BoundModel
     seconds: float
     programs: frozenset[Program]
 
     @classmethod
-    def of(cls, build: Callable[..., Problem], *arguments: Any, **keywords: Any) -> Self:
-        """The analysis that `build(*arguments, **keywords)` makes."""
+    def of(cls, source: Source) -> Self:
         started = time.perf_counter()
         with reused_compilation() as reused:
-            problem = build(*arguments, **keywords)
+            bound = bind_checked(source)
         seconds = time.perf_counter() - started + reused.seconds
-        # Rows are probed in float64. Made later, that twin would be made anew for each fit.
-        problem._astype("float64")
-        return cls(problem, seconds, frozenset(reused.found_ready))
+        return cls(bound, seconds, frozenset(reused.found_ready))
 
-    def fresh(self) -> Problem:
-        """The problem, in a copy that keeps to itself whatever it works out on demand."""
-        return _copy(self.problem)
+    def fresh(self) -> BoundModel:
+        """The model, in a copy that keeps to itself whatever it works out on demand."""
+        return replace(self.bound)
 
-    def fit(self, method: Method, *, seed: int, label: str, progress: bool | None) -> Posterior:
-        """A fit without its problem, which the caller has and a worker need not send back.
+    def fit(self, method: Method, *, seed: int, label: str, progress: bool | None) -> FitState:
+        """A fit without its model, which the caller has and a worker need not send back.
 
         Its `seconds` include the analysis and all the compiled code it used, whoever compiled it.
         """
         import_late_libraries()
         key = derive_key(seed, label)
         with reused_compilation() as reused:
-            found = fit_problem(
-                self.fresh(), method, key, seed=seed, label=label, progress=progress
-            )
+            found = fit_bound(self.fresh(), method, key, seed=seed, label=label, progress=progress)
         for program in self.programs:
             reused.found_ready.pop(program, None)
-        return replace(found, seconds=self.seconds + found.seconds + reused.seconds, _problem=None)
+        return replace(found, seconds=self.seconds + found.seconds + reused.seconds, bound=None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _in_worker, (self.seconds, *self.problem.__reduce__())
+        return _in_worker, (self.seconds, self.bound.source)
 
 
-def _in_worker(seconds: float, build: Callable[..., Problem], arguments: tuple[Any]) -> Analysis:
+def _in_worker(seconds: float, source: Source) -> Analysis:
     """Every worker charges the caller's figure, however warm it is itself."""
-    return replace(Analysis.of(build, *arguments), seconds=seconds)
-
-
-def _copy(problem: Problem) -> Problem:
-    # `copy.copy` would go through `__reduce__`, and analyse the model again.
-    twin = object.__new__(Problem)
-    vars(twin).update(vars(problem))
-    twin._other_precisions = {key: _copy(other) for key, other in twin._other_precisions.items()}
-    return twin
+    return replace(Analysis.of(source), seconds=seconds)

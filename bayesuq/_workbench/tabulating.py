@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 
 from bayesuq import metrics
+from bayesuq._conformal.recalibrating import posterior_of
 from bayesuq._conformal.split import conformalize
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._posterior.posterior import fit_state
 from bayesuq._progress import bar
 from bayesuq._report.judging import matches_reference
 from bayesuq._report.results import FitRecord, Results, has_sites, paired_difference
 from bayesuq._seeds import derive_key
 from bayesuq._workbench import scoring
-from bayesuq._workbench.comparison import Fitted, posterior_of
+from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.distances import MIN_DRAWS, ParameterYardstick, PredictionYardstick
 from bayesuq._workbench.entrants import HeldOut
 
@@ -32,9 +34,9 @@ class Tabulator:
     """Collects each label's columns, and whatever kept a column from being filled."""
 
     def __init__(
-        self, problem: Problem, held_out: HeldOut, reference: str | None, level: float, seed: int
+        self, bound: BoundModel, held_out: HeldOut, reference: str | None, level: float, seed: int
     ) -> None:
-        self._problem, self._held_out = problem, held_out
+        self._bound, self._held_out = bound, held_out
         self._reference, self._level, self._seed = reference, level, seed
         self._notes = list(held_out.notes)
         if 0 < (count := held_out.num_calibration) < level * (count + 1):
@@ -55,7 +57,7 @@ class Tabulator:
     def add_fit(self, label: str, settings: str, fitted: Fitted) -> None:
         posterior = posterior_of(fitted)
         self.fitted[label] = fitted
-        self._records[label] = FitRecord(settings, len(posterior._positions))
+        self._records[label] = FitRecord(settings, len(fit_state(posterior).draws.positions))
         verdict, reason = posterior.diagnostics.verdict, " ".join(posterior.diagnostics.reasons)
         self._fill(label, {"verdict": verdict, "seconds": posterior.seconds, "reason": reason})
 
@@ -95,7 +97,7 @@ class Tabulator:
             self._rows,
             self._reference,
             self._level,
-            self._problem._is_network,
+            not self._bound.treatment.interpret_parameters,
             shapes,
             tuple(dict.fromkeys(self._notes)),
             settings,
@@ -109,8 +111,8 @@ class Tabulator:
         """The model's latent sites, with their constrained shapes, from the first fit with all."""
         for fitted in self.fitted.values():
             draws = posterior_of(fitted).draws
-            if all(site in draws for site in self._problem.layout):
-                return {site: draws[site].shape[1:] for site in self._problem.layout}
+            if all(site in draws for site in self._bound.layout):
+                return {site: draws[site].shape[1:] for site in self._bound.layout}
         return {}
 
     def _measure_parameters(self, reference: str, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -118,7 +120,7 @@ class Tabulator:
             self._fill(label, dict.fromkeys(("mean_error", "sd_ratio"), np.nan))
         if reference not in self.fitted:
             return
-        if self._problem._is_network:
+        if not self._bound.treatment.interpret_parameters:
             advice = "" if self._held_out.tests else " Pass test rows to compare those."
             self._notes.append(
                 "The model is a network: many settings of its weights give the same function, so "

@@ -10,7 +10,8 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._problem import compiling, parallel
+from bayesuq._runtime import programs as compiling
+from bayesuq._runtime import threads as parallel
 
 X = np.linspace(-2, 2, 60)
 DATA = {"x": X, "y": np.sin(2 * X) + 0.1 * np.random.default_rng(0).normal(size=60)}

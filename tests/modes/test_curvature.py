@@ -5,10 +5,10 @@ import numpyro.distributions as dist
 import pytest
 from scipy.special import expit, softmax
 
-import bayesuq as bq
 from bayesuq._methods.expanding.curvature import GaussNewton
 from bayesuq._methods.expanding.gaussians import Dense, Diagonal, Kronecker, LowRank
 from bayesuq._seeds import derive_key
+from tests.binding import bind_model
 from tests.modes import toys
 
 # Each likelihood as a function of the linear predictor, with its textbook Fisher information.
@@ -47,7 +47,7 @@ def test_gauss_newton_is_the_prior_plus_the_weighted_fisher_information(family):
 
     x, beta = toys.regression_data()["x"], np.array([0.3, -0.2, 0.1])
     weights = np.arange(toys.ROWS) % 3
-    problem = bq.Problem(model, {"x": x, "y": np.ones(toys.ROWS, int)}, weights=weights)
+    problem = bind_model(model, {"x": x, "y": np.ones(toys.ROWS, int)}, weights=weights)
     expected = x.T * (weights * information(x @ beta)) @ x + 4 * np.eye(3)
     found = gauss_newton(problem, beta).dense()
     assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
@@ -61,7 +61,7 @@ def softmax_model(x, y=None):
 @pytest.fixture(scope="module")
 def classifier():
     x = toys.regression_data()["x"]
-    return x, bq.Problem(softmax_model, {"x": x, "y": np.arange(toys.ROWS) % 4})
+    return x, bind_model(softmax_model, {"x": x, "y": np.arange(toys.ROWS) % 4})
 
 
 def softmax_precision(x, position):

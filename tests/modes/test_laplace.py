@@ -14,13 +14,14 @@ from bayesuq._methods.optimising.objective import Loss
 from bayesuq._methods.optimising.optimise import search
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import against_reference, load
+from tests.binding import bind_model
 from tests.modes import toys
 
 
 @pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 def test_the_gaussian_is_numpyros():
     data = toys.regression_data()
-    mode = search(bq.Problem(toys.learnt_noise, data), derive_key(0), Loss())
+    mode = search(bind_model(toys.learnt_noise, data), derive_key(0), Loss())
     guide, mean = AutoLaplaceApproximation(toys.learnt_noise), mode.position
 
     @jax.jit

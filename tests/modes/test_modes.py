@@ -12,6 +12,7 @@ from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, minimise, search
 from bayesuq._seeds import derive_key
+from tests.binding import bind_model
 from tests.modes import toys
 
 
@@ -19,7 +20,7 @@ def test_map_leaves_out_the_jacobian_and_the_mode_keeps_it():
     posterior = bq.fit(toys.gamma, {}, "map")
     assert posterior.draws["value"] == pytest.approx([2.0], abs=1e-5)
     assert posterior.diagnostics.verdict == "unchecked"
-    mode = search(bq.Problem(toys.gamma, {}), derive_key(0), Loss())
+    mode = search(bind_model(toys.gamma, {}), derive_key(0), Loss())
     assert np.exp(mode.position) == pytest.approx([3.0], abs=1e-5)
     assert mode.precision[0, 0] == pytest.approx(3.0, abs=1e-4)
 
@@ -69,7 +70,7 @@ def test_a_saddle_is_left():
         a = numpyro.sample("a", dist.Normal(0, 1).expand([2]))
         numpyro.sample("obs", dist.Normal(a[0] * a[1], 0.1), obs=1.0)
 
-    objective = Objective(bq.Problem(product, {}), Loss())
+    objective = Objective(bind_model(product, {}), Loss())
     optima = minimise(objective, np.zeros((1, 2)), np.zeros(1, int))
     assert optima.status[0] == Status.CONVERGED
     assert np.abs(optima.positions[0]) == pytest.approx([0.99**0.5] * 2, abs=1e-5)
@@ -113,7 +114,7 @@ def test_a_large_unscaled_model_is_solved_without_a_hessian():
     x = random.normal(size=(1000, size))
     data = {"x": x * units, "y": x[:, 0] + random.normal(size=1000), "prior": np.ones(size)}
     mean, covariance = toys.exact_posterior(data)
-    mode = search(bq.Problem(toys.known_noise, data), derive_key(0), Loss())
+    mode = search(bind_model(toys.known_noise, data), derive_key(0), Loss())
     assert mode.converged
     assert mode.precision is None
     assert np.abs((mode.position - mean) / np.sqrt(np.diag(covariance))).max() < 0.01

@@ -9,6 +9,7 @@ import bayesuq as bq
 from bayesuq._methods.optimising.scales import find_scales, site_names
 from bayesuq._seeds import derive_key
 from benchmarks.datasets import uci_split
+from tests.binding import bind_model
 from tests.modes import toys
 
 DATA = toys.curve_data()
@@ -108,7 +109,7 @@ def test_scales_are_found_by_what_they_do():
         mean = jax.nn.relu(x @ first + 1) @ (second * jnp.sqrt(variance)) + offset
         numpyro.sample("obs", dist.Normal(mean, jnp.exp(log_noise)), obs=y)
 
-    problem = bq.Problem(model, DATA)
+    problem = bind_model(model, DATA)
     scales = find_scales(problem, derive_key(0))
     assert site_names(problem, scales.of_priors) == ["a", "b"]
     assert site_names(problem, scales.of_noise) == ["c"]

@@ -12,8 +12,8 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import bayesuq as bq
-from bayesuq._problem.arguments import Arguments, Static
-from bayesuq._problem.compiling import reused_compilation
+from bayesuq._model.arguments import Arguments, Static, units_of
+from bayesuq._runtime.programs import reused_compilation
 from bayesuq._tabular.glm import glm_for
 from benchmarks.datasets import uci_split
 from models import convolutional, plain_network
@@ -34,7 +34,7 @@ def curve(rows, seed):
 
 def likelihood(model, data):
     """The observed site's distribution at fixed weights, and the value of every site."""
-    units = model._units_of(data)
+    units = units_of(model, data)
 
     def adapted(x):
         return Arguments({"x": x}, Static({}), units).call(model)

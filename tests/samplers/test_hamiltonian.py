@@ -9,9 +9,10 @@ import bayesuq as bq
 from bayesuq._methods.sampling import chains
 from bayesuq._methods.sampling.trajectories import no_u_turn
 from bayesuq._methods.sampling.whitening import Whitening
-from bayesuq._problem import compiling
+from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import REFERENCES, against_reference, load
+from tests.binding import bind_model
 
 COSTLY = ("diamonds", "gp_pois_regr", "low_dim_gauss_mix")
 
@@ -213,7 +214,7 @@ def test_a_trajectory_that_closes_its_orbit_between_doublings_ends():
     # With this step 15 steps are under half an orbit and 31 are over a whole one.
     kernel, rng = chains.Kernel(no_u_turn, 10, jitter=0), np.random.default_rng(0)
     sampler = chains.Chains(
-        bq.Problem(standard, {}), kernel, derive_key(0), count=1, temperature=1, target_accept=0.8
+        bind_model(standard, {}), kernel, derive_key(0), count=1, temperature=1, target_accept=0.8
     )
     unit = Whitening.diagonal(np.ones(1000))
     sampler.members = [chains.Chain(rng.normal(size=1000), unit, 0.205, rng)]

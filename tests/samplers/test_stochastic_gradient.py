@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import bayesuq as bq
-from bayesuq._problem import parallel
+from bayesuq._runtime import threads
 from benchmarks.posteriors import load
 
 SAMPLERS = [bq.SGLD, bq.SGHMC, bq.CyclicalSGHMC]
@@ -132,7 +132,7 @@ def test_coupled_rows_are_used_whole_and_never_sliced():
 def test_draws_do_not_depend_on_timing(monkeypatch):
     method = bq.SGLD(num_draws=50, num_warmup=300)
     first = bq.fit(normal, {}, method).draws["x"]
-    monkeypatch.setattr(parallel, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(threads, "ROUND_SECONDS", 0)
     assert np.array_equal(first, bq.fit(normal, {}, method).draws["x"])
 
 

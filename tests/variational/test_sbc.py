@@ -12,10 +12,11 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._problem import compiling
-from bayesuq._problem.simulating import simulate
+from bayesuq._model.simulation import simulate
+from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.sbc import _judge
+from tests.binding import bind_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 RANDOM = np.random.default_rng(0)
@@ -137,7 +138,7 @@ def test_every_observed_site_is_simulated():
         numpyro.sample("a", dist.Poisson(rate), obs=counts)
         numpyro.sample("b", dist.Categorical(jnp.array([rate, 1.0]) / (1 + rate)), obs=labels)
 
-    problem = bq.Problem(model, {"counts": np.zeros(4000), "labels": np.zeros(4000, int)})
+    problem = bind_model(model, {"counts": np.zeros(4000), "labels": np.zeros(4000, int)})
     position, simulated = simulate(problem, derive_key(0))
     rate, arrays = np.exp(position[0]), simulated.data.arguments.arrays
     assert np.mean(np.asarray(arrays["counts"])) == pytest.approx(

@@ -11,7 +11,7 @@ from numpyro.optim import Adam
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._problem import compiling
+from bayesuq._runtime import programs as compiling
 from benchmarks.posteriors import against_reference, load
 from tests.variational import shapes
 from tests.variational.shapes import assert_moments, check, exact, linear, linear_data

@@ -17,10 +17,10 @@ from scipy.linalg.blas import dsyrk
 
 from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._methods.optimising.objective import Loss, Objective
-from bayesuq._methods.optimising.perturbations import unwrap
 from bayesuq._methods.optimising.scales import survey
-from bayesuq._problem.batches import minibatch, require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.distributions import core
+from bayesuq._model.minibatches import minibatch, require_minibatches
 
 _FISHER_SAMPLES = 32
 _ROUGH_BUDGET = 2048
@@ -35,11 +35,11 @@ class Hessian:
     """
 
     def __init__(
-        self, problem: Problem, position: np.ndarray, free: np.ndarray, tightening: np.ndarray
+        self, bound: BoundModel, position: np.ndarray, free: np.ndarray, tightening: np.ndarray
     ) -> None:
-        self.problem, self.position, self.free = problem, position, free
+        self.bound, self.position, self.free = bound, position, free
         self.tightening = tightening
-        self._objective = Objective(problem, Loss())
+        self._objective = Objective(bound, Loss())
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
         """The matrix times each of `vectors` (k, free)."""
@@ -63,12 +63,12 @@ class Hessian:
         A Laplace prior has no curvature and a Student's t has a negative one in its tails, so a
         location-scale prior counts for at least half of what a normal one of its scale would.
         """
-        scales = survey(self.problem, self.position).prior_scales[self.free]
+        scales = survey(self.bound, self.position).prior_scales[self.free]
         return np.maximum(self._prior_diagonal, np.nan_to_num(0.5 / scales**2))
 
     @cached_property
     def _prior_objective(self) -> Objective:
-        return Objective(self.problem, Loss(rows=False))
+        return Objective(self.bound, Loss(rows=False))
 
     @cached_property
     def _prior_diagonal(self) -> np.ndarray:
@@ -77,20 +77,20 @@ class Hessian:
         return (signs * self._multiply(self._prior_objective, signs)).mean(axis=0)
 
     def _multiply(self, objective: Objective, vectors: np.ndarray) -> np.ndarray:
-        whole = np.zeros((len(vectors), self.problem.size))
+        whole = np.zeros((len(vectors), self.bound.size))
         whole[:, self.free] = vectors
         products = objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
         return products + vectors * self.tightening[self.free]
 
     def _unit_vectors(self) -> Iterator[tuple[int, np.ndarray]]:
-        size, block = len(self.free), int(np.clip(_BLOCK_ELEMENTS // self.problem.size, 8, 512))
+        size, block = len(self.free), int(np.clip(_BLOCK_ELEMENTS // self.bound.size, 8, 512))
         for start in range(0, size, block):
             yield start, np.eye(min(block, size - start), size, start)
 
 
 def _whitened(name: str, site: Any, key: jax.Array) -> jax.Array:
     """Values, (k, *batch), whose gradients' outer products sum to the site's Fisher information."""
-    family, shape = unwrap(site.distribution), site.log_prob.shape
+    family, shape = core(site.distribution), site.log_prob.shape
     kind = type(family)
     if kind is dist.Normal:
         values = [family.loc / stop_gradient(family.scale), 2**0.5 * jnp.log(family.scale)]
@@ -124,16 +124,16 @@ def _whitened(name: str, site: Any, key: jax.Array) -> jax.Array:
 
 
 def _gradients(
-    problem: Problem, position: Any, rows: Any, shares: Any, columns: Any, seed: Any, data: Any
+    bound: BoundModel, position: Any, rows: Any, shares: Any, columns: Any, seed: Any, data: Any
 ) -> tuple[jax.Array, int]:
     """For each group of rows, the gradient of one whitened value, or of a random signed sum."""
 
     def one(indices: Any, share: Any, column: Any, key: Any) -> tuple[jax.Array, int]:
-        batch = minibatch(problem, data, indices).reweighted(share)
+        batch = minibatch(bound, data, indices).reweighted(share)
 
         def values(point: jax.Array) -> jax.Array:
-            parts, sites = [], problem._sites(point, batch)
-            for number, name in enumerate(problem._row_sites):
+            parts, sites = [], bound.sites(point, batch)
+            for number, name in enumerate(bound.structure.row_sites):
                 whitened = _whitened(name, sites[name], jax.random.fold_in(key, number + 1))
                 weight = sites[name].weight
                 parts.append(jnp.where(weight > 0, whitened * jnp.sqrt(weight), 0).ravel())
@@ -152,15 +152,15 @@ class GaussNewton(Hessian):
 
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         position: np.ndarray,
         free: np.ndarray,
         tightening: np.ndarray,
         key: np.ndarray,
         budget: int,
     ) -> None:
-        super().__init__(problem, position, free, tightening)
-        require_minibatches(problem, "Gauss-Newton curvature")
+        super().__init__(bound, position, free, tightening)
+        require_minibatches(bound, "Gauss-Newton curvature")
         self._key, self._budget = key, budget
 
     def gradients(self, *, rough: bool = False) -> Iterator[np.ndarray]:
@@ -168,28 +168,28 @@ class GaussNewton(Hessian):
 
         `rough` ones are fewer, and independent of the others.
         """
-        problem, random = self.problem, np.random.default_rng([*self._key, int(rough)])
-        count = problem.num_rows or 0
+        bound, random = self.bound, np.random.default_rng([*self._key, int(rough)])
+        count = bound.num_rows or 0
         group = -(-count // self._budget)
         # The last group is padded with rows that get no weight.
         order = np.pad(random.permutation(count), (0, -count % group)).reshape(-1, group)
         shares = (np.arange(order.size) < count).reshape(order.shape) * group / count
-        block = int(np.clip(_BLOCK_ELEMENTS // (problem.size * min(group, 8)), 4, 256))
-        position = self.position.astype(problem.dtype)
+        block = int(np.clip(_BLOCK_ELEMENTS // (bound.size * min(group, 8)), 4, 256))
+        position = self.position.astype(bound.dtype)
 
         def inputs(groups: np.ndarray, columns: np.ndarray, seeds: np.ndarray) -> tuple[Any, ...]:
             return (
                 position,
                 order[groups],
-                shares[groups].astype(problem.dtype),
+                shares[groups].astype(bound.dtype),
                 columns,
                 seeds,
-                problem.data,
+                bound.data,
             )
 
         first = np.zeros(block, int)
         example = inputs(first, first, np.zeros((block, 2), np.uint32))
-        program = problem.compile(_gradients, *example)
+        program = bound.compile(_gradients, *example)
         budget = min(self._budget, _ROUGH_BUDGET) if rough else self._budget
         width, affordable = int(program(*example)[1]), max(1, budget // len(order))
         exact = width <= affordable
@@ -201,7 +201,7 @@ class GaussNewton(Hessian):
             chosen = columns[part] if exact else first - 1
             found = np.asarray(program(*inputs(groups[part], chosen, seeds[part]))[0])
             found = found[: len(groups) - start]
-            found = found if len(self.free) == problem.size else found.take(self.free, axis=1)
+            found = found if len(self.free) == bound.size else found.take(self.free, axis=1)
             found = found.astype(float, copy=False)
             lengths = np.einsum("ij,ij->i", found, found)
             if not np.isfinite(lengths).all():

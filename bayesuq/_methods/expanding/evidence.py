@@ -24,7 +24,7 @@ from bayesuq._methods.optimising.optimise import explain, minimise
 from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
 from bayesuq._methods.optimising.training import Trainer, convergence_check
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
@@ -37,11 +37,11 @@ _MAX_LEVERAGE = 0.9
 
 def log_evidence(plan: Plan, component: Component) -> float:
     """The log marginal likelihood, given the values of the sites that are not integrated over."""
-    problem, position, tightening = plan.problem, component.position, component.tightening
-    value = problem.value_and_grad(position)[0]
-    if len(plan.free) < problem.size or tightening.any():
-        integrated = site_names(problem, np.isin(np.arange(problem.size), plan.free))
-        found = survey(problem, position)
+    bound, position, tightening = plan.bound, component.position, component.tightening
+    value = bound.value_and_grad(position)[0]
+    if len(plan.free) < bound.size or tightening.any():
+        integrated = site_names(bound, np.isin(np.arange(bound.size), plan.free))
+        found = survey(bound, position)
         value -= sum(
             float(prior) for name, prior in found.log_priors.items() if name not in integrated
         )
@@ -59,18 +59,18 @@ def _update(
 
     With `regauge`, weights shrink as a site that multiplies them grows, so that predictions stay.
     """
-    problem, scales = plan.problem, plan.scales
+    bound, scales = plan.bound, plan.scales
     position, tightening = curvature.position, curvature.tightening
-    determined, undetermined = np.zeros((2, problem.size))
+    determined, undetermined = np.zeros((2, bound.size))
     undetermined[plan.free] = np.clip(curvature.prior * gaussian.variances(), 0, 1)
     determined[plan.free] = 1 - undetermined[plan.free]
-    found = survey(problem, position, undetermined)
+    found = survey(bound, position, undetermined)
     # A structure that ignores correlations counts some weights twice, and can count past the rows.
     count = min(determined.sum(), 0.9 * found.num_observations)
     slopes = found.prior_slope + scales.of_noise * count * found.noise_slope
     gauges = []
     for name, powers in scales.multiplied.items():
-        share = site_mask(problem, [name]) / site_mask(problem, [name]).sum()
+        share = site_mask(bound, [name]) / site_mask(bound, [name]).sum()
         slopes = slopes - (powers @ determined) * share
         gauges += [(share[tuned], powers)] if regauge else []
 
@@ -83,7 +83,7 @@ def _update(
 
     def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
         point = moved(change)
-        value, gradient = problem.value_and_grad(point)
+        value, gradient = bound.value_and_grad(point)
         ascent = gradient[tuned] + slopes[tuned]
         for share, powers in gauges:
             ascent = ascent - share * (gradient @ (point * powers))
@@ -97,7 +97,7 @@ def _update(
         ).x
     largest, tightening = np.abs(change).max(initial=0), tightening.copy()
     for name in plan.tightened:
-        site = site_mask(problem, [name])
+        site = site_mask(bound, [name])
         given = found.prior_scales[site] ** -2.0
         factor = np.mean(1 + tightening[site] / given)
         # One pseudo-weight as large as the prior's keeps a lone bias from being pinned to zero.
@@ -117,17 +117,17 @@ def _settled(plan: Plan, change: float, limit: float) -> tuple[Check, ...]:
     return (Check.at_most("scale_change", change, limit, reason),) if tuning else ()
 
 
-def _squared_moves(problem: Problem, position: Any, move: Any, data: Any) -> jax.Array:
+def _squared_moves(bound: BoundModel, position: Any, move: Any, data: Any) -> jax.Array:
     """(rows,) the squared change of each row's linearised location, in units of its scale."""
 
     def locations(point: jax.Array) -> list[jax.Array]:
-        sites = problem._sites(point, data)
+        sites = bound.sites(point, data)
         return [
             jnp.broadcast_to(
                 family.loc * stop_gradient(jnp.sqrt(site.weight) / family.scale),
                 site.log_prob.shape,
             )
-            for site in (sites[name] for name in problem._row_sites)
+            for site in (sites[name] for name in bound.structure.row_sites)
             if (family := location_scale(site))
         ]
 
@@ -138,13 +138,13 @@ def _squared_moves(problem: Problem, position: Any, move: Any, data: Any) -> jax
 
 def _leverages(plan: Plan, position: np.ndarray, gaussian: Gaussian, key: np.ndarray) -> np.ndarray:
     """(rows,) each row's linearised variance over its noise variance, estimated from draws."""
-    problem = plan.problem
-    count = int(np.clip(2e9 / problem.size / (problem.num_rows or 1), 8, 128))
-    moves = np.zeros((count, problem.size), problem.dtype)
+    bound = plan.bound
+    count = int(np.clip(2e9 / bound.size / (bound.num_rows or 1), 8, 128))
+    moves = np.zeros((count, bound.size), bound.dtype)
     moves[:, plan.free] = gaussian.colour(generator(key).standard_normal((count, len(plan.free))))
-    position = position.astype(problem.dtype)
-    program = problem.compile(_squared_moves, position, moves[0], problem.data)
-    squares = [program.numpy(position, move, problem.data) for move in moves]
+    position = position.astype(bound.dtype)
+    program = bound.compile(_squared_moves, position, moves[0], bound.data)
+    squares = [program.numpy(position, move, bound.data) for move in moves]
     return np.minimum(np.mean(squares, axis=0), _MAX_LEVERAGE)
 
 
@@ -154,16 +154,14 @@ def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component
     The noise is trained with the weights, and kept from fitting their residuals by the leverages,
     which also serves where it depends on the inputs.
     """
-    problem, dtype = plan.problem, plan.problem.dtype
+    bound, dtype = plan.bound, plan.bound.dtype
     start_key, last_key, *keys = split_key(key, _TRAINING_ROUNDS + 3)
-    position, tightening = trainer.start(start_key), np.zeros(problem.size)
+    position, tightening = trainer.start(start_key), np.zeros(bound.size)
     frozen = plan.held & plan.scales.of_priors
     noisy = (
-        plan.tunes_scales
-        and survey(problem, position).noise_slope.any()
-        and has_minibatches(problem)
+        plan.tunes_scales and survey(bound, position).noise_slope.any() and has_minibatches(bound)
     )
-    leverages = np.zeros(problem.num_rows or 0, dtype) if noisy else None
+    leverages = np.zeros(bound.num_rows or 0, dtype) if noisy else None
     member = Member(tightening=tightening.astype(dtype), leverages=leverages)
     run, total = trainer.prepare(Loss(), member, guarded=False), trainer.num_steps
     rounds = _TRAINING_ROUNDS if noisy or plan.tuned.any() or plan.tightened else 0
@@ -193,16 +191,16 @@ def tune_and_expand(
 ) -> Component:
     """Tune the scales until they rest, and in turn `optimise` the other coordinates exactly."""
     change = np.inf if plan.tuned.any() or plan.tightened else 0.0
-    tightening = np.zeros(plan.problem.size)
+    tightening = np.zeros(plan.bound.size)
     for _ in range(_MAX_ROUNDS):
         if optimise:
             member = Member(
                 tightening=tightening[None], held=np.where(plan.held, position, np.nan)[None]
             )
-            objective = Objective(plan.problem, Loss(), member)
+            objective = Objective(plan.bound, Loss(), member)
             optima = minimise(objective, position[None], np.zeros(1, int), plan.settings.num_steps)
             if optima.status[0] != Status.CONVERGED:
-                raise InferenceError(explain(plan.problem, optima, 0))
+                raise InferenceError(explain(plan.bound, optima, 0))
             position = optima.positions[0]
         if change < 1e-3:
             break

@@ -18,8 +18,8 @@ from bayesuq._methods.optimising.scales import (
     site_mask,
     site_names,
 )
-from bayesuq._problem.batches import require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import require_minibatches
 from bayesuq._seeds import generator
 
 DENSE_LIMIT = 5000
@@ -93,52 +93,64 @@ class Plan:
 
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         settings: Expanding,
         key: np.ndarray,
         given: np.ndarray | None = None,
     ) -> None:
-        self.problem, self.settings = problem, settings
-        names = problem.layout if settings.sites is None else settings.sites
-        if not names or not set(names) <= set(problem.layout):
+        self.bound, self.settings = bound, settings
+        names = bound.layout if settings.sites is None else settings.sites
+        if not names or not set(names) <= set(bound.layout):
             raise DataError(
-                f"sites must name some of the latent sites {list(problem.layout)}; got {names}."
+                f"sites must name some of the latent sites {list(bound.layout)}; got {names}."
             )
-        tune_scales = problem._is_network if settings.tune_scales is None else settings.tune_scales
+        tune_scales = (
+            bound.treatment.train_stochastically
+            if settings.tune_scales is None
+            else settings.tune_scales
+        )
         tune_prior = settings.tune_prior
-        nothing = np.zeros(problem.size, bool)
+        nothing = np.zeros(bound.size, bool)
         self.scales = (
-            find_scales(problem, key)
+            find_scales(bound, key)
             if tune_scales or tune_prior
             else Scales(nothing, nothing, {}, ())
         )
         self.tunes_scales = tune_scales
         self.held = self.scales.all if tune_scales else nothing
-        free = site_mask(problem, names) & ~self.held
+        free = site_mask(bound, names) & ~self.held
         self.free = np.flatnonzero(free)
         self.tuned = self.held & ~(nothing if given is None else given)
         if settings.sites is not None:
             # The evidence says nothing of the prior of weights that it does not integrate over.
-            governing = {parent for name in names for parent in problem._parents[name]}
+            governing = {parent for name in names for parent in bound.structure.sites[name].parents}
             governing |= {
                 name for name, powers in self.scales.multiplied.items() if powers[free].any()
             }
-            self.tuned &= self.scales.of_noise | site_mask(problem, governing)
+            self.tuned &= self.scales.of_noise | site_mask(bound, governing)
         self.tightened = [name for name in self.scales.unscaled if tune_prior and name in names]
         size = len(self.free)
         if not size:
             raise DataError(
                 f"{list(names)} are all scales. Add other sites, or pass tune_scales=False."
             )
-        dense = size <= (_DEFAULT_DENSE_LIMIT if problem._is_network else DENSE_LIMIT)
+        dense = size <= (
+            _DEFAULT_DENSE_LIMIT if bound.treatment.train_stochastically else DENSE_LIMIT
+        )
         factored = settings.structure == "kronecker"
-        fisher = factored or ((problem._is_network or not dense) and has_minibatches(problem))
+        fisher = factored or (
+            (bound.treatment.train_stochastically or not dense) and has_minibatches(bound)
+        )
         self.curvature = settings.curvature or ("gauss_newton" if fisher else "hessian")
         large = "kronecker" if self.curvature == "gauss_newton" else "diagonal"
         self.structure = settings.structure or ("full" if dense else large)
-        self.linearize = problem._is_network if settings.linearize is None else settings.linearize
+        self.linearize = (
+            bound.treatment.train_stochastically
+            if settings.linearize is None
+            else settings.linearize
+        )
         if self.curvature == "gauss_newton":
-            require_minibatches(problem, "Gauss-Newton curvature")
+            require_minibatches(bound, "Gauss-Newton curvature")
         if self.structure == "full" and size > DENSE_LIMIT:
             raise UnsupportedModelError(
                 f"A full precision over {size:,} parameters is past the limit of {DENSE_LIMIT:,}. "
@@ -155,15 +167,15 @@ class Plan:
         kind = {"hessian": "exact Hessian", "gauss_newton": "Gauss-Newton matrix"}[self.curvature]
         notes = [
             f"The precision is the {kind}, {self.structure.replace('_', ' ')}, over "
-            f"{len(self.free):,} of {self.problem.size:,} parameters."
+            f"{len(self.free):,} of {self.bound.size:,} parameters."
         ]
-        if self.problem._is_network and self.curvature == "hessian":
+        if self.bound.treatment.train_stochastically and self.curvature == "hessian":
             notes.append(
                 "Where the Hessian is flatter than the prior, the prior's curvature is used."
             )
         if self.tuned.any():
             notes.append(
-                f"The scales {site_names(self.problem, self.tuned)} are fixed where they maximise "
+                f"The scales {site_names(self.bound, self.tuned)} are fixed where they maximise "
                 "the marginal likelihood times their priors."
             )
         if self.tightened:
@@ -177,7 +189,7 @@ class Plan:
 
     def _curvature(self, position: np.ndarray, tightening: np.ndarray, key: np.ndarray) -> Hessian:
         if self.curvature == "hessian":
-            return Hessian(self.problem, position, self.free, tightening)
+            return Hessian(self.bound, position, self.free, tightening)
         size = len(self.free)
         # As many gradients as take a few seconds, and enough for the structure to be stable.
         budget = {
@@ -187,12 +199,12 @@ class Plan:
             "diagonal": max(2e8 / size, 256),
         }[self.structure]
         return GaussNewton(
-            self.problem, position, self.free, tightening, key, int(min(budget, 200_000))
+            self.bound, position, self.free, tightening, key, int(min(budget, 200_000))
         )
 
     def _gaussian(self, curvature: Hessian, key: np.ndarray) -> Gaussian:
         # A network's mode is a valley whose floor curves both ways.
-        repair = self.problem._is_network and self.curvature == "hessian"
+        repair = self.bound.treatment.train_stochastically and self.curvature == "hessian"
         if self.structure == "kronecker" and isinstance(curvature, GaussNewton):
             return Kronecker(curvature)
         if self.structure == "low_rank":
@@ -228,7 +240,7 @@ class Plan:
         tightening: np.ndarray | None = None,
     ) -> Component:
         """The Gaussian at a position."""
-        tightening = np.zeros(self.problem.size) if tightening is None else tightening
+        tightening = np.zeros(self.bound.size) if tightening is None else tightening
         gaussian = self.expand(position, tightening, key)[1]
         if isinstance(gaussian, LowRank):
             reason = (

@@ -87,7 +87,7 @@ class Kronecker(Diagonal):
     def __init__(self, curvature: GaussNewton) -> None:
         self._spans: list[slice] = []
         self._shapes: list[tuple[int, int]] = []
-        for block in curvature.problem.layout.values():
+        for block in curvature.bound.layout.values():
             start, stop = np.searchsorted(curvature.free, [block.start, block.stop])
             if stop > start:
                 whole = stop - start == block.stop - block.start

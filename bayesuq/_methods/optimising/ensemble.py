@@ -20,10 +20,11 @@ from bayesuq._methods.optimising.perturbations import Noise, draw_noise
 from bayesuq._methods.optimising.scales import site_names
 from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
 from bayesuq._methods.optimising.training import Trained, Trainer, convergence_check
-from bayesuq._problem.batches import require_rows
-from bayesuq._problem.parallel import map_members
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import require_rows
+from bayesuq._model.starts import initial_positions, prior_positions
 from bayesuq._progress import bar
+from bayesuq._runtime.threads import map_members
 from bayesuq._seeds import generator, split_key
 
 _GROUP_ELEMENTS = 4_000_000
@@ -70,11 +71,11 @@ class Optimising(Method):
             raise DataError(f"augment must be a function of (key, batch); got {self.augment!r}.")
 
 
-def default_members(problem: Problem, *, for_networks: int) -> int:
+def default_members(bound: BoundModel, *, for_networks: int) -> int:
     """As many members as take some seconds."""
-    if problem._is_network:
+    if bound.treatment.train_stochastically:
         return for_networks
-    return 500 if problem.size <= 50 else 100 if problem.size <= NEWTON_LIMIT else 30
+    return 500 if bound.size <= 50 else 100 if bound.size <= NEWTON_LIMIT else 30
 
 
 def full_data_notes(settings: Optimising) -> tuple[str, ...]:
@@ -90,25 +91,23 @@ def full_data_notes(settings: Optimising) -> tuple[str, ...]:
 
 
 def fit_members(
-    problem: Problem, key: np.ndarray, recipe: Recipe, settings: Optimising
+    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimising
 ) -> Approximation:
     """Optimise every member, and check the ensemble."""
-    if not problem._is_network:
+    if not bound.treatment.train_stochastically:
         notes = full_data_notes(settings)
-        result = _solve_members(problem._astype("float64"), key, recipe, settings.num_steps)
+        result = _solve_members(bound.astype("float64"), key, recipe, settings.num_steps)
         return replace(result, notes=notes + result.notes)
-    result = train_members(problem, key, recipe, settings)
-    collapse = network_collapse_check(problem, result.positions[0])
+    result = train_members(bound, key, recipe, settings)
+    collapse = network_collapse_check(bound, result.positions[0])
     return replace(result, checks=(*result.checks, collapse))
 
 
 def _members(
-    problem: Problem, recipe: Recipe, index: np.ndarray, draws: np.ndarray, keys: np.ndarray
+    bound: BoundModel, recipe: Recipe, index: np.ndarray, draws: np.ndarray, keys: np.ndarray
 ) -> tuple[Member, tuple[str, ...]]:
-    weights = (
-        None if recipe.row_weights is None else recipe.row_weights[index].astype(problem.dtype)
-    )
-    if recipe.from_prior and not problem._is_network:
+    weights = None if recipe.row_weights is None else recipe.row_weights[index].astype(bound.dtype)
+    if recipe.from_prior and not bound.treatment.train_stochastically:
         # Gradient descent ends at the optimum nearest its start, and Newton's method at any. A
         # vanishing pull towards the start picks the same one.
         pull = np.full(draws[index].shape, _WEAK_ANCHOR / (1 + np.median(np.abs(draws))) ** 2)
@@ -119,7 +118,7 @@ def _members(
         ), ()
     if not recipe.perturbed:
         return Member(weights), ()
-    noise, unanchored = draw_noise(problem, draws[index], keys[index])
+    noise, unanchored = draw_noise(bound, draws[index], keys[index])
     note = (
         f"No prior draw anchors {unanchored}: their priors cannot be sampled, or depend on other "
         "sites without being location-scale. Their spread comes from the data alone."
@@ -128,28 +127,28 @@ def _members(
 
 
 def _solve_members(
-    problem: Problem, key: np.ndarray, recipe: Recipe, num_steps: int | None
+    bound: BoundModel, key: np.ndarray, recipe: Recipe, num_steps: int | None
 ) -> Approximation:
     count = recipe.num_members
     prior_key, noise_key, safe_key = split_key(key, 3)
-    draws, keys = problem.prior_positions(prior_key, count), split_key(noise_key, count)
-    safe = problem.initial_positions(safe_key, 1)[0]
-    each = min(problem.size, NEWTON_LIMIT) ** 2 * 10 + (problem.num_rows or 0) * 4
+    draws, keys = prior_positions(bound, prior_key, count), split_key(noise_key, count)
+    safe = initial_positions(bound, safe_key, 1)[0]
+    each = min(bound.size, NEWTON_LIMIT) ** 2 * 10 + (bound.num_rows or 0) * 4
     groups = np.array_split(np.arange(count), -(-count // np.clip(_GROUP_ELEMENTS // each, 8, 250)))
-    optima, gradients = Optima.empty(count, problem.size), np.zeros_like(draws)
+    optima, gradients = Optima.empty(count, bound.size), np.zeros_like(draws)
     with bar("members", count) as advance:
         for index in groups:
-            members, notes = _members(problem, recipe, index, draws, keys)
-            objective = Objective(problem, recipe.loss, members, count)
+            members, notes = _members(bound, recipe, index, draws, keys)
+            objective = Objective(bound, recipe.loss, members, count)
             found = minimise_members(objective, draws[index], safe, num_steps)
             if Status.UNDEFINED in found.status:
-                raise InferenceError(explain(problem, found, int(found.status.argmax())))
+                raise InferenceError(explain(bound, found, int(found.status.argmax())))
             optima.put(index, found, slice(None))
             objective.members = _unperturbed(members)
             gradients[index] = objective.evaluate(found.positions, index - index[0])[1]
             advance(len(index))
     failed = np.flatnonzero(optima.status)
-    reason = explain(problem, optima, failed[0]) if len(failed) else ""
+    reason = explain(bound, optima, failed[0]) if len(failed) else ""
     converged = Check.at_most(
         "unconverged_members",
         len(failed),
@@ -157,7 +156,7 @@ def _solve_members(
         f"{len(failed)} of {count} members did not converge. {reason}",
     )
     checks = spread_checks(
-        problem, optima.positions, gradients, recipe.remedy, centred=recipe.perturbed
+        bound, optima.positions, gradients, recipe.remedy, centred=recipe.perturbed
     )
     return Approximation(optima.positions[None], checks=(converged, *checks), notes=notes)
 
@@ -176,34 +175,32 @@ def _hold_out(counts: np.ndarray, fraction: float, random: np.random.Generator) 
     return held
 
 
-def _can_hold_out(problem: Problem, fraction: float) -> bool:
+def _can_hold_out(bound: BoundModel, fraction: float) -> bool:
     try:
-        require_rows(problem, "Validation")
+        require_rows(bound, "Validation")
     except UnsupportedModelError:
         return False
-    return fraction * (problem.num_rows or 0) >= _FEWEST_HELD_OUT
+    return fraction * (bound.num_rows or 0) >= _FEWEST_HELD_OUT
 
 
 def train_members(
-    problem: Problem, key: np.ndarray, recipe: Recipe, settings: Optimising
+    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimising
 ) -> Approximation:
     """Train networks, each stopped where it best predicts training rows held out from it."""
     count, fraction = recipe.num_members, settings.validation_fraction
     trainer_key, prior_key, noise_key, member_key = split_key(key, 4)
     trainer = Trainer(
-        problem,
+        bound,
         trainer_key,
         num_steps=settings.num_steps,
         batch_size=settings.batch_size,
         augment=settings.augment,
     )
-    draws = problem.prior_positions(prior_key, count) if recipe.perturbed else np.empty(0)
-    members, notes = _members(problem, recipe, np.arange(count), draws, split_key(noise_key, count))
-    guarded = _can_hold_out(problem, fraction)
+    draws = prior_positions(bound, prior_key, count) if recipe.perturbed else np.empty(0)
+    members, notes = _members(bound, recipe, np.arange(count), draws, split_key(noise_key, count))
+    guarded = _can_hold_out(bound, fraction)
     if guarded and members.row_weights is None:
-        members = members._replace(
-            row_weights=np.ones((count, problem.num_rows or 0), problem.dtype)
-        )
+        members = members._replace(row_weights=np.ones((count, bound.num_rows or 0), bound.dtype))
     run = trainer.prepare(recipe.loss, take(members, 0), guarded)
     keys = split_key(member_key, count)
 
@@ -228,7 +225,7 @@ def train_members(
         )
     elif fraction:
         notes += ("No rows could be held out to stop training early: it may be overconfident.",)
-    if fixed := site_names(problem, trainer.scales.of_priors):
+    if fixed := site_names(bound, trainer.scales.of_priors):
         notes += (f"The prior scales {fixed} have no useful optimum and kept their prior medians.",)
     positions = np.array([result.position for result in results])
     return Approximation(positions[None], checks=(convergence_check(results),), notes=notes)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._methods.optimising.perturbations import Noise, location_scale, perturbation
-from bayesuq._problem.compiling import Program
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import data_size
+from bayesuq._runtime.programs import Program
 
 # Array elements that one call may touch: small enough for Ctrl-C, large enough to hide the call.
 _CALL_ELEMENTS = 4_000_000
@@ -37,21 +38,21 @@ class Loss:
     rows: bool = True
 
     def __call__(
-        self, problem: Problem, position: jax.Array, data: Any, member: Member
+        self, bound: BoundModel, position: jax.Array, data: Any, member: Member
     ) -> jax.Array:
-        terms = problem.terms(position, data)
+        terms = bound.terms(position, data)
         total = terms.rest
         for name in ("prior", "jacobian", "rows"):
             if getattr(self, name):
                 total = total + getattr(terms, name)
         if member.noise is not None:
-            total = total + perturbation(problem, position, data, member.noise)
+            total = total + perturbation(bound, position, data, member.noise)
         if member.tightening is not None:
             total = total - member.tightening @ position**2 / 2
         if member.leverages is not None:
             # This is how the log determinant of the precision depends on each row's noise.
-            for name, site in problem._sites(position, data.reweighted(member.leverages)).items():
-                if name in problem._row_sites and (family := location_scale(site)):
+            for name, site in bound.sites(position, data.reweighted(member.leverages)).items():
+                if name in bound.structure.row_sites and (family := location_scale(site)):
                     log_scales = jnp.broadcast_to(jnp.log(family.scale), site.log_prob.shape)
                     total = total + jnp.sum(site.weight * log_scales)
         return -total
@@ -65,29 +66,24 @@ def take(tree: Any, index: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def data_size(problem: Problem) -> int:
-    """How many numbers the data hold: a rough cost of one evaluation."""
-    return problem.size + sum(np.size(leaf) for leaf in jax.tree.leaves(problem.data))
-
-
-def site_at(problem: Problem, coordinate: int) -> str:
+def site_at(bound: BoundModel, coordinate: int) -> str:
     """The latent site that owns a coordinate of the position."""
     return next(
-        name for name, block in problem.layout.items() if block.start <= coordinate < block.stop
+        name for name, block in bound.layout.items() if block.start <= coordinate < block.stop
     )
 
 
 def _derivatives(
-    problem: Problem, positions: Any, members: Member, vectors: Any, data: Any, *, loss: Loss
+    bound: BoundModel, positions: Any, members: Member, vectors: Any, data: Any, *, loss: Loss
 ) -> tuple[jax.Array, ...]:
     def one(position: jax.Array, member: Member) -> tuple[jax.Array, ...]:
         own = data if member.row_weights is None else data.reweighted(member.row_weights)
 
         def own_loss(point: jax.Array) -> jax.Array:
             if member.held is None:
-                return loss(problem, point, own, member)
+                return loss(bound, point, own, member)
             kept = jnp.where(jnp.isnan(member.held), point, member.held)
-            return loss(problem, kept, own, member) + jnp.sum((point - kept) ** 2) / 2
+            return loss(bound, kept, own, member) + jnp.sum((point - kept) ** 2) / 2
 
         both = jax.value_and_grad(own_loss)
         if vectors is None:
@@ -104,22 +100,22 @@ class Objective:
     """The losses of `count` members. Methods take positions (n, size) and whose they are, (n,)."""
 
     def __init__(
-        self, problem: Problem, loss: Loss, members: Member | None = None, count: int = 1
+        self, bound: BoundModel, loss: Loss, members: Member | None = None, count: int = 1
     ) -> None:
-        self.problem, self.loss = problem, loss
+        self.bound, self.loss = bound, loss
         self.members = Member() if members is None else members
-        affordable = max(1, _CALL_ELEMENTS // data_size(problem))
-        blocks = -(-problem.size // min(max(affordable, 4), _MAX_BLOCK))
-        self._block = -(-problem.size // blocks)
+        affordable = max(1, _CALL_ELEMENTS // data_size(bound))
+        blocks = -(-bound.size // min(max(affordable, 4), _MAX_BLOCK))
+        self._block = -(-bound.size // blocks)
         # Members are batched only while their temporaries stay in the cache.
         self._batch = min(count, max(1, affordable // self._block // 16), _MAX_BATCH)
-        self._data = problem.data
+        self._data = bound.data
 
     def evaluate(self, positions: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Losses (n,), not finite where the model is undefined, and gradients (n, size)."""
-        if self.problem.size == self._block:
+        if self.bound.size == self._block:
             # On a small model, computing Hessians in vain is cheaper than compiling twice.
-            vectors = np.zeros((self._block, self.problem.size))
+            vectors = np.zeros((self._block, self.bound.size))
             values, gradients, _ = self._call(self._second_order, positions, index, vectors)
         else:
             values, gradients = self._call(self._first_order, positions, index, None)
@@ -138,13 +134,13 @@ class Objective:
 
     def hessians(self, positions: np.ndarray, index: np.ndarray) -> np.ndarray:
         """(n, size, size)."""
-        products = self.products(positions, index, np.eye(self.problem.size))
+        products = self.products(positions, index, np.eye(self.bound.size))
         return (products + products.swapaxes(1, 2)) / 2
 
     def _call(
         self, program: Program, positions: np.ndarray, index: np.ndarray, vectors: Any
     ) -> list[np.ndarray]:
-        dtype, parts = self.problem.dtype, []
+        dtype, parts = self.bound.dtype, []
         vectors = None if vectors is None else vectors.astype(dtype)
         for start in range(0, len(positions), self._batch):
             chosen = np.minimum(np.arange(start, start + self._batch), len(positions) - 1)
@@ -154,9 +150,9 @@ class Objective:
         return [np.concatenate(part)[: len(positions)] for part in zip(*parts, strict=True)]
 
     def _compile(self, vectors: np.ndarray | None) -> Program:
-        positions = np.zeros((self._batch, self.problem.size), self.problem.dtype)
+        positions = np.zeros((self._batch, self.bound.size), self.bound.dtype)
         members = take(self.members, np.zeros(self._batch, int))
-        return self.problem.compile(
+        return self.bound.compile(
             _derivatives, positions, members, vectors, self._data, loss=self.loss
         )
 
@@ -166,4 +162,4 @@ class Objective:
 
     @cached_property
     def _second_order(self) -> Program:
-        return self._compile(np.zeros((self._block, self.problem.size), self.problem.dtype))
+        return self._compile(np.zeros((self._block, self.bound.size), self.bound.dtype))

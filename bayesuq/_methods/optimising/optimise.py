@@ -6,8 +6,10 @@ import numpy as np
 
 from bayesuq._methods.optimising.bfgs import cross_kinks, limited_memory
 from bayesuq._methods.optimising.newton import Optima, Status, newton
-from bayesuq._methods.optimising.objective import Loss, Objective, data_size, site_at
-from bayesuq._problem.problem import Problem
+from bayesuq._methods.optimising.objective import Loss, Objective, site_at
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import data_size
+from bayesuq._model.starts import initial_positions
 
 # Up to this many parameters an eigendecomposition at every step is cheap.
 NEWTON_LIMIT = 500
@@ -66,10 +68,10 @@ class Mode:
     rivals: tuple[np.ndarray, ...] = ()
 
 
-def explain(problem: Problem, optima: Optima, member: int) -> str:
+def explain(bound: BoundModel, optima: Optima, member: int) -> str:
     """Why a member's search failed, and what to do; empty if it did not."""
     reason = _REASONS.get(Status(optima.status[member]), "")
-    return reason.format(site=site_at(problem, optima.culprits[member]))
+    return reason.format(site=site_at(bound, optima.culprits[member]))
 
 
 def minimise(
@@ -81,7 +83,7 @@ def minimise(
     kinks: bool = True,
 ) -> Optima:
     """Minimise the losses of the members `index` from `starts` (n, size)."""
-    if objective.problem.size > NEWTON_LIMIT:
+    if objective.bound.size > NEWTON_LIMIT:
         optima = Optima.empty(*starts.shape)
         for row, member in enumerate(index):
             found = limited_memory(
@@ -102,7 +104,7 @@ def minimise(
 
 
 def search(
-    problem: Problem,
+    bound: BoundModel,
     key: np.ndarray,
     loss: Loss,
     num_steps: int | None = None,
@@ -110,9 +112,9 @@ def search(
     thorough: bool = False,
 ) -> Mode:
     """The best mode from several starts. Unless `thorough`, they stop once two agree on it."""
-    problem = problem._astype("float64")
-    objective, only = Objective(problem, loss), np.zeros(1, int)
-    starts = problem.initial_positions(key, _MAX_STARTS if problem.size <= 200 else 2)
+    bound = bound.astype("float64")
+    objective, only = Objective(bound, loss), np.zeros(1, int)
+    starts = initial_positions(bound, key, _MAX_STARTS if bound.size <= 200 else 2)
     results: list[Optima] = []
     agreed = False
     for start in starts:
@@ -125,13 +127,13 @@ def search(
             and abs(others[0].losses[0] - best.losses[0]) < 1e-3
         ):
             agreed = True
-        if agreed and not (thorough and data_size(problem) <= _CHEAP_DATA):
+        if agreed and not (thorough and data_size(bound) <= _CHEAP_DATA):
             break
     precision = None
-    if problem.size <= NEWTON_LIMIT:
+    if bound.size <= NEWTON_LIMIT:
         hessian = objective.hessians(best.positions, only)[0]
         precision = hessian if is_positive_definite(hessian) else None
-    reason = explain(problem, best, 0)
+    reason = explain(bound, best, 0)
     status = Status(best.status[0])
     lowest = float(best.losses[0])
     rivals = tuple(

@@ -12,7 +12,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.distributions import core
 from bayesuq._seeds import generator
 
 Kind = Literal["gaussian", "shift", "tilt", "weight"]
@@ -46,35 +47,28 @@ class Noise(NamedTuple):
         return Noise(by_site[0], by_site[1], by_site[2], by_site[3], self.tilt)
 
 
-def unwrap(distribution: dist.Distribution) -> dist.Distribution:
-    """The distribution inside `expand` and `to_event`."""
-    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
-        distribution = distribution.base_dist
-    return distribution
-
-
 def location_scale(site: Any) -> dist.Distribution | None:
     """A site's distribution, if it is elementwise with a location and a scale."""
-    family = unwrap(site.distribution)
+    family = core(site.distribution)
     return family if {"loc", "scale"} <= set(vars(family)) else None
 
 
-def _kind(problem: Problem, name: str, site: Any) -> Kind | None:
-    if site.role not in ("latent", "observed") or name in problem._unsampleable:
+def _kind(bound: BoundModel, name: str, site: Any) -> Kind | None:
+    if site.role not in ("latent", "observed") or name in bound.structure.unsampleable:
         return None
-    family = unwrap(site.distribution)
+    family = core(site.distribution)
     if isinstance(family, dist.Normal | dist.MultivariateNormal):
         return "gaussian"
     if site.role == "observed":
         return "weight"
     if isinstance(family, _LOCATION_SCALE):
         return "shift"
-    return None if problem._parents[name] else "tilt"
+    return None if bound.structure.sites[name].parents else "tilt"
 
 
 def _standardise(site: Any) -> tuple[jax.Array, jax.Array]:
     """The residuals in units of the scale, and the log scale, shaped like the value."""
-    family = unwrap(site.distribution)
+    family = core(site.distribution)
     shape = jnp.shape(site.log_prob) + site.distribution.event_shape
     residuals = jnp.broadcast_to(site.value - family.loc, shape)
     if not isinstance(family, dist.MultivariateNormal):
@@ -92,9 +86,9 @@ def _weights(site: Any) -> jax.Array:
     return weights.reshape(weights.shape + (1,) * site.distribution.event_dim)
 
 
-def perturbation(problem: Problem, position: jax.Array, data: Any, noise: Noise) -> jax.Array:
+def perturbation(bound: BoundModel, position: jax.Array, data: Any, noise: Noise) -> jax.Array:
     """What `noise` adds to the log density."""
-    sites = problem._sites(position, data)
+    sites = bound.sites(position, data)
     total = noise.tilt @ position
     for name, draw in noise.residuals.items():
         weights = _weights(sites[name])
@@ -104,7 +98,7 @@ def perturbation(problem: Problem, position: jax.Array, data: Any, noise: Noise)
         terms = draw * residuals + noise.spreads[name] * log_scales
         total += jnp.sum(jnp.where(weights > 0, weights * terms, 0))
     for name, draw in noise.shifts.items():
-        site, family = sites[name], unwrap(sites[name].distribution)
+        site, family = sites[name], core(sites[name].distribution)
         moved = family.log_prob(site.value - family.scale * draw)
         total += jnp.sum(_weights(site) * moved) - jnp.sum(site.log_prob)
     for name, draw in noise.weights.items():
@@ -112,11 +106,11 @@ def perturbation(problem: Problem, position: jax.Array, data: Any, noise: Noise)
     return total
 
 
-def _read_prior_draw(problem: Problem, position: jax.Array, data: Any) -> dict[str, Any]:
+def _read_prior_draw(bound: BoundModel, position: jax.Array, data: Any) -> dict[str, Any]:
     """What the host needs to know of each site to perturb it, by kind."""
     found: dict[str, Any] = {"anchors": {}, "gaussian": {}, "shift": {}, "weight": {}}
-    sites = problem._sites(position, data)
-    kinds = {name: _kind(problem, name, site) for name, site in sites.items()}
+    sites = bound.sites(position, data)
+    kinds = {name: _kind(bound, name, site) for name, site in sites.items()}
     for name, site in sites.items():
         if kinds[name] == "gaussian":
             residuals = _standardise(site)[0]
@@ -130,24 +124,24 @@ def _read_prior_draw(problem: Problem, position: jax.Array, data: Any) -> dict[s
 
     def tilted_prior(point: jax.Array) -> jax.Array:
         total = jnp.zeros((), point.dtype)
-        for name, site in problem._sites(point, data).items():
+        for name, site in bound.sites(point, data).items():
             if kinds[name] == "tilt":
                 total += jnp.sum(site.log_prob) + jnp.sum(site.log_jacobian)
         return total
 
     found["tilt"] = -jax.grad(tilted_prior)(position)
-    found["anchored"] = {name: () for name in problem.layout if kinds[name]}
+    found["anchored"] = {name: () for name in bound.layout if kinds[name]}
     return found
 
 
 def draw_noise(
-    problem: Problem, prior_draws: np.ndarray, keys: np.ndarray
+    bound: BoundModel, prior_draws: np.ndarray, keys: np.ndarray
 ) -> tuple[Noise, list[str]]:
     """Perturbations anchored to `prior_draws` (members, size), and the sites left unanchored."""
-    program = problem.compile(_read_prior_draw, prior_draws[0], problem.data, quick=True)
+    program = bound.compile(_read_prior_draw, prior_draws[0], bound.data, quick=True)
     members = []
     for position, key in zip(prior_draws, keys, strict=True):
-        found, random = program.numpy(position, problem.data), generator(key)
+        found, random = program.numpy(position, bound.data), generator(key)
 
         def relative_counts(
             weights: np.ndarray, random: np.random.Generator = random
@@ -173,6 +167,6 @@ def draw_noise(
             )
         )
     stacked = jax.tree.map(
-        lambda *leaves: np.nan_to_num(np.array(leaves, problem.dtype), posinf=0, neginf=0), *members
+        lambda *leaves: np.nan_to_num(np.array(leaves, bound.dtype), posinf=0, neginf=0), *members
     )
-    return stacked, [name for name in problem.layout if name not in found["anchored"]]
+    return stacked, [name for name in bound.layout if name not in found["anchored"]]

@@ -13,9 +13,10 @@ import numpy as np
 from numpyro.distributions import Normal, constraints
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._methods.optimising.perturbations import location_scale, unwrap
-from bayesuq._problem.batches import minibatch, require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._methods.optimising.perturbations import location_scale
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.distributions import core
+from bayesuq._model.minibatches import minibatch, require_minibatches
 from bayesuq._seeds import generator
 
 _SURVEY_ROWS = 256
@@ -51,23 +52,23 @@ class Survey(NamedTuple):
     normal: dict[str, tuple[()]]
 
 
-def has_minibatches(problem: Problem) -> bool:
+def has_minibatches(bound: BoundModel) -> bool:
     """Whether the model can be evaluated on some of its rows."""
     try:
-        require_minibatches(problem, "A survey")
+        require_minibatches(bound, "A survey")
     except UnsupportedModelError:
         return False
     return True
 
 
-def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: Any) -> Survey:
-    data = data if indices is None else minibatch(problem, data, indices)
+def _survey(bound: BoundModel, position: Any, weights: Any, indices: Any, data: Any) -> Survey:
+    data = data if indices is None else minibatch(bound, data, indices)
 
     def read(point: jax.Array) -> tuple[jax.Array, Any]:
-        sites = problem._sites(point, data)
+        sites = bound.sites(point, data)
         locations, scales = jnp.zeros_like(point), jnp.ones_like(point)
-        known = np.zeros(problem.size, bool)
-        for name, block in problem.layout.items():
+        known = np.zeros(bound.size, bool)
+        for name, block in bound.layout.items():
             family = location_scale(sites[name])
             if family and family.support is constraints.real:
                 span = slice(block.start, block.stop)
@@ -77,7 +78,7 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
                 scales = scales.at[span].set(jnp.broadcast_to(family.scale, block.shape).ravel())
                 known[span] = True
         likelihood = count = means = noise = jnp.zeros((), point.dtype)
-        for site in (sites[name] for name in problem._row_sites):
+        for site in (sites[name] for name in bound.structure.row_sites):
             shares = jnp.broadcast_to(site.weight, site.log_prob.shape)
             likelihood, count = likelihood + site.log_prob.sum(), count + shares.sum()
             if family := location_scale(site):
@@ -86,14 +87,14 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
             else:
                 means += point.sum()
         totals = jnp.stack([likelihood, means, noise / count, weights @ jnp.log(scales)])
-        priors = {n: sites[n].log_prob.sum() + sites[n].log_jacobian for n in problem.layout}
+        priors = {n: sites[n].log_prob.sum() + sites[n].log_jacobian for n in bound.layout}
         positive = {
             name: ()
-            for name in problem.layout
+            for name in bound.layout
             if isinstance(sites[name].distribution.support, constraints.greater_than)
         }
         normal = {
-            name: () for name in problem.layout if type(unwrap(sites[name].distribution)) is Normal
+            name: () for name in bound.layout if type(core(sites[name].distribution)) is Normal
         }
         scales = jnp.where(known, scales, jnp.nan)
         return totals, ((likelihood, count, priors, locations, scales), positive, normal)
@@ -102,14 +103,14 @@ def _survey(problem: Problem, position: Any, weights: Any, indices: Any, data: A
     return Survey._make([*values, *slopes, positive, normal])
 
 
-def survey(problem: Problem, position: np.ndarray, weights: np.ndarray | None = None) -> Survey:
+def survey(bound: BoundModel, position: np.ndarray, weights: np.ndarray | None = None) -> Survey:
     """Read a model at a position. `weights` (size,) are those of `Survey.prior_slope`."""
     indices = None
-    if (problem.num_rows or 0) > 4 * _SURVEY_ROWS and has_minibatches(problem):
-        indices = np.linspace(0, (problem.num_rows or 0) - 1, _SURVEY_ROWS).astype(int)
-    weights = np.ones(problem.size) if weights is None else weights
-    inputs = (position.astype(problem.dtype), weights.astype(problem.dtype), indices, problem.data)
-    return problem.compile(_survey, *inputs, quick=True).numpy(*inputs)
+    if (bound.num_rows or 0) > 4 * _SURVEY_ROWS and has_minibatches(bound):
+        indices = np.linspace(0, (bound.num_rows or 0) - 1, _SURVEY_ROWS).astype(int)
+    weights = np.ones(bound.size) if weights is None else weights
+    inputs = (position.astype(bound.dtype), weights.astype(bound.dtype), indices, bound.data)
+    return bound.compile(_survey, *inputs, quick=True).numpy(*inputs)
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,17 +136,17 @@ class Scales:
         return self.of_priors | self.of_noise
 
 
-def site_mask(problem: Problem, names: Any) -> np.ndarray:
+def site_mask(bound: BoundModel, names: Any) -> np.ndarray:
     """(size,) true on the coordinates of the sites named."""
-    mask = np.zeros(problem.size, bool)
+    mask = np.zeros(bound.size, bool)
     for name in names:
-        mask[problem.layout[name].start : problem.layout[name].stop] = True
+        mask[bound.layout[name].start : bound.layout[name].stop] = True
     return mask
 
 
-def site_names(problem: Problem, mask: np.ndarray) -> list[str]:
+def site_names(bound: BoundModel, mask: np.ndarray) -> list[str]:
     """The sites with a coordinate in `mask`."""
-    return [name for name, block in problem.layout.items() if mask[block.start : block.stop].any()]
+    return [name for name, block in bound.layout.items() if mask[block.start : block.stop].any()]
 
 
 def _powers(target: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
@@ -161,13 +162,13 @@ def _powers(target: np.ndarray, columns: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def find_scales(problem: Problem, key: np.ndarray) -> Scales:
+def find_scales(bound: BoundModel, key: np.ndarray) -> Scales:
     """Classify the sites from the slopes at a few random positions."""
     random = generator(key)
-    positions = random.uniform(-0.3, 0.3, (min(len(problem.layout), 40) + 6, problem.size))
-    surveys = [survey(problem, position) for position in positions]
+    positions = random.uniform(-0.3, 0.3, (min(len(bound.layout), 40) + 6, bound.size))
+    surveys = [survey(bound, position) for position in positions]
     first = surveys[0]
-    spans = {name: slice(block.start, block.stop) for name, block in problem.layout.items()}
+    spans = {name: slice(block.start, block.stop) for name, block in bound.layout.items()}
     slopes = np.nan_to_num([found.slope for found in surveys])
     slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
     centred, noise, multiplied = [], [], {}
@@ -185,18 +186,20 @@ def find_scales(problem: Problem, key: np.ndarray) -> Scales:
                 if (powers := _powers(slopes[:, span].sum(axis=1), others)) is not None:
                     multiplied[name] = sum(
                         (
-                            power * site_mask(problem, [other])
+                            power * site_mask(bound, [other])
                             for other, power in zip(weights, powers, strict=True)
                         ),
-                        np.zeros(problem.size),
+                        np.zeros(bound.size),
                     )
-    of_priors, of_noise = site_mask(problem, [*centred, *multiplied]), site_mask(problem, noise)
+    of_priors, of_noise = site_mask(bound, [*centred, *multiplied]), site_mask(bound, noise)
     taken = (
         of_priors | of_noise | (first.prior_locations != 0) | np.any([*multiplied.values()], axis=0)
     )
     unscaled = [
         name
         for name in spans
-        if name in first.normal and not problem._parents[name] and not taken[spans[name]].any()
+        if name in first.normal
+        and not bound.structure.sites[name].parents
+        and not taken[spans[name]].any()
     ]
     return Scales(of_priors, of_noise, multiplied, tuple(unscaled))

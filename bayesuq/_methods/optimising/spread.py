@@ -4,8 +4,8 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.optimising.objective import site_at
-from bayesuq._problem.problem import Problem
-from bayesuq._problem.summary import prediction_summary
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import prediction_summary
 
 _MIN_SPREAD = 0.1
 _MIN_NETWORK_SPREAD = 1e-3
@@ -14,7 +14,7 @@ _MAX_PULL = 0.5
 
 @np.errstate(all="ignore")
 def spread_checks(
-    problem: Problem, positions: np.ndarray, gradients: np.ndarray, remedy: str, *, centred: bool
+    bound: BoundModel, positions: np.ndarray, gradients: np.ndarray, remedy: str, *, centred: bool
 ) -> tuple[Check, ...]:
     """Hold members (members, size) against what the gradients at posterior draws must satisfy.
 
@@ -30,13 +30,13 @@ def spread_checks(
             "member_spread",
             spreads[narrow],
             _MIN_SPREAD,
-            f"The members collapsed: where the data constrain '{site_at(problem, narrow)}', their "
+            f"The members collapsed: where the data constrain '{site_at(bound, narrow)}', their "
             f"spread is {spreads[narrow]:.1g} of what the curvature implies. {remedy}",
         )
     ]
     if centred and count >= 10 and checks[0].passed:
         pulls = np.abs(gradients.mean(axis=0)) / slopes
-        site = site_at(problem, int(pulls.argmax()))
+        site = site_at(bound, int(pulls.argmax()))
         checks.append(
             Check.at_most(
                 "member_bias",
@@ -50,11 +50,11 @@ def spread_checks(
     return tuple(checks)
 
 
-def network_collapse_check(problem: Problem, positions: np.ndarray) -> Check:
+def network_collapse_check(bound: BoundModel, positions: np.ndarray) -> Check:
     """Fails if networks (members, size) all predict alike."""
-    positions = positions.astype(problem.dtype)
-    program = problem.compile(prediction_summary, positions[0], problem.data, quick=True)
-    summaries = np.array([program.numpy(position, problem.data) for position in positions])
+    positions = positions.astype(bound.dtype)
+    program = bound.compile(prediction_summary, positions[0], bound.data, quick=True)
+    summaries = np.array([program.numpy(position, bound.data) for position in positions])
     spread = summaries.std(axis=0).mean() / (np.abs(np.diff(summaries)).mean() + 1e-30)
     return Check.at_least(
         "member_spread",

@@ -13,8 +13,9 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.optimising.objective import Loss, Member, take
 from bayesuq._methods.optimising.scales import find_scales, has_minibatches, survey
-from bayesuq._problem.batches import augmented, minibatch, require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
+from bayesuq._model.starts import prior_positions
 from bayesuq._seeds import generator, split_key
 
 _FULL_BATCH_ROWS = 512
@@ -52,7 +53,7 @@ def convergence_check(results: list[Trained]) -> Check:
 
 
 def _steps(
-    problem: Problem,
+    bound: BoundModel,
     state: tuple[Any, Any],
     units: jax.Array,
     schedule: tuple[Any, Any, Any],
@@ -69,14 +70,14 @@ def _steps(
         (position, moments), (rate, indices, key) = state, inputs
         batch, seen = own, member
         if indices is not None:
-            batch, noise = minibatch(problem, own, indices), member.noise
+            batch, noise = minibatch(bound, own, indices), member.noise
             seen = member._replace(
-                noise=None if noise is None else noise.of_rows(problem._row_sites, indices),
+                noise=None if noise is None else noise.of_rows(bound.structure.row_sites, indices),
                 leverages=take(member.leverages, indices),
             )
         if augment is not None:
-            batch = augmented(problem, batch, augment, key)
-        value, gradient = jax.value_and_grad(lambda point: loss(problem, point, batch, seen))(
+            batch = augmented(bound, batch, augment, key)
+        value, gradient = jax.value_and_grad(lambda point: loss(bound, point, batch, seen))(
             position
         )
         update, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
@@ -89,9 +90,9 @@ def _steps(
     state, _ = jax.lax.scan(step, state, schedule)
     weights, indices = watched
     batch = data if weights is None else data.reweighted(weights)
-    batch = batch if indices is None else minibatch(problem, batch, indices)
-    terms = problem.terms(state[0], batch)
-    return state, terms.rows + (0 if problem._row_sites else terms.rest)
+    batch = batch if indices is None else minibatch(bound, batch, indices)
+    terms = bound.terms(state[0], batch)
+    return state, terms.rows + (0 if bound.structure.row_sites else terms.rest)
 
 
 class Trainer:
@@ -105,39 +106,39 @@ class Trainer:
 
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         key: np.ndarray,
         *,
         num_steps: int | None = None,
         batch_size: int | None = None,
         augment: Callable[..., Any] | None = None,
     ) -> None:
-        self.problem, self._augment = problem, augment
-        self._rows = rows = problem.num_rows or 1
+        self.bound, self._augment = bound, augment
+        self._rows = rows = bound.num_rows or 1
         if augment is not None:
-            require_minibatches(problem, "augment")
-        if batch_size is None and rows > _FULL_BATCH_ROWS and has_minibatches(problem):
+            require_minibatches(bound, "augment")
+        if batch_size is None and rows > _FULL_BATCH_ROWS and has_minibatches(bound):
             batch_size = _BATCH_SIZE
         self._batch_size = batch_size if batch_size and batch_size < rows else None
         if self._batch_size:
-            require_minibatches(problem, "batch_size")
-        work = problem.size * (self._batch_size or rows)
+            require_minibatches(bound, "batch_size")
+        work = bound.size * (self._batch_size or rows)
         self.num_steps = num_steps or int(np.clip(2e10 // work, 1500, 8000))
         self._chunk = min(40 if work < 1e6 else 10, self.num_steps)
         scale_key, prior_key, start_key = split_key(key, 3)
-        self.scales = find_scales(problem, scale_key)
-        medians = np.median(problem.prior_positions(prior_key, 63), axis=0)
+        self.scales = find_scales(bound, scale_key)
+        medians = np.median(prior_positions(bound, prior_key, 63), axis=0)
         # The median of a very vague prior is no place to start.
         centre = np.where(self.scales.all & (np.abs(medians) < 5), medians, 0.0)
-        found = survey(problem, centre)
+        found = survey(bound, centre)
         self._centre = np.where(self.scales.all, centre, found.prior_locations)
         self._spread = np.where(self.scales.all, 0.0, np.nan_to_num(found.prior_scales, nan=1.0))
         self._prior_spread = self._spread.copy()
         # Most priors are far too wide to start from: shrink until the outputs are moderate.
-        calm = survey(problem, self._centre).log_likelihood
+        calm = survey(bound, self._centre).log_likelihood
         for _ in range(30):
             self._spread /= 2
-            wild = survey(problem, self.start(start_key)).log_likelihood
+            wild = survey(bound, self.start(start_key)).log_likelihood
             if calm - wild <= found.num_observations / 2 + abs(calm) / 4:
                 break
         self.units = np.where(self.scales.all, _SCALE_RATE, _RATE * self._spread)
@@ -145,7 +146,7 @@ class Trainer:
     def start(self, key: np.ndarray, *, shrunken: bool = True) -> np.ndarray:
         """A normal draw of the weights, with the scales at their prior medians."""
         spread = self._spread if shrunken else self._prior_spread
-        return self._centre + spread * generator(key).standard_normal(self.problem.size)
+        return self._centre + spread * generator(key).standard_normal(self.bound.size)
 
     def prepare(self, loss: Loss, member: Member, guarded: bool) -> "Run":
         """Compile, on the calling thread, for members like this one."""
@@ -153,16 +154,16 @@ class Trainer:
         watched = self._watched(np.ones(self._rows) if guarded else None, random)
         examples = (
             self._fresh(self._centre),
-            self.units.astype(self.problem.dtype),
+            self.units.astype(self.bound.dtype),
             self._schedule(0, self._chunk, random),
             member,
             watched,
-            self.problem.data,
+            self.bound.data,
         )
-        return Run(self, self.problem.compile(_steps, *examples, loss=loss, augment=self._augment))
+        return Run(self, self.bound.compile(_steps, *examples, loss=loss, augment=self._augment))
 
     def _fresh(self, position: np.ndarray) -> tuple[Any, Any]:
-        zeros = np.zeros(self.problem.size, self.problem.dtype)
+        zeros = np.zeros(self.bound.size, self.bound.dtype)
         return position.astype(zeros.dtype), optax.ScaleByAdamState(np.int32(0), zeros, zeros)
 
     def _schedule(self, done: int, total: int, random: np.random.Generator) -> tuple[Any, ...]:
@@ -180,7 +181,7 @@ class Trainer:
                 ]
             )[:wanted].reshape(self._chunk, -1)
         keys = random.integers(2**32, size=(self._chunk, 2), dtype=np.uint32)
-        return rates.astype(self.problem.dtype), indices, keys
+        return rates.astype(self.bound.dtype), indices, keys
 
     def _watched(self, weights: np.ndarray | None, random: np.random.Generator) -> tuple[Any, Any]:
         """The weights and indices with which the watched rows' log likelihood is estimated."""
@@ -189,7 +190,7 @@ class Trainer:
             candidates = np.arange(self._rows) if weights is None else np.flatnonzero(weights)
             indices = np.resize(random.permutation(candidates), _MAX_WATCHED_ROWS)
             weights = None if weights is None else weights * len(candidates) / self._rows
-        return None if weights is None else weights.astype(self.problem.dtype), indices
+        return None if weights is None else weights.astype(self.bound.dtype), indices
 
 
 @dataclass(frozen=True)
@@ -214,15 +215,15 @@ class Run:
 
         Given the weights (rows,) of `held_out` rows, return the weights that predicted them best.
         """
-        trainer, problem, random = self.trainer, self.trainer.problem, generator(key)
+        trainer, bound, random = self.trainer, self.trainer.bound, generator(key)
         total = num_steps or trainer.num_steps
-        units = np.where(frozen, 0, trainer.units).astype(problem.dtype)
+        units = np.where(frozen, 0, trainer.units).astype(bound.dtype)
         state, watched = trainer._fresh(start), trainer._watched(held_out, random)
         best, best_score, best_step = start, -np.inf, 0
         halfway, reach = start, 0.0
         for done in range(0, total, trainer._chunk):
             schedule = trainer._schedule(done, total, random)
-            state, score = self.program(state, units, schedule, member, watched, problem.data)
+            state, score = self.program(state, units, schedule, member, watched, bound.data)
             position = np.asarray(state[0])
             if not np.isfinite(position).all():
                 raise InferenceError(

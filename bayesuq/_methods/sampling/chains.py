@@ -12,9 +12,10 @@ import numpy as np
 from bayesuq._methods.sampling.tempering import tempered_log_density
 from bayesuq._methods.sampling.trajectories import Move, Outcome, unpack, with_momentum
 from bayesuq._methods.sampling.whitening import Whitening, unwhiten
-from bayesuq._problem.compiling import Program
-from bayesuq._problem.parallel import ROUND_SECONDS, map_members
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.starts import initial_positions
+from bayesuq._runtime.programs import Program
+from bayesuq._runtime.threads import ROUND_SECONDS, map_members
 from bayesuq._seeds import generator, split_key
 
 STATISTICS = ("lp", "energy", "acceptance_rate", "n_steps", "diverging", "step_size")
@@ -60,7 +61,7 @@ class Chains:
 
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         kernel: Kernel,
         key: np.ndarray,
         *,
@@ -68,15 +69,15 @@ class Chains:
         temperature: float,
         target_accept: float,
     ) -> None:
-        self._problem, self._kernel = problem, kernel
+        self._bound, self._kernel = bound, kernel
         self._settings = temperature, target_accept
-        self._capacity = _capacity(problem)
+        self._capacity = _capacity(bound)
         self._budget = 32.0
         start_key, *keys = split_key(key, count + 1)
         self.members = []
-        for position, own in zip(problem.initial_positions(start_key, count), keys, strict=True):
+        for position, own in zip(initial_positions(bound, start_key, count), keys, strict=True):
             # Far from the mode, a steep gradient is the only sign of a narrow coordinate.
-            steepness = np.abs(problem.value_and_grad(position)[1]).astype(float) / temperature
+            steepness = np.abs(bound.value_and_grad(position)[1]).astype(float) / temperature
             whitening = Whitening.diagonal(np.maximum(steepness, 1) ** -0.5)
             self.members.append(Chain(position.astype(float), whitening, 0.25, generator(own)))
 
@@ -101,12 +102,12 @@ class Chains:
             max_states: Trajectories stop doubling at this many states.
             stop_on_divergence: Return fewer draws, soon after a divergence.
         """
-        shape, size = (len(self.members), count), self._problem.size
+        shape, size = (len(self.members), count), self._bound.size
         positions = np.empty((*shape, size))
         gradients = np.empty((*shape, 0 if gains is None else size))
         table = np.empty((*shape, len(STATISTICS)))
         settings = *self._settings, min_states, max_states
-        runs = [_Run(self._problem, self._kernel, chain, settings) for chain in self.members]
+        runs = [_Run(self._bound, self._kernel, chain, settings) for chain in self.members]
         stop = 0
         while stop < count:
             start, stop = stop, min(stop + self._capacity, count)
@@ -139,16 +140,16 @@ class Chains:
             progress(int(transitions.sum()))
 
 
-def compile_chains(problem: Problem, kernel: Kernel) -> None:
+def compile_chains(bound: BoundModel, kernel: Kernel) -> None:
     """Ask for the program that chains will start with."""
-    ones = np.ones(problem.size)
+    ones = np.ones(bound.size)
     chain = Chain(ones, Whitening.diagonal(ones), 1.0, np.random.default_rng(0))
-    _Run(problem, kernel, chain, np.ones(4))
+    _Run(bound, kernel, chain, np.ones(4))
 
 
-def _capacity(problem: Problem) -> int:
+def _capacity(bound: BoundModel) -> int:
     """The most transitions in one call."""
-    return int(np.clip(2**18 // problem.size, 4, 256))
+    return int(np.clip(2**18 // bound.size, 4, 256))
 
 
 class _Run:
@@ -158,24 +159,24 @@ class _Run:
     accepted at once, and so fills in the true density without a second compiled copy of the model.
     """
 
-    def __init__(self, problem: Problem, kernel: Kernel, chain: Chain, settings: Any) -> None:
-        dtype, rows = problem.dtype, 1 + _capacity(problem)
+    def __init__(self, bound: BoundModel, kernel: Kernel, chain: Chain, settings: Any) -> None:
+        dtype, rows = bound.dtype, 1 + _capacity(bound)
         self.chain, self._jitter = chain, kernel.jitter
         self._fixed = (
-            problem.data,
+            bound.data,
             chain.position.astype(dtype),
             chain.whitening.operands(dtype),
             np.array(settings, dtype),
         )
         self._words = np.zeros(rows, np.uint32)
         # For each transition: its momentum, a factor on its step size, and the gain.
-        self._plan = np.zeros((rows, problem.size + 2), dtype)
+        self._plan = np.zeros((rows, bound.size + 2), dtype)
         # A point, then the log step size.
-        self._state = np.zeros(3 * problem.size + 3, dtype)
+        self._state = np.zeros(3 * bound.size + 3, dtype)
         self._state[-3:] = -1e30, 0, np.log(chain.step_size)
         self._next, self._stop = 0, 1
         self.output: list[np.ndarray] = []
-        self._program: Program = problem.compile(
+        self._program: Program = bound.compile(
             _chunk, *self._arguments(1), transition=kernel.transition, length=kernel.length
         )
 
@@ -210,7 +211,7 @@ class _Run:
 
 
 def _chunk(
-    problem: Problem,
+    bound: BoundModel,
     data: Any,
     centre: jax.Array,
     operands: tuple[jax.Array, ...],
@@ -230,7 +231,7 @@ def _chunk(
 
     @jax.value_and_grad
     def density(white: jax.Array) -> jax.Array:
-        return tempered_log_density(problem, centre + unwhiten(operands, white), data, settings[0])
+        return tempered_log_density(bound, centre + unwhiten(operands, white), data, settings[0])
 
     def advance(carry: Any) -> Any:
         counts, state, record = carry
@@ -250,7 +251,7 @@ def _chunk(
             jax.lax.dynamic_update_index_in_dim(record, row, index, 0),
         )
 
-    record = jnp.zeros((len(words), 2 * problem.size + len(STATISTICS)))
+    record = jnp.zeros((len(words), 2 * bound.size + len(STATISTICS)))
     return jax.lax.while_loop(
         lambda carry: (carry[0][0] < limits[1]) & (carry[0][1] < limits[2]),
         advance,

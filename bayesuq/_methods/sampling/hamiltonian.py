@@ -9,7 +9,7 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.sampling.chains import Chains, Kernel, Stretch
 from bayesuq._methods.sampling.tempering import temperature_notes
 from bayesuq._methods.sampling.whitening import learn_whitening
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 
 # A stretch of warm-up: (transitions, most states in a trajectory). Long trajectories under a poor
@@ -24,7 +24,7 @@ _MIN_BFMI = 0.3
 
 
 def sample(
-    problem: Problem,
+    bound: BoundModel,
     kernel: Kernel,
     key: np.ndarray,
     *,
@@ -36,7 +36,7 @@ def sample(
 ) -> Approximation:
     """Warm up, then draw; after a divergence, halve the step size and draw afresh."""
     chains = Chains(
-        problem, kernel, key, count=num_chains, temperature=temperature, target_accept=target_accept
+        bound, kernel, key, count=num_chains, temperature=temperature, target_accept=target_accept
     )
     with bar("warm-up", num_chains * num_warmup) as progress:
         settling = num_warmup // 5
@@ -64,7 +64,7 @@ def sample(
     statistics["diverging"] = statistics["diverging"].astype(bool)
     statistics["n_steps"] = statistics["n_steps"].astype(int)
     return Approximation(
-        positions.astype(problem.dtype, copy=False),
+        positions.astype(bound.dtype, copy=False),
         markov=True,
         sample_stats=statistics,
         checks=_checks(statistics),

@@ -14,9 +14,9 @@ import numpy as np
 
 from bayesuq._methods.sampling.tempering import tempered_log_density
 from bayesuq._methods.sampling.whitening import Whitening, unwhiten
-from bayesuq._problem.batches import augmented, minibatch
-from bayesuq._problem.parallel import run_to_end
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import augmented, minibatch
+from bayesuq._runtime.threads import run_to_end
 
 Augment = Callable[[jax.Array, dict[str, jax.Array]], dict[str, jax.Array]]
 
@@ -82,7 +82,7 @@ class Walk:
 class Dynamics:
     """The dynamics of one problem. `batch_size` is `None` to use all rows at every step."""
 
-    problem: Problem
+    bound: BoundModel
     batch_size: int | None
     augment: Augment | None
     friction: float
@@ -97,9 +97,9 @@ class Dynamics:
         keep_gradients: bool = False,
     ) -> Walk:
         """Take every walker through the schedule."""
-        count, size, draws = len(walkers), self.problem.size, len(schedule.kept)
+        count, size, draws = len(walkers), self.bound.size, len(schedule.kept)
         walk = Walk(
-            np.empty((count, draws, size), self.problem.dtype),
+            np.empty((count, draws, size), self.bound.dtype),
             np.empty((count, draws, size if keep_gradients else 0)),
             np.zeros((count, min(_NUM_SEGMENTS, schedule.counted.sum()), 4, size)),
             np.zeros((count, len(schedule.factors)), np.int8),
@@ -116,22 +116,22 @@ class Frame:
     """Compiled steps for one walker, in whitened coordinates centred where it now stands."""
 
     def __init__(self, dynamics: Dynamics, walker: Walker) -> None:
-        problem, dtype = dynamics.problem, dynamics.problem.dtype
+        bound, dtype = dynamics.bound, dynamics.bound.dtype
         self.dynamics, self.walker = dynamics, walker
-        work = problem.size * (dynamics.batch_size or problem.num_rows or 1)
-        self.capacity = int(np.clip(min(2**17 // problem.size, 2**26 // work), 2, 256))
+        work = bound.size * (dynamics.batch_size or bound.num_rows or 1)
+        self.capacity = int(np.clip(min(2**17 // bound.size, 2**26 // work), 2, 256))
         control = None
         if walker.anchor is not None:
-            control = walker.anchor.astype(dtype), problem.value_and_grad(walker.anchor)[1]
+            control = walker.anchor.astype(dtype), bound.value_and_grad(walker.anchor)[1]
         self._fixed = (
-            problem.data,
+            bound.data,
             walker.position.astype(dtype),
             walker.whitening.operands(dtype),
             control,
             np.array([dynamics.friction, dynamics.temperature], dtype),
         )
-        examples = self._arguments(np.zeros((3, problem.size)), *self._blank(0, walker.random))
-        self._program = problem.compile(_steps, *examples, augment=dynamics.augment)
+        examples = self._arguments(np.zeros((3, bound.size)), *self._blank(0, walker.random))
+        self._program = bound.compile(_steps, *examples, augment=dynamics.augment)
 
     def step(self, state: np.ndarray, sizes: np.ndarray, heated: np.ndarray) -> Any:
         """From a (3, size) state: the next one, and each step's position, gradient and fault."""
@@ -151,18 +151,18 @@ class Frame:
 
     def _blank(self, count: int, random: np.random.Generator) -> tuple[Any, int]:
         """Inputs for `count` steps of size zero on random minibatches."""
-        problem, batch_size = self.dynamics.problem, self.dynamics.batch_size
+        bound, batch_size = self.dynamics.bound, self.dynamics.batch_size
         indices = None
         if batch_size:
             # With replacement, so that a gradient's error does not depend on the chain's past.
             indices = np.zeros((self.capacity, batch_size), np.int32)
-            indices[:count] = random.integers(problem.num_rows or 0, size=(count, batch_size))
+            indices[:count] = random.integers(bound.num_rows or 0, size=(count, batch_size))
         keys = random.integers(2**32, size=(self.capacity, 2), dtype=np.uint32)
-        noise = np.zeros((self.capacity, problem.size), problem.dtype)
-        return (np.zeros(self.capacity, problem.dtype), noise, indices, keys), count
+        noise = np.zeros((self.capacity, bound.size), bound.dtype)
+        return (np.zeros(self.capacity, bound.dtype), noise, indices, keys), count
 
     def _arguments(self, state: np.ndarray, inputs: Any, count: int) -> tuple[Any, ...]:
-        return *self._fixed, state.astype(self.dynamics.problem.dtype), inputs, np.int32(count)
+        return *self._fixed, state.astype(self.dynamics.bound.dtype), inputs, np.int32(count)
 
 
 def _walk(frame: Frame, schedule: Schedule, walk: Walk) -> Iterator[int]:
@@ -192,7 +192,7 @@ def _walk(frame: Frame, schedule: Schedule, walk: Walk) -> Iterator[int]:
 
 
 def _steps(
-    problem: Problem,
+    bound: BoundModel,
     data: Any,
     centre: jax.Array,
     operands: tuple[jax.Array, ...],
@@ -209,14 +209,14 @@ def _steps(
 
     def estimate(white: jax.Array, indices: Any, key: jax.Array) -> jax.Array:
         offset = unwhiten(operands, white)
-        batch = data if indices is None else minibatch(problem, data, indices)
-        seen = batch if augment is None else augmented(problem, batch, augment, key)
-        density = tempered_log_density(problem, centre + offset, seen, temperature)
+        batch = data if indices is None else minibatch(bound, data, indices)
+        seen = batch if augment is None else augmented(bound, batch, augment, key)
+        density = tempered_log_density(bound, centre + offset, seen, temperature)
         if control is None:
             return density
         # This batch errs here much as it does at the anchor (Baker et al. 2019).
         anchor, exact = control
-        error = jax.grad(problem.log_density)(anchor, batch) - exact
+        error = jax.grad(bound.log_density)(anchor, batch) - exact
         return density - jnp.sum(error * offset) / temperature
 
     def step(index: jax.Array, carry: Any) -> Any:

@@ -13,9 +13,9 @@ from bayesuq._methods.sampling.langevin import Dynamics, Frame, Schedule, Walk, 
 from bayesuq._methods.sampling.launching import chains_at_modes
 from bayesuq._methods.sampling.trajectories import fixed_length
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
-from bayesuq._problem.parallel import map_members
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
+from bayesuq._runtime.threads import map_members
 from bayesuq._seeds import generator, split_key
 
 _WINDOWS = (2, 2, 3, 3, 5, 5, 10, 10, 20, 20, 20)
@@ -34,27 +34,27 @@ def start_walkers(
     dynamics: Dynamics, key: np.ndarray, count: int, *, precondition: bool
 ) -> list[Walker]:
     """Walkers in the posterior's bulk, each found by a search of its own."""
-    problem = dynamics.problem
+    bound = dynamics.bound
     search_key, *keys = split_key(key, count + 1)
-    search = _trained if problem._is_network else _near_modes
-    controlled = bool(dynamics.batch_size) and not problem._is_network
+    search = _trained if bound.treatment.train_stochastically else _near_modes
+    controlled = bool(dynamics.batch_size) and not bound.treatment.train_stochastically
     walkers = []
     for (position, whitening), own in zip(search(dynamics, search_key, count), keys, strict=True):
         random = generator(own)
         if not precondition:
-            whitening = Whitening.diagonal(np.ones(problem.size))
-        velocity, anchor = random.standard_normal(problem.size), position if controlled else None
+            whitening = Whitening.diagonal(np.ones(bound.size))
+        velocity, anchor = random.standard_normal(bound.size), position if controlled else None
         walkers.append(Walker(position.astype(float), velocity, whitening, anchor, random))
     return walkers
 
 
 def _near_modes(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
-    problem, temperature = dynamics.problem, dynamics.temperature
-    if at_modes := chains_at_modes(problem, key, count, temperature):
+    bound, temperature = dynamics.bound, dynamics.temperature
+    if at_modes := chains_at_modes(bound, key, count, temperature):
         return [(chain.position, chain.whitening) for chain in at_modes]
     # With no mode to find, as in a centred hierarchy, a little HMC reaches the bulk instead.
     kernel = Kernel(fixed_length, 8, jitter=0.7)
-    chains = Chains(problem, kernel, key, count=count, temperature=temperature, target_accept=0.8)
+    chains = Chains(bound, kernel, key, count=count, temperature=temperature, target_accept=0.8)
     with bar("starting", count * _HAMILTONIAN_TRANSITIONS) as progress:
         hamiltonian.adapt(chains, _HAMILTONIAN_TRANSITIONS, progress)
     return [(chain.position, chain.whitening) for chain in chains.members]
@@ -62,10 +62,10 @@ def _near_modes(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
 
 def _trained(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
     trainer_key, *keys = split_key(key, count + 1)
-    rows = dynamics.problem.num_rows or 1
+    rows = dynamics.bound.num_rows or 1
     num_steps = int(np.clip(_TRAINING_EPOCHS * rows / (dynamics.batch_size or rows), 1000, 8000))
     trainer = Trainer(
-        dynamics.problem,
+        dynamics.bound,
         trainer_key,
         num_steps=num_steps,
         batch_size=dynamics.batch_size,
@@ -94,49 +94,53 @@ def warm_up(
     precondition: bool,
 ) -> None:
     """Run windows of steps, after each of which the scales, anchors and step size are renewed."""
-    problem, caution = dynamics.problem, 1.0
-    if precondition and problem._is_network:
+    bound, caution = dynamics.bound, 1.0
+    if precondition and bound.treatment.train_stochastically:
         for walker in walkers:
-            _even_out(problem, walker, np.mean(_gradients(Frame(dynamics, walker)) ** 2, axis=0))
+            _even_out(bound, walker, np.mean(_gradients(Frame(dynamics, walker)) ** 2, axis=0))
     for count in np.diff(np.cumsum([0, *_WINDOWS]) * num_steps // sum(_WINDOWS)):
         if count == 0:
             continue
         _set_step_size(dynamics, walkers, step_size, caution)
-        draws = 1 if problem._is_network else min(count, max(2**20 // problem.size, 16), 200)
+        draws = (
+            1
+            if bound.treatment.train_stochastically
+            else min(count, max(2**20 // bound.size, 16), 200)
+        )
         schedule = Schedule.constant(count, draws)
         walk = dynamics.advance(walkers, schedule, progress, keep_gradients=True)
         # A network's idle units wake with a jolt at any step size.
-        if walk.faults.max() > (1 if problem._is_network else 0):
+        if walk.faults.max() > (1 if bound.treatment.train_stochastically else 0):
             caution = max(0.7 * caution, 0.1)
         if precondition:
-            _learn_scales(problem, walkers, walk)
+            _learn_scales(bound, walkers, walk)
         for walker, positions in zip(walkers, walk.positions, strict=True):
             if walker.anchor is not None:
-                walker.anchor = _sound(problem, positions.mean(axis=0), walker.anchor)
+                walker.anchor = _sound(bound, positions.mean(axis=0), walker.anchor)
     _set_step_size(dynamics, walkers, step_size, caution)
 
 
-def _sound(problem: Problem, position: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-    value, gradient = problem.value_and_grad(position)
+def _sound(bound: BoundModel, position: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
+    value, gradient = bound.value_and_grad(position)
     return position if np.isfinite(value) and np.isfinite(gradient).all() else otherwise
 
 
-def _learn_scales(problem: Problem, walkers: list[Walker], walk: Walk) -> None:
-    if problem._is_network:
+def _learn_scales(bound: BoundModel, walkers: list[Walker], walk: Walk) -> None:
+    if bound.treatment.train_stochastically:
         for walker, moments in zip(walkers, walk.moments, strict=True):
-            _even_out(problem, walker, moments[:, 3].mean(axis=0))
+            _even_out(bound, walker, moments[:, 3].mean(axis=0))
     elif walk.positions.shape[1] >= 16:
         shared = learn_whitening(walk.positions.astype(float), walk.gradients, walkers[0].whitening)
         for walker in walkers:
             walker.whitening = shared
 
 
-def _even_out(problem: Problem, walker: Walker, power: np.ndarray) -> None:
+def _even_out(bound: BoundModel, walker: Walker, power: np.ndarray) -> None:
     """Rescale weights so that `power`, (size,), their gradients' mean square, becomes about 1.
 
     An idle unit feels only its prior, yet may wake at any step, so its layer sets a floor.
     """
-    for block in problem.layout.values():
+    for block in bound.layout.values():
         if block.stop > block.start:
             power[block.start : block.stop] += 0.02 * power[block.start : block.stop].mean()
     walker.whitening = Whitening.diagonal(walker.whitening.scale / np.sqrt(np.fmax(power, 0.25)))
@@ -151,7 +155,7 @@ def _set_step_size(
         stiffness, noise = zip(*map_members(_probe, frames), strict=True)
         pooled = np.mean(noise, axis=0)
         # No useful step keeps every one of a network's weights cool.
-        variance = pooled.mean() if dynamics.problem._is_network else pooled.max()
+        variance = pooled.mean() if dynamics.bound.treatment.train_stochastically else pooled.max()
         if not 0 < np.mean(stiffness) < np.inf:
             raise InferenceError(
                 "No step size could be chosen, since the density is flat or undefined around the "

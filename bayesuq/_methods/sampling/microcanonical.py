@@ -16,8 +16,8 @@ from blackjax.mcmc.integrators import (
 
 from bayesuq._methods.sampling.tempering import tempered_log_density
 from bayesuq._methods.sampling.whitening import Whitening, unwhiten
-from bayesuq._problem.parallel import ROUND_SECONDS, run_to_end
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._runtime.threads import ROUND_SECONDS, run_to_end
 from bayesuq._seeds import generator, split_key
 
 # Squared energy errors, as multiples of their target: past the first a step is undone, and the
@@ -71,7 +71,7 @@ class Dynamics:
         target_error: The mean squared energy error per dimension that tuning aims at.
     """
 
-    problem: Problem
+    bound: BoundModel
     temperature: float
     target_error: float
 
@@ -87,9 +87,9 @@ class Dynamics:
         keep_gradients: bool = True,
     ) -> Stretch:
         """Take draws `thinning` steps apart, tuning step sizes at the rate `gain`."""
-        shape, size = (len(chains), num_draws), self.problem.size
+        shape, size = (len(chains), num_draws), self.bound.size
         stretch = Stretch(
-            np.empty((*shape, size), self.problem.dtype),
+            np.empty((*shape, size), self.bound.dtype),
             np.empty((*shape, size if keep_gradients else 0)),
             *np.empty((4, *shape)),
         )
@@ -108,22 +108,22 @@ class Dynamics:
         self, chain: Chain, key: np.ndarray, record: Stretch, thinning: int, gain: float
     ) -> Iterator[int]:
         """Fill in `record`, yielding the steps made. The clock moves the pauses, never a draw."""
-        problem, dtype = self.problem, self.problem.dtype
+        bound, dtype = self.bound, self.bound.dtype
         centre, whitening = chain.position, chain.whitening
         settings = [self.temperature, self.target_error, gain, chain.decoherence_length]
         fixed = (
-            problem.data,
+            bound.data,
             centre.astype(dtype),
             whitening.operands(dtype),
             np.array(settings, dtype),
             key,
         )
-        direction = generator(key).standard_normal(problem.size + 1).astype(dtype)
+        direction = generator(key).standard_normal(bound.size + 1).astype(dtype)
         origin, zero = np.zeros_like(direction), np.zeros((), dtype)
         # The first step has length zero, and fills in the density and the gradient.
         state = IntegratorState(origin, direction / np.linalg.norm(direction), zero, origin)
         carry = _Carry(state, np.array(chain.step_size, dtype), zero, zero)
-        program = problem.compile(_steps, *fixed, carry, np.zeros(2, np.int32))
+        program = bound.compile(_steps, *fixed, carry, np.zeros(2, np.int32))
         yield 0
         done, affordable = 0, 1
         for draw in range(len(record.positions)):
@@ -148,7 +148,7 @@ class Dynamics:
 
 
 def _steps(
-    problem: Problem,
+    bound: BoundModel,
     data: Any,
     centre: jax.Array,
     operands: tuple[jax.Array, ...],
@@ -163,7 +163,7 @@ def _steps(
     def log_density(white: jax.Array) -> jax.Array:
         # Motion at unit speed needs two dimensions, so a standard normal one is always added.
         position = centre + unwhiten(operands, white[:-1])
-        return tempered_log_density(problem, position, data, temperature) - white[-1] ** 2 / 2
+        return tempered_log_density(bound, position, data, temperature) - white[-1] ** 2 / 2
 
     integrate = isokinetic_mclachlan(log_density)
 

@@ -13,8 +13,8 @@ from bayesuq._methods.optimising.scales import has_minibatches
 from bayesuq._methods.sampling.langevin import Augment, Dynamics, Schedule, Walk
 from bayesuq._methods.sampling.langevin_tuning import start_walkers, warm_up
 from bayesuq._methods.sampling.tempering import require_between, temperature_notes
-from bayesuq._problem.batches import require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import require_minibatches
 from bayesuq._progress import bar
 
 _BATCH_SIZE = 128
@@ -55,11 +55,11 @@ class StochasticGradientSampler(Method):
     def _schedule(self, num_steps: int, num_draws: int) -> Schedule:
         return Schedule.constant(num_steps, num_draws)
 
-    def _sample(self, problem: Problem, key: np.ndarray, friction: float) -> Approximation:
+    def _sample(self, bound: BoundModel, key: np.ndarray, friction: float) -> Approximation:
         # Overdamped dynamics count time in squares of the integrator's step.
         power = 2 if friction == np.inf else 1
         dynamics = Dynamics(
-            problem, self._batch_size(problem), self.augment, friction, self.temperature
+            bound, self._batch_size(bound), self.augment, friction, self.temperature
         )
         walkers = start_walkers(dynamics, key, self.num_chains, precondition=self.precondition)
         with bar("warm-up", self.num_chains * self.num_warmup) as progress:
@@ -71,7 +71,7 @@ class StochasticGradientSampler(Method):
                 step_size=self.step_size and self.step_size ** (1 / power),
                 precondition=self.precondition,
             )
-        num_draws = self.num_draws or (250 if problem._is_network else 1000)
+        num_draws = self.num_draws or (250 if bound.treatment.train_stochastically else 1000)
         schedule = self._schedule(self.num_steps or _STEPS_PER_DRAW * num_draws, num_draws)
         with bar("sampling", self.num_chains * len(schedule.factors)) as progress:
             walk = dynamics.advance(walkers, schedule, progress)
@@ -89,21 +89,21 @@ class StochasticGradientSampler(Method):
                 "step_size": sizes**power,
                 "diverging": np.diff(faults.cumsum(axis=1)[:, schedule.kept], prepend=0) > 0,
             },
-            checks=(*_temperature_checks(problem, walk), _fault_check(faults, schedule)),
+            checks=(*_temperature_checks(bound, walk), _fault_check(faults, schedule)),
             notes=(*temperature_notes(self.temperature), note),
             info={"step_size": step_size, "num_steps": len(schedule.factors)},
         )
 
-    def _batch_size(self, problem: Problem) -> int | None:
+    def _batch_size(self, bound: BoundModel) -> int | None:
         """Rows in each minibatch, or `None` for all of them."""
         for setting in "batch_size", "augment":
             if getattr(self, setting) is not None:
-                require_minibatches(problem, f"{type(self).__name__}'s {setting}")
+                require_minibatches(bound, f"{type(self).__name__}'s {setting}")
         size = self.batch_size or _BATCH_SIZE
-        return size if size < (problem.num_rows or 0) and has_minibatches(problem) else None
+        return size if size < (bound.num_rows or 0) and has_minibatches(bound) else None
 
 
-def _temperature_checks(problem: Problem, walk: Walk) -> tuple[Check, ...]:
+def _temperature_checks(bound: BoundModel, walk: Walk) -> tuple[Check, ...]:
     """Whether the draws are too wide or too narrow, which R-hat and ESS cannot see.
 
     Under the posterior, each coordinate's covariance with the gradient is -1. Minus that covariance
@@ -111,15 +111,15 @@ def _temperature_checks(problem: Problem, walk: Walk) -> tuple[Check, ...]:
     minibatch is drawn after its position, so minibatch gradients estimate it without bias.
     """
     level, pull, product, _ = np.moveaxis(walk.moments, 2, 0)
-    estimates = (level.mean(axis=1, keepdims=True) * pull - product).reshape(-1, problem.size)
+    estimates = (level.mean(axis=1, keepdims=True) * pull - product).reshape(-1, bound.size)
     temperatures, count = estimates.mean(axis=0), len(estimates)
     overall = temperatures.mean()
     checks = [_temperature_check("temperature", "The draws", overall, _TEMPERATURE_TOLERANCE)]
-    if not problem._is_network and count > 1:
-        chance = stdtrit(count - 1, 1 - 0.005 / problem.size) / np.sqrt(count)
+    if not bound.treatment.train_stochastically and count > 1:
+        chance = stdtrit(count - 1, 1 - 0.005 / bound.size) / np.sqrt(count)
         bounds = _TEMPERATURE_TOLERANCE + np.minimum(chance * estimates.std(axis=0, ddof=1), 0.4)
         worst = int(np.argmax(np.abs(temperatures - 1) - bounds))
-        subject = f"The draws of {site_at(problem, worst)!r}"
+        subject = f"The draws of {site_at(bound, worst)!r}"
         checks.append(
             _temperature_check("worst_temperature", subject, temperatures[worst], bounds[worst])
         )

@@ -8,15 +8,17 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Method
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
 
 
-def tempered_log_density(problem: Problem, position: Any, data: Any, temperature: Any) -> jax.Array:
+def tempered_log_density(
+    bound: BoundModel, position: Any, data: Any, temperature: Any
+) -> jax.Array:
     """The log density when the posterior of the constrained values is raised to 1 / temperature.
 
     The Jacobian is left alone, so that the answer does not depend on how supports are unfolded.
     """
-    terms = problem.terms(position, data)
+    terms = bound.terms(position, data)
     return (terms.prior + terms.rows + terms.rest) / temperature + terms.jacobian
 
 

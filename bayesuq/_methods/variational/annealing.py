@@ -16,11 +16,11 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.variational.densities import Batching
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 
 #: One draw's loss, as a hashable, traceable function of (problem, parameters, key, data).
-Loss = Callable[[Problem, Any, Any, Any], Any]
+Loss = Callable[[BoundModel, Any, Any, Any], Any]
 _MAX_CHUNK = 500
 _DECAY = 0.3
 _DECAYS = 3
@@ -54,19 +54,19 @@ class Annealer:
 
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         loss: Loss,
         batching: Batching,
         *,
         frame_shape: tuple[int, ...],
         particles: int,
     ) -> None:
-        self._data, self._dtype = problem.data, problem.dtype
+        self._data, self._dtype = bound.data, bound.dtype
         self._zero_frame = np.zeros(frame_shape, self._dtype)
         examples = self._arguments(
             self._start(np.zeros(frame_shape[0])), np.zeros(2, np.uint32), self._zero_frame, 0, 1
         )
-        self._program = problem.compile(
+        self._program = bound.compile(
             _advance, *examples, loss=loss, batching=batching, particles=particles
         )
 
@@ -181,7 +181,7 @@ def apply_frame(frame: Any, vector: Any) -> Any:
 
 
 def _advance(
-    problem: Problem,
+    bound: BoundModel,
     state: _State,
     key: Any,
     frame: Any,
@@ -201,9 +201,9 @@ def _advance(
     def particle(parameters: Any, key: Any) -> Any:
         draw_key, rows_key, augment_key = jax.random.split(key, 3)
         rows = batching.size and jax.random.randint(
-            rows_key, (batching.size,), 0, problem.num_rows or 0
+            rows_key, (batching.size,), 0, bound.num_rows or 0
         )
-        return loss(problem, parameters, draw_key, batching.view(problem, data, rows, augment_key))
+        return loss(bound, parameters, draw_key, batching.view(bound, data, rows, augment_key))
 
     def mean_loss(parameters: Any, key: Any) -> Any:
         return jax.vmap(particle, (None, 0))(parameters, jax.random.split(key, particles)).mean()

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from bayesuq._errors import DataError
-from bayesuq._problem.batches import augmented, minibatch, require_minibatches
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
 
 Augment = Callable[[Any, dict[str, Any]], dict[str, Any]]
 _MAX_BLOCK = 32
@@ -30,37 +30,37 @@ class Batching:
     augment: Augment | None = None
 
     @classmethod
-    def checked(cls, problem: Problem, size: int | None, augment: Augment | None) -> Self:
+    def checked(cls, bound: BoundModel, size: int | None, augment: Augment | None) -> Self:
         """Refuse what `problem` cannot support. A batch of all the rows is no minibatch."""
         if augment is not None:
             if not callable(augment):
                 raise DataError(f"augment must be a function of (key, batch); got {augment!r}.")
-            require_minibatches(problem, "augment")
-        if size is None or size >= (problem.num_rows or np.inf):
+            require_minibatches(bound, "augment")
+        if size is None or size >= (bound.num_rows or np.inf):
             return cls(None, augment)
-        require_minibatches(problem, "batch_size")
+        require_minibatches(bound, "batch_size")
         return cls(size, augment)
 
-    def view(self, problem: Problem, data: Any, indices: Any, key: Any) -> Any:
+    def view(self, bound: BoundModel, data: Any, indices: Any, key: Any) -> Any:
         """The data with rows `indices` (size,), augmented by `key`. Traceable."""
         if self.size is not None:
-            data = minibatch(problem, data, indices)
-        return data if self.augment is None else augmented(problem, data, self.augment, key)
+            data = minibatch(bound, data, indices)
+        return data if self.augment is None else augmented(bound, data, self.augment, key)
 
 
 class Densities:
     """One small compiled program that evaluates any number of positions, block by block."""
 
-    def __init__(self, problem: Problem, batching: Batching) -> None:
-        self._data = problem.data
-        rows = batching.size or problem.num_rows or 1
-        self._block = int(np.clip(_MAX_BLOCK_ROWS // max(rows, problem.size), 1, _MAX_BLOCK))
+    def __init__(self, bound: BoundModel, batching: Batching) -> None:
+        self._data = bound.data
+        rows = batching.size or bound.num_rows or 1
+        self._block = int(np.clip(_MAX_BLOCK_ROWS // max(rows, bound.size), 1, _MAX_BLOCK))
         examples = (
-            np.zeros((self._block, problem.size)),
+            np.zeros((self._block, bound.size)),
             np.zeros((self._block, batching.size or 0), np.int32),
             np.zeros((self._block, 2), np.uint32),
         )
-        self._program = problem.compile(_evaluate, *examples, self._data, batching=batching)
+        self._program = bound.compile(_evaluate, *examples, self._data, batching=batching)
 
     def __call__(
         self,
@@ -85,11 +85,11 @@ class Densities:
 
 
 def _evaluate(
-    problem: Problem, positions: Any, indices: Any, keys: Any, data: Any, *, batching: Batching
+    bound: BoundModel, positions: Any, indices: Any, keys: Any, data: Any, *, batching: Batching
 ) -> Any:
     def one(position: Any, rows: Any, key: Any) -> Any:
-        return jax.value_and_grad(problem.log_density)(
-            position, batching.view(problem, data, rows, key)
+        return jax.value_and_grad(bound.log_density)(
+            position, batching.view(bound, data, rows, key)
         )
 
     return jax.vmap(one)(positions, indices, keys)

@@ -18,7 +18,8 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.optimising.quasi_newton import Iterate, descend, evaluate
 from bayesuq._methods.variational.densities import Batching, Densities
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.starts import initial_positions
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
@@ -69,24 +70,24 @@ class _Solution:
 
 
 def fit_on_fixed_draws(
-    problem: Problem, key: np.ndarray, batching: Batching, *, dense: bool, num_steps: int | None
+    bound: BoundModel, key: np.ndarray, batching: Batching, *, dense: bool, num_steps: int | None
 ) -> tuple[Gaussian, tuple[Check, ...], dict[str, float]]:
     """The best Gaussian, diagonal or `dense`, with checks on its convergence and figures on it."""
     start_key, noise_key = split_key(key, 2)
-    problem = problem._astype("float64")  # Line searches compare losses that differ by little.
+    bound = bound.astype("float64")  # Line searches compare losses that differ by little.
     budget = num_steps or _DEFAULT_STEPS
     with bar("optimising") as advance:
-        fitter = _Fitter(problem, batching, generator(noise_key), advance)
+        fitter = _Fitter(bound, batching, generator(noise_key), advance)
         sample = fitter.sample(_FIRST_PAIRS)
         rivals = [
-            fitter.solve(Gaussian(start, np.full(problem.size, 0.01)), sample, budget // 2)
-            for start in np.asarray(problem.initial_positions(start_key, _STARTS), float)
+            fitter.solve(Gaussian(start, np.full(bound.size, 0.01)), sample, budget // 2)
+            for start in np.asarray(initial_positions(bound, start_key, _STARTS), float)
         ]
         best = min(rivals, key=lambda rival: rival.loss)
         agreement = _agreement_check(best, rivals)
         steps = best.steps
         if dense:
-            sample = fitter.sample(max(_FIRST_PAIRS, 2 * problem.size))
+            sample = fitter.sample(max(_FIRST_PAIRS, 2 * bound.size))
             start = Gaussian(best.gaussian.mean, np.diag(best.gaussian.scale))
             best = fitter.solve(start, sample, budget - steps)
             steps += best.steps
@@ -99,7 +100,7 @@ def fit_on_fixed_draws(
             best = fitter.solve(best.gaussian, sample, budget - steps)
             steps += best.steps
             # Near an optimum, half the squared distance moved is the loss gained.
-            parameters = problem.size * (problem.size + 3) / 2 if dense else 2 * problem.size
+            parameters = bound.size * (bound.size + 3) / 2 if dense else 2 * bound.size
             moved = np.sqrt(2 * abs(fresh - best.loss) / parameters)
             if moved <= _SETTLED or steps >= budget or 4 * sample.noise.size > MAX_SAMPLE:
                 break
@@ -121,13 +122,13 @@ def fit_on_fixed_draws(
 class _Fitter:
     def __init__(
         self,
-        problem: Problem,
+        bound: BoundModel,
         batching: Batching,
         random: np.random.Generator,
         advance: Callable[[int], object],
     ) -> None:
-        self._densities = Densities(problem, batching)
-        self._size, self._rows, self._batch = problem.size, problem.num_rows or 0, batching.size
+        self._densities = Densities(bound, batching)
+        self._size, self._rows, self._batch = bound.size, bound.num_rows or 0, batching.size
         self._random, self._advance = random, advance
         is_small = self._size <= MAX_DENSE
         self._probes = self.sample(max(self._size, _FIRST_PAIRS) if is_small else _FIRST_PAIRS)

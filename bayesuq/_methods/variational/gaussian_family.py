@@ -18,14 +18,15 @@ from bayesuq._methods.variational.fixed_draws import (
     Gaussian,
     fit_on_fixed_draws,
 )
-from bayesuq._problem.problem import Problem
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.starts import initial_positions
 from bayesuq._seeds import generator, split_key
 
 _DEFAULT_STEPS = 20_000
 
 
 def fit_gaussian(
-    problem: Problem,
+    bound: BoundModel,
     key: np.ndarray,
     batching: Batching,
     *,
@@ -35,22 +36,22 @@ def fit_gaussian(
 ) -> Approximation:
     """Maximise the ELBO over diagonal or `dense` Gaussians on the unconstrained parameters."""
     fit_key, anneal_key, draw_key = split_key(key, 3)
-    pairs = max(64, 4 * _batches(problem, batching))
+    pairs = max(64, 4 * _batches(bound, batching))
     # A network has the freedom to fit the particular draws of a fixed sample.
-    if problem._is_network or pairs * problem.size > MAX_SAMPLE:
-        start = Gaussian(problem.initial_positions(fit_key, 1)[0], np.full(problem.size, 0.01))
-        result = _anneal(problem, anneal_key, batching, start, 1.0, dense, num_steps)
-    elif dense and problem.size > MAX_DENSE:
-        start, _, _ = fit_on_fixed_draws(problem, fit_key, batching, dense=False, num_steps=None)
-        result = _anneal(problem, anneal_key, batching, start, start.scale, dense, num_steps)
+    if bound.treatment.train_stochastically or pairs * bound.size > MAX_SAMPLE:
+        start = Gaussian(initial_positions(bound, fit_key, 1)[0], np.full(bound.size, 0.01))
+        result = _anneal(bound, anneal_key, batching, start, 1.0, dense, num_steps)
+    elif dense and bound.size > MAX_DENSE:
+        start, _, _ = fit_on_fixed_draws(bound, fit_key, batching, dense=False, num_steps=None)
+        result = _anneal(bound, anneal_key, batching, start, start.scale, dense, num_steps)
     else:
-        result = fit_on_fixed_draws(problem, fit_key, batching, dense=dense, num_steps=num_steps)
+        result = fit_on_fixed_draws(bound, fit_key, batching, dense=dense, num_steps=num_steps)
     gaussian, checks, info = result
 
-    checked, notes = importance_plan(problem, batching, num_draws)
-    noise = generator(draw_key).standard_normal((checked or num_draws, problem.size))
+    checked, notes = importance_plan(bound, batching, num_draws)
+    noise = generator(draw_key).standard_normal((checked or num_draws, bound.size))
     return Approximation(
-        gaussian.draw(noise).astype(problem.dtype, copy=False)[None],
+        gaussian.draw(noise).astype(bound.dtype, copy=False)[None],
         log_q=-0.5 * np.einsum("ij,ij->i", noise, noise)[None] if checked else None,
         num_draws=num_draws,
         checks=checks,
@@ -60,28 +61,28 @@ def fit_gaussian(
 
 
 def importance_plan(
-    problem: Problem, batching: Batching, num_draws: int
+    bound: BoundModel, batching: Batching, num_draws: int
 ) -> tuple[int | None, tuple[str, ...]]:
     """How many draws to check by importance sampling; or `None`, with a note that says why."""
-    if problem._is_network:
+    if bound.treatment.train_stochastically:
         return None, ("Pareto k is left out: a network is judged on predictions, not weights.",)
     if batching.augment is not None:
         return None, ("Pareto k is left out: augmentation changes the posterior that is aimed at.",)
-    return max(num_draws, min(CHECK_DRAWS, 2 * MAX_SAMPLE // problem.size)), ()
+    return max(num_draws, min(CHECK_DRAWS, 2 * MAX_SAMPLE // bound.size)), ()
 
 
-def plain_schedule(problem: Problem, batching: Batching, num_steps: int | None) -> Schedule:
+def plain_schedule(bound: BoundModel, batching: Batching, num_steps: int | None) -> Schedule:
     """Adam's schedule for parameters of about unit scale."""
-    window = max(500, _batches(problem, batching))
+    window = max(500, _batches(bound, batching))
     return Schedule(0.01, window, num_steps or max(_DEFAULT_STEPS, 10 * window))
 
 
-def _batches(problem: Problem, batching: Batching) -> int:
-    return (problem.num_rows or 0) // batching.size if batching.size else 1
+def _batches(bound: BoundModel, batching: Batching) -> int:
+    return (bound.num_rows or 0) // batching.size if batching.size else 1
 
 
 def _anneal(
-    problem: Problem,
+    bound: BoundModel,
     key: np.ndarray,
     batching: Batching,
     start: Gaussian,
@@ -90,12 +91,12 @@ def _anneal(
     num_steps: int | None,
 ) -> tuple[Gaussian, tuple[Check, ...], dict[str, float]]:
     """Fit by stochastic gradients from the diagonal `start`, moving the mean by `unit`s."""
-    size = problem.size
+    size = bound.size
     parameters = np.concatenate([start.mean, np.log(start.scale), np.zeros(dense * size**2)])
     frame = np.ones(len(parameters))
     frame[:size] = unit
-    annealer = Annealer(problem, _PairLoss(), batching, frame_shape=frame.shape, particles=1)
-    schedule = plain_schedule(problem, batching, num_steps)
+    annealer = Annealer(bound, _PairLoss(), batching, frame_shape=frame.shape, particles=1)
+    schedule = plain_schedule(bound, batching, num_steps)
     parameters, checks, info = annealer.minimise(parameters, key, frame, schedule)
     mean, log_scale, shear = np.split(parameters, [size, 2 * size])
     scale = np.exp(log_scale)
@@ -108,15 +109,13 @@ def _anneal(
 class _PairLoss:
     """The negative ELBO on an antithetic pair, which cancels most of the noise in the scales."""
 
-    def __call__(self, problem: Problem, parameters: Any, key: Any, data: Any) -> Any:
-        size = problem.size
+    def __call__(self, bound: BoundModel, parameters: Any, key: Any, data: Any) -> Any:
+        size = bound.size
         mean, log_scale, shear = jnp.split(parameters, [size, 2 * size])
         noise = jax.random.normal(key, (size,), mean.dtype)
         if shear.size:
             # The divisor keeps a row's many small steps from adding up to a large one.
             noise += jnp.tril(shear.reshape(size, size), -1) @ noise / size**0.5
         step = jnp.exp(log_scale) * noise
-        values = jax.vmap(problem.log_density, (0, None))(
-            jnp.stack([mean + step, mean - step]), data
-        )
+        values = jax.vmap(bound.log_density, (0, None))(jnp.stack([mean + step, mean - step]), data)
         return -values.mean() - log_scale.sum() - size * (1 + jnp.log(2 * jnp.pi)) / 2

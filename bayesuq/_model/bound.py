@@ -1,0 +1,218 @@
+"""A model and its data as pure functions of one flat, unconstrained vector."""
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._model import targets
+from bayesuq._model.arguments import Arguments, as_numbers, units_of
+from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
+from bayesuq._model.sites import Site, per_row, run_model
+from bayesuq._model.source import Batch, Source
+from bayesuq._model.structure import Structure, analyse, trace_arguments
+from bayesuq._model.treatment import Treatment, choose_treatment
+from bayesuq._runtime.programs import Program, compile_cached, precision
+from bayesuq._runtime.threads import is_vectorising
+
+Result = TypeVar("Result")
+
+_MAX_SHORT_SUM = 10_000
+
+
+class Terms(NamedTuple):
+    """The parts of the log density. `rest` holds factors and observations that are not rows."""
+
+    prior: jax.Array
+    jacobian: jax.Array
+    rows: jax.Array
+    rest: jax.Array
+
+
+@dataclass(frozen=True, eq=False)
+class BoundModel:
+    """A model on its data: what every engine works on. Make variants with `replace`.
+
+    A *position* is a vector of shape (size,) in `coordinates`. Functions of `(position, data)` are
+    pure. Pass them `data` as an argument of compiled code, so that the code serves other data.
+
+    Attributes:
+        source: What the user gave, with arrays and precision as they were settled.
+        arguments: The model's arguments, on the host.
+        data: The arguments and the rows' weights, on the device.
+    """
+
+    source: Source
+    arguments: Arguments
+    structure: Structure
+    treatment: Treatment
+    coordinates: Coordinates
+    data: Batch
+    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.source.dtype)
+
+    @property
+    def layout(self) -> Layout:
+        return self.coordinates.layout
+
+    @property
+    def size(self) -> int:
+        return self.coordinates.size
+
+    @property
+    def num_rows(self) -> int | None:
+        return self.structure.num_rows
+
+    @property
+    def target(self) -> str:
+        """The observed site to predict, or a refusal if there is none."""
+        return self.structure.target or targets.refuse_no_target(self.structure)
+
+    def sites(self, position: jax.Array, data: Batch) -> dict[str, Site]:
+        """Each statement of the model as it runs at a position."""
+        sites = self.coordinates.sites(self.source.function, position, data)
+        for name in self.structure.row_sites if data.weights is not None else ():
+            trailing = (1,) * (len(self.structure.sites[name].batch_shape) - 1)
+            scale = sites[name].scale * data.weights.reshape(-1, *trailing)
+            sites[name] = replace(sites[name], scale=scale)
+        return sites
+
+    def add_up(self, sites: Mapping[str, Site]) -> Terms:
+        """The log density's parts, from the result of `sites`."""
+        totals = dict.fromkeys(Terms._fields, jnp.zeros(()))
+        for name, site in sites.items():
+            if site.role != "deterministic":
+                other = "rows" if name in self.structure.row_sites else "rest"
+                totals["prior" if site.role == "latent" else other] += site.log_prob.sum()
+                totals["jacobian"] += site.log_jacobian
+        return Terms(**totals)
+
+    def terms(self, position: jax.Array, data: Batch) -> Terms:
+        return self.add_up(self.sites(position, data))
+
+    def log_density(self, position: jax.Array, data: Batch) -> jax.Array:
+        prior, jacobian, rows, rest = self.terms(position, data)
+        return prior + jacobian + rows + rest
+
+    def row_log_likelihood(self, position: jax.Array, data: Batch) -> jax.Array:
+        """Each row's log likelihood, (rows,), without its weight."""
+        sites, names = self.sites(position, data.unweighted()), self.structure.row_sites
+        size = len(sites[names[0]].value)
+        return sum((per_row(sites[name].log_prob, size) for name in names), jnp.zeros(()))
+
+    def constrain(self, position: jax.Array, data: Batch) -> dict[str, jax.Array]:
+        """The values of the latent and deterministic sites."""
+        return {
+            name: site.value
+            for name, site in self.sites(position, data).items()
+            if site.role in ("latent", "deterministic")
+        }
+
+    def unconstrain(self, values: Mapping[str, Any], data: Batch) -> jax.Array:
+        """The position, in the model's own coordinates, at which the latents have these values."""
+        sites = run_model(
+            self.source.function, data.arguments, lambda m: this_step(fitted(values, m), m)
+        )
+        return flatten(self.structure.layout, sites)
+
+    def compile(
+        self,
+        function: Callable[..., Any],
+        /,
+        *examples: Any,
+        quick: bool = False,
+        **static: Hashable,
+    ) -> Program:
+        """Compile `function(bound, *arguments, **static)` for arguments like `examples`.
+
+        The program is kept for later fits of this model to data of the same shape, so `function`
+        must read data from its arguments alone. `quick` compiles faster code that runs slower.
+        """
+        structure = self.structure
+        roles = (structure.target, structure.row_sites, self.source.rows, self.treatment)
+        settings = tuple(sorted(static.items()))
+        key = (structure.fingerprint, roles, self.coordinates, function, settings)
+        short_sums = (
+            max(self.size, self.num_rows or 0) <= _MAX_SHORT_SUM
+            and not self.treatment.train_stochastically
+            and any(isinstance(example, Batch) for example in examples)
+            and self.dtype == np.float64
+        )
+        whole = partial(function, self, **static)
+        return compile_cached(key, whole, examples, self.dtype, quick=quick, short_sums=short_sums)
+
+    @cached_property
+    def density(self) -> Program:
+        """The log density and its gradient, from a position and the data."""
+        return self.compile(_value_and_grad, np.zeros(self.size, self.dtype), self.data)
+
+    def value_and_grad(self, position: np.ndarray) -> tuple[float, np.ndarray]:
+        """The log density and its gradient, (size,), as NumPy values."""
+        value, gradient = self.density.numpy(np.asarray(position, self.dtype), self.data)
+        return float(value), gradient
+
+    def derived(self, function: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`function(self, *arguments)`, worked out once. A variant works it out anew."""
+        key = (function, arguments)
+        if key not in self._derived:
+            self._derived[key] = function(self, *arguments)
+        return self._derived[key]
+
+    def astype(self, dtype: str) -> "BoundModel":
+        """The same model in another precision."""
+        return self if dtype == self.source.dtype else self.derived(_in_precision, dtype)
+
+    def with_data(self, values: Mapping[str, Any], weights: np.ndarray | None) -> "BoundModel":
+        """The same model with other values, shaped as before, of some traced arguments."""
+        arguments = self.arguments.updated(values)
+        source = replace(self.source, values=arguments.values, weights=weights)
+        return replace(self, source=source, arguments=arguments, data=_on_device(source, arguments))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return bind, (self.source,)
+
+
+def bind(source: Source) -> BoundModel:
+    """Learn all that tracing the model can tell. Nothing is computed; `validate` does that."""
+    model, dtype = source.function, np.dtype(source.dtype or "float64")
+    values = {name: as_numbers(value) for name, value in source.values.items()}
+    units = units_of(model, values)
+    arguments, layout = trace_arguments(model, source.values, values, dtype)
+    arguments = replace(arguments, units=units)
+    structure = analyse(model, arguments, layout, dtype)
+    treatment = choose_treatment(structure, source.network)
+    if source.dtype is None and treatment.train_stochastically and is_vectorising():
+        return bind(replace(source, dtype="float32"))
+    structure = targets.with_target(structure, source, arguments)
+    weights = None if source.weights is None else targets.read_weights(source.weights, structure)
+    source = replace(source, values=arguments.values, weights=weights, dtype=dtype.name)
+    data = _on_device(source, arguments)
+    return BoundModel(source, arguments, structure, treatment, Coordinates(layout), data)
+
+
+def _on_device(source: Source, arguments: Arguments) -> Batch:
+    with precision(np.dtype(source.dtype)):
+        return jax.device_put(Batch(arguments, source.weights))
+
+
+def _in_precision(bound: BoundModel, dtype: str) -> BoundModel:
+    return replace(bind(replace(bound.source, dtype=dtype)), coordinates=bound.coordinates)
+
+
+def _value_and_grad(bound: BoundModel, position: jax.Array, data: Batch) -> tuple[Any, Any]:
+    def density(position: jax.Array) -> jax.Array:
+        sites = bound.sites(position, data)
+        # A distribution that skips validation would give another class's probability.
+        valid = [
+            s.in_support.all() for s in sites.values() if s.role == "observed" and not s.scanned
+        ]
+        return sum(bound.add_up(sites)) + jnp.where(jnp.array(valid, bool).all(), 0.0, -jnp.inf)
+
+    return jax.value_and_grad(density)(position)

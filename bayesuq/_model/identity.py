@@ -1,0 +1,41 @@
+"""Telling whether a model is still the one that was fitted."""
+
+import numpy as np
+
+from bayesuq._errors import BayesuqError, DataError
+from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.structure import analyse
+
+
+def signature(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
+    """The log density at and near a few draws. Comments and renamed variables leave it alone."""
+    chosen = positions[np.linspace(0, len(positions) - 1, 3).astype(int)]
+    # Away from a mode, where a shifted prior or likelihood shows at first order.
+    ripple = np.cos(np.arange(chosen.size)).reshape(chosen.shape)
+    points = np.concatenate([chosen, chosen * (1 + 0.05 * ripple) + 0.01 * ripple])
+    return np.array([bound.value_and_grad(point)[0] for point in points])
+
+
+def same_signature(bound: BoundModel, positions: np.ndarray, expected: np.ndarray) -> bool:
+    tolerance = 1e-5 if bound.structure.uses_float32 else 1e-8
+    found = signature(bound, positions)
+    return np.allclose(found, expected, rtol=tolerance, atol=1e-4, equal_nan=True)
+
+
+def require_unchanged(bound: BoundModel, positions: np.ndarray) -> None:
+    """Refuse a model that reads something which has changed since the fit, as in a notebook."""
+    try:
+        now = analyse(bound.source.function, bound.arguments, bound.layout, bound.dtype)
+        if now.fingerprint == bound.structure.fingerprint:
+            return
+        fresh = bind(bound.source)
+        if fresh.layout == bound.layout and same_signature(
+            fresh, positions, signature(bound, positions)
+        ):
+            return
+    except BayesuqError:
+        pass
+    raise DataError(
+        "The model has changed since the fit: a global variable or a function that it reads is "
+        "now different. Restore it, or fit again. To vary a setting, make it an argument."
+    )

@@ -1,0 +1,60 @@
+"""Rows that are reweighted, taken in minibatches or augmented, where the model allows it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.rows import independent_rows
+from bayesuq._model.source import Batch
+
+
+def require_rows(bound: BoundModel, purpose: str) -> None:
+    """Refuse `purpose` unless rows can be given weights."""
+    rows = independent_rows(bound, f"{purpose} needs independent rows, but")
+    if rows.latents:
+        raise UnsupportedModelError(
+            f"{purpose} cannot repeat or leave out rows that each have a latent of their own "
+            f"({rows.latents[0][0]!r}). Integrate it out, or use a method that keeps all rows."
+        )
+
+
+def require_minibatches(bound: BoundModel, purpose: str) -> None:
+    """Refuse `purpose` unless the density can be estimated from some of the rows."""
+    require_rows(bound, purpose)
+    if untraced := set(independent_rows(bound).arrays) - set(bound.arguments.arrays):
+        raise UnsupportedModelError(
+            f"{purpose} needs minibatches, but the model reads {min(untraced)!r} with NumPy or "
+            "Python. Use jax.numpy on it, and pass counts such as the number of groups."
+        )
+    if not independent_rows(bound).rest_is_fixed:
+        raise UnsupportedModelError(
+            f"{purpose} needs minibatches, but a prior or factor of the model is computed from "
+            "the rows. Pass such statistics in as arguments, or fit on all rows at once."
+        )
+
+
+def minibatch(bound: BoundModel, data: Batch, indices: jax.Array) -> Batch:
+    """The rows at `indices`, weighted so that the log density stays unbiased."""
+    weights = jnp.full(len(indices), (bound.num_rows or 0) / len(indices))
+    if data.weights is not None:
+        weights *= data.weights[indices]
+    return Batch(independent_rows(bound).take(data.arguments, indices), weights)
+
+
+def augmented(
+    bound: BoundModel, data: Batch, function: Callable[..., Any], key: jax.Array
+) -> Batch:
+    """Apply a user's `function(key, batch)` to the per-row arguments."""
+    batch = {name: data.arguments.arrays[name] for name in independent_rows(bound).arrays}
+    changed = function(key, dict(batch))
+    shapes = {name: array.shape for name, array in batch.items()}
+    if not isinstance(changed, Mapping) or any(
+        jnp.shape(array) != shapes.get(name) for name, array in changed.items()
+    ):
+        raise DataError(f"augment must return a dict of arrays shaped like its batch, {shapes}.")
+    return replace(data, arguments=data.arguments.updated(changed))

@@ -1,0 +1,228 @@
+"""Running a model under NumPyro's handlers, and reading its sites."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.ad_checkpoint import checkpoint_name
+from numpyro import handlers
+from numpyro.distributions.transforms import Transform, biject_to
+from numpyro.primitives import Messenger
+
+from bayesuq._errors import UnsupportedModelError
+from bayesuq._model.arguments import Arguments, Model
+from bayesuq._model.distributions import core, scorable, unwrap, with_trailing_axes
+
+Message = dict[str, Any]
+Role = Literal["latent", "observed", "factor", "deterministic"]
+PARAM_TAG = "param:"
+KEY_TAG = "prng_key"
+_NUMBERS = (jax.Array, np.ndarray, np.number, int, float)
+_CENSORED = (
+    dist.LeftCensoredDistribution,
+    dist.RightCensoredDistribution,
+    dist.IntervalCensoredDistribution,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """One statement of a model, as it ran.
+
+    Attributes:
+        role: What the statement is.
+        value: Its value, constrained.
+        distribution: Without masks and `to_event`, so as elementwise as it can be.
+        mask: Which batch elements count: a Python bool, or an array that broadcasts to them.
+        scale: What the log probability of each is multiplied by, row weights included.
+        unconstrained: A latent's value before its bijection.
+        plates: The sizes of the plates around it, by name.
+        plate_axes: The axis of its value that each plate runs along, counted from the end.
+        scanned: Whether it ran inside NumPyro's `scan`.
+    """
+
+    role: Role
+    value: Any
+    distribution: Any = None
+    mask: Any = True
+    scale: Any = 1.0
+    unconstrained: Any = None
+    plates: Mapping[str, int] = field(default_factory=dict)
+    plate_axes: Mapping[str, int] = field(default_factory=dict)
+    scanned: bool = False
+
+    @property
+    def weight(self) -> Any:
+        """Mask times scale; broadcasts against `log_prob`."""
+        return self.mask * self.scale
+
+    @cached_property
+    def log_prob(self) -> jax.Array:
+        """Masked and scaled, in the shape of the batch."""
+        masked = self.distribution if self.mask is True else self.distribution.mask(self.mask)
+        log_prob = masked.log_prob(scorable(self.distribution, self.value))
+        if isinstance(self.scale, float) and self.scale == 1.0:
+            return log_prob
+        return self.scale * jnp.where(self.scale == 0, 0.0, log_prob)
+
+    @cached_property
+    def log_jacobian(self) -> Any:
+        """Of the bijection, summed."""
+        if self.unconstrained is None:
+            return 0.0
+        bijection = biject_to(self.distribution.support)
+        return jnp.sum(bijection.log_abs_det_jacobian(self.unconstrained, self.value))
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether its value differs from its unconstrained value."""
+        support = self.distribution.support
+        return getattr(support, "base_constraint", support) is not dist.constraints.real
+
+    @property
+    def in_support(self) -> jax.Array:
+        """Per batch element; masked elements pass."""
+        return jnp.logical_or(self.distribution.support(self.value), jnp.logical_not(self.mask))
+
+    @property
+    def outcome(self) -> tuple[Any, Any]:
+        """The distribution of an observed value before any censoring, and which elements score.
+
+        Its shape is the value's.
+        """
+        distribution, scored = self.distribution, self.mask
+        base = core(distribution)
+        if isinstance(base, _CENSORED):
+            flags = ("censored", "left_censored", "right_censored")
+            for censored in (getattr(base, flag) for flag in flags if hasattr(base, flag)):
+                scored = jnp.logical_and(scored, jnp.logical_not(censored))
+            distribution = base.base_dist
+        batch_shape = jnp.shape(self.value)[: jnp.ndim(self.value) - self.distribution.event_dim]
+        batch_shape = np.broadcast_shapes(batch_shape, distribution.batch_shape)
+        return distribution.expand(batch_shape), jnp.broadcast_to(scored, batch_shape)
+
+
+def per_row(log_prob: Any, num_rows: int) -> Any:
+    return log_prob.reshape(num_rows, -1).sum(axis=1)
+
+
+def bijection_of(message: Message) -> tuple[Transform, tuple[int, ...]]:
+    """A latent's map from the real numbers, and the shape of its input."""
+    name, support = message["name"], message["fn"].support
+    if support is not None and support.is_discrete:
+        raise UnsupportedModelError(
+            f"Site {name!r} is discrete and not observed. If it is the target, pass its data. If "
+            "it is a latent class, sum it out, for example with dist.MixtureSameFamily."
+        )
+    try:
+        bijection = biject_to(support)
+    except NotImplementedError:
+        raise UnsupportedModelError(
+            f"Site {name!r} has the support {support}, which NumPyro cannot map to the real "
+            "numbers. Reparameterise it, for example with numpyro.handlers.reparam."
+        ) from None
+    shape = message["fn"].shape(message["kwargs"].get("sample_shape") or ())
+    return bijection, tuple(bijection.inverse_shape(shape))
+
+
+class WholePlates(Messenger):
+    """Makes every plate cover all of its members, and resizes those that hold rows."""
+
+    def __init__(self, model: Model, sizes: Mapping[str, int]) -> None:
+        super().__init__(model)
+        self.sizes = sizes
+        self.excess: dict[str, float] = {}
+
+    def process_message(self, message: Message) -> None:
+        if message["type"] == "plate":
+            declared = message["args"][0]
+            size = self.sizes.get(message["name"], declared)
+            message["args"], message["value"] = (size, None), jnp.arange(size)
+            self.excess[message["name"]] = declared / size
+        elif message["type"] == "subsample":
+            message["kwargs"]["event_dim"] = None
+        elif message["type"] == "sample":
+            # A resized plate takes itself for a subsample, and has scaled the site up.
+            for frame in message["cond_indep_stack"]:
+                excess = self.excess.get(frame.name, 1.0)
+                if excess != 1.0:
+                    message["scale"] = message["scale"] / excess
+
+
+class _TagUnsampled(Messenger):
+    """Names, in the traced program, the values that have no prior, to see if they matter."""
+
+    def postprocess_message(self, message: Message) -> None:
+        value = message.get("value")
+        if message["type"] == "prng_key":
+            message["value"] = checkpoint_name(value, KEY_TAG)
+        elif message["type"] == "param" and value is not None:
+            owner = message["name"].removesuffix("$params")
+
+            def tag(path: Any, leaf: Any) -> Any:
+                inner = jax.tree_util.keystr(path, simple=True, separator=".")
+                name = f"{owner}/{inner}" if inner else owner
+                return checkpoint_name(jnp.asarray(leaf), PARAM_TAG + name)
+
+            message["value"] = jax.tree.map_with_path(tag, value)
+            if isinstance(value, dict):
+                # NumPyro's Flax wrapper goes on with the dict that it passed in.
+                value.update(message["value"])
+
+
+def run_model(
+    model: Model,
+    arguments: Arguments,
+    latent: Callable[[Message], Any],
+    *,
+    key: Any = None,
+    tag_unsampled: bool = False,
+) -> dict[str, Site]:
+    """Run a model, while tracing, with the value that `latent` gives for each latent site."""
+
+    def substitute(message: Message) -> Any:
+        is_latent = message["type"] == "sample" and message["value"] is None
+        return latent(message) if is_latent else None
+
+    def call() -> Any:
+        return arguments.call(model)
+
+    wrapped = WholePlates(_TagUnsampled(call) if tag_unsampled else call, arguments.static.plates)
+    seeded = handlers.seed(wrapped, 0 if key is None else key)
+    trace = handlers.trace(handlers.substitute(seeded, substitute_fn=substitute)).get_trace()
+    return {
+        name: _read(message)
+        for name, message in trace.items()
+        if message["type"] == "sample"
+        or (message["type"] == "deterministic" and isinstance(message["value"], _NUMBERS))
+    }
+
+
+def _read(message: Message) -> Site:
+    if message["type"] == "deterministic":
+        return Site("deterministic", jnp.asarray(message["value"]))
+    scanned = bool(message.get("_control_flow_done"))
+    # The batch shapes of distributions stacked by `scan` are too loose to rebuild from.
+    distribution, mask = (message["fn"], True) if scanned else unwrap(message["fn"])
+    role: Role = "observed" if message["is_observed"] else "latent"
+    # `reparam` leaves auxiliary observations behind, such as a masked Delta.
+    if isinstance(core(distribution), dist.Unit) or (role == "observed" and mask is False):
+        role = "factor"
+    scale = 1.0 if message["scale"] is None else message["scale"]
+    return Site(
+        role,
+        message["value"],
+        distribution,
+        mask,
+        with_trailing_axes(scale, message["fn"].event_dim - distribution.event_dim),
+        plates={frame.name: frame.size for frame in message["cond_indep_stack"]},
+        plate_axes={
+            frame.name: frame.dim - message["fn"].event_dim for frame in message["cond_indep_stack"]
+        },
+        scanned=scanned,
+    )

@@ -1,0 +1,95 @@
+"""What the user gave, and the form in which compiled code receives it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from bayesuq._errors import DataError
+from bayesuq._model.arguments import Arguments, Model, is_frame, require_complete, select
+from bayesuq._runtime.programs import Shared
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model, its data and the settings of `fit` that shape them: all that is pickled or saved.
+
+    Attributes:
+        function: The user's model.
+        values: Its arguments. An entry of a dict argument is named `argument.key`.
+        columns: The column names of each argument that was a table.
+        target: The observed site that the user chose, if any.
+        rows: The per-row arguments that the user named, if any.
+        weights: (rows,) multipliers of each row's log likelihood.
+        dtype: The name of the precision; `None` until `bind` has chosen one.
+        network: Whether the user says that the model is a network; `None` leaves it to a guess.
+        ignored: The entries of the data that the model does not take, for messages.
+    """
+
+    function: Model
+    values: Mapping[str, Any]
+    columns: Mapping[str, list[Any]] = field(default_factory=dict)
+    target: str | None = None
+    rows: tuple[str, ...] | None = None
+    weights: Any = None
+    dtype: str | None = None
+    network: bool | None = None
+    ignored: tuple[str, ...] = ()
+
+
+def read_source(
+    model: Model,
+    data: Any = None,
+    *,
+    target: str | None = None,
+    rows: str | Sequence[str] | None = None,
+    weights: Any = None,
+    dtype: Any = None,
+    network: bool | None = None,
+) -> Source:
+    """The arguments of `fit`, checked as far as they can be without running the model."""
+    if dtype is not None:
+        dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        if dtype not in ("float64", "float32"):
+            raise DataError(f"dtype must be 'float64' or 'float32'; got {dtype!r}.")
+    if not isinstance(network, bool | None):
+        raise DataError(f"network must be True, False or None; got {network!r}.")
+    values, ignored = select(model, data)
+    require_complete(model, values, ignored)
+    if isinstance(weights, str):
+        if data is None or weights not in data:
+            raise DataError(f"weights= names {weights!r}, which is not in the data.")
+        weights = data[weights]
+    return Source(
+        model,
+        values,
+        columns={name: list(value.columns) for name, value in values.items() if is_frame(value)},
+        target=target,
+        rows=None if rows is None else (rows,) if isinstance(rows, str) else tuple(rows),
+        weights=weights,
+        dtype=dtype,
+        network=network,
+        ignored=tuple(ignored),
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Batch(Shared):
+    """A model's arguments and its rows' weights, as a pytree to pass to compiled code."""
+
+    arguments: Arguments
+    weights: Any = None
+
+    def reweighted(self, weights: Any) -> Self:
+        """Multiply each row's weight by `weights`, (rows,)."""
+        return replace(self, weights=weights if self.weights is None else self.weights * weights)
+
+    def unweighted(self) -> Self:
+        return replace(self, weights=None)
+
+    def call(self, function: Model) -> Any:
+        """Call a guide with the model's arguments."""
+        return self.arguments.call(function)

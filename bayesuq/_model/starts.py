@@ -1,0 +1,72 @@
+"""Positions to start from: scattered around the origin, or drawn from the prior."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.coordinates import flatten
+from bayesuq._model.sites import Message, bijection_of, run_model
+from bayesuq._model.source import Batch
+from bayesuq._model.validation import explain_no_start
+from bayesuq._seeds import derive_key, generator, split_key
+
+# Unscaled inputs overflow unless coefficients are small; a bound on the data may lie far out.
+_SHRINKING = (2.0, 2.0, 0.5, 0.5, 0.1, 0.1, 1e-2, 1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 1e-10)
+_GROWING = (2.0,) * 30 + (5.0, 10.0, 20.0) * 20
+_REASONABLE = 1e15
+
+
+def initial_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:
+    return np.stack([_start(bound, one) for one in split_key(key, count)])
+
+
+def reference_position(bound: BoundModel) -> np.ndarray:
+    """One fixed position with a finite density, or a refusal that says why there is none."""
+    return bound.derived(_reference_position)
+
+
+def _reference_position(bound: BoundModel) -> np.ndarray:
+    return initial_positions(bound, derive_key(0, "validation"), 1)[0]
+
+
+def _start(bound: BoundModel, key: np.ndarray) -> np.ndarray:
+    best, best_value = None, -np.inf
+    for number, position in enumerate(_proposals(bound, key)):
+        value, gradient = bound.value_and_grad(position)
+        if np.isfinite(value) and np.isfinite(gradient).all() and value > best_value:
+            best, best_value = position, value
+        if best is not None and (best_value > -_REASONABLE or number >= len(_SHRINKING)):
+            return best
+    raise explain_no_start(bound)
+
+
+def _proposals(bound: BoundModel, key: np.ndarray) -> Iterator[np.ndarray]:
+    rng = generator(key)
+    for radius in _SHRINKING + _GROWING:
+        yield rng.uniform(-radius, radius, bound.size).astype(bound.dtype)
+    yield from prior_positions(bound, key, 64)
+
+
+def _prior_position(bound: BoundModel, key: Any, data: Batch) -> Any:
+    def latent(message: Message) -> Any:
+        site_key, shape = message["kwargs"]["rng_key"], message["kwargs"]["sample_shape"]
+        if bound.structure.sites[message["name"]].can_sample:
+            return message["fn"].sample(site_key, shape)
+        bijection, shape = bijection_of(message)
+        return bijection(jax.random.uniform(site_key, shape, minval=-2.0, maxval=2.0))
+
+    return flatten(
+        bound.structure.layout, run_model(bound.source.function, data.arguments, latent, key=key)
+    )
+
+
+def _prior_positions(bound: BoundModel, keys: Any, data: Batch) -> Any:
+    return jax.lax.map(lambda key: _prior_position(bound, key, data), keys)
+
+
+def prior_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:
+    inputs = (split_key(key, count), bound.data)
+    return np.array(bound.compile(_prior_positions, *inputs).numpy(*inputs))

@@ -1,0 +1,326 @@
+"""What tracing a model shows: its sites, what they depend on, and what cannot be supported."""
+
+import hashlib
+import math
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._model.arguments import Arguments, Model, Static, describe, is_numbers, parameters
+from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
+from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
+from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
+from bayesuq._model.fingerprint import constants, transcript
+from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site
+from bayesuq._runtime.programs import compile_cached, tracing
+
+
+@dataclass(frozen=True)
+class SiteFacts:
+    """A site's role, shapes and family, and the origins of its value, distribution and mask."""
+
+    role: Role
+    shape: tuple[int, ...]
+    batch_shape: tuple[int, ...] = ()
+    family: str = ""
+    plates: Mapping[str, int] = field(default_factory=dict)
+    plate_axes: Mapping[str, int] = field(default_factory=dict)
+    can_sample: bool = True
+    scanned: bool = False
+    masked: bool = False
+    value_from: Origins = frozenset()
+    distribution_from: Origins = frozenset()
+    mask_from: Origins = frozenset()
+
+    @property
+    def parents(self) -> frozenset[str]:
+        """The latent sites that its distribution is computed from."""
+        return names(self.distribution_from, "latent")
+
+    @property
+    def holds_data(self) -> bool:
+        """Whether it observes an array that is computed from arguments alone."""
+        return (
+            self.role == "observed"
+            and not self.scanned
+            and len(self.shape) > 0
+            and bool(names(self.value_from, "argument"))
+            and not names(self.value_from, "latent")
+        )
+
+
+@dataclass(frozen=True)
+class Structure:
+    """A model on its data.
+
+    Attributes:
+        fingerprint: A hash of the traced program with its constants, so it changes with the
+            model's code, globals and shapes, but not with the values of traced arguments.
+        used: The traced arguments that the density depends on.
+        target: The observed site to predict, if there is one.
+        row_sites: The observed sites that score each of the `num_rows` rows.
+    """
+
+    layout: Layout
+    sites: Mapping[str, SiteFacts]
+    dataflow: Dataflow
+    used: frozenset[str]
+    fingerprint: str
+    uses_float32: bool
+    target: str | None = None
+    row_sites: tuple[str, ...] = ()
+    num_rows: int | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(block.stop - block.start for block in self.layout.values())
+
+    @property
+    def unsampleable(self) -> frozenset[str]:
+        """The latent sites whose prior cannot be sampled."""
+        return frozenset(name for name in self.layout if not self.sites[name].can_sample)
+
+    def ancestors(self, name: str) -> frozenset[str]:
+        """The latent sites from which a site's distribution is computed, at any remove."""
+        parents = self.sites[name].parents
+        return parents.union(*(self.ancestors(parent) for parent in parents - {name}))
+
+    def observed_arguments(self, sites: Iterable[str]) -> frozenset[str]:
+        """The arguments from which these sites' values are computed."""
+        return frozenset().union(*(names(self.sites[n].value_from, "argument") for n in sites))
+
+    @property
+    def has_hidden_layer(self) -> bool:
+        return any(NETWORK in site.distribution_from for site in self.sites.values())
+
+
+def trace_arguments(
+    model: Model, given: Mapping[str, Any], values: Mapping[str, Any], dtype: np.dtype
+) -> tuple[Arguments, Layout]:
+    """Trace every array that can be traced. `values` is `given` with array-likes as arrays."""
+    positional = tuple(n for n, p in parameters(model).items() if p.kind is p.POSITIONAL_ONLY)
+    arrays = [name for name, value in values.items() if is_numbers(value)]
+
+    def attempt(
+        traced: list[str], fixed: Mapping[str, Any]
+    ) -> tuple[Arguments, Layout] | Exception:
+        static = Static({name: fixed[name] for name in values if name not in traced}, positional)
+        arguments = Arguments({name: values[name] for name in traced}, static)
+        found: dict[str, Block] = {}
+        try:
+            with tracing(dtype):
+                jax.eval_shape(lambda a: found.update(discover_layout(model, a)), arguments)
+        except BayesuqError:
+            raise
+        except Exception as error:
+            return error
+        return arguments, found
+
+    whole = attempt(arrays, values)
+    if not isinstance(whole, Exception):
+        return whole
+    # A list may hold settings, such as layer sizes, and a model may read a table's columns.
+    as_given = {
+        name: value
+        if isinstance(value, list | tuple) or hasattr(value, "columns")
+        else values[name]
+        for name, value in given.items()
+    }
+    for fixed in (as_given, values):
+        best = attempt([], fixed)
+        if not isinstance(best, Exception):
+            break
+    if isinstance(best, Exception):
+        raise _failure(best if isinstance(whole, jax.errors.JAXTypeError) else whole, model, values)
+    for name in arrays:
+        wider = attempt([*best[0].arrays, name], fixed)
+        best = best if isinstance(wider, Exception) else wider
+    return best
+
+
+def _failure(error: Exception, model: Model, values: Mapping[str, Any]) -> BayesuqError:
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    file = getattr(getattr(model, "__code__", None), "co_filename", None)
+    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+    first_line += f"; at line {lines[-1]}" if lines else ""
+    failure: BayesuqError
+    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        failure = UnsupportedModelError(
+            f"JAX cannot trace the model ({first_line}). Use jax.numpy in place of NumPy, and "
+            "jnp.where in place of `if`, on values that depend on a latent site."
+        )
+    else:
+        failure = DataError(
+            f"The model raised {type(error).__name__} ({first_line}). Check it against its "
+            f"arguments: {describe(values)}."
+        )
+    failure.__cause__ = error
+    return failure
+
+
+def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype) -> Structure:
+    """Trace the model at a symbolic position and follow every dependence."""
+    facts: dict[str, SiteFacts] = {}
+    keys: list[tuple[str, str]] = []
+
+    def outputs(blocks: list[Any], arrays: list[Any], units: Any) -> list[Any]:
+        named = dict(zip(arguments.arrays, arrays, strict=True))
+        traced = replace(arguments, arrays=named, units=units)
+        apart = dict(zip(layout, blocks, strict=True))
+        found = {}
+        for name, site in sites_with(model, apart, traced, tag_unsampled=True).items():
+            facts[name] = _facts(name, site)
+            found.update({(name, part): value for part, value in _parts(site).items()})
+        keys.extend(found)
+        return list(found.values())
+
+    blocks = [jax.ShapeDtypeStruct(block.shape, dtype) for block in layout.values()]
+    try:
+        with tracing(dtype):
+            traced = jax.jit(outputs, keep_unused=True).trace(
+                blocks, list(arguments.arrays.values()), arguments.units
+            )
+            text = transcript(traced)
+    except BayesuqError:
+        raise
+    except Exception as error:
+        raise _failure(error, model, arguments.values) from error
+    digest = hashlib.sha256(repr((text, keys, list(arguments.arrays), facts)).encode())
+    for constant in constants(traced.jaxpr):
+        digest.update(constant.tobytes())
+
+    dataflow = Dataflow(closed_over_data=not arguments.arrays)
+    inputs = [frozenset({Origin("latent", name)}) for name in layout]
+    inputs += [frozenset({Origin("argument", name)}) for name in arguments.arrays]
+    inputs += [frozenset() for _ in jax.tree.leaves(arguments.units)]
+    origins = dict(zip(keys, dataflow.through(traced.jaxpr.jaxpr, inputs), strict=True))
+    for (name, part), found in origins.items():
+        if part != "density":
+            facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]
+    density = frozenset().union(*(found for key, found in origins.items() if key[1] == "density"))
+    _refuse_unsampled(names(density, "tag"), layout)
+    _refuse_obs_mask(facts)
+    used = names(density, "argument")
+    structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), "f32>" in text)
+    return _with_static_origins(model, arguments, structure, dtype)
+
+
+def _parts(site: Site) -> dict[str, Any]:
+    if site.role == "deterministic":
+        return {"value": site.value}
+    parts = {"value": site.value, "density": site.log_prob.sum() + site.log_jacobian}
+    distribution = site.distribution
+    if site.role == "observed" and not site.scanned:
+        distribution, parts["mask"] = site.outcome
+    # The density of a value that depends on nothing shows what the distribution depends on.
+    anything = jnp.zeros_like(site.value, int if distribution.is_discrete else float)
+    parts["distribution"] = distribution.log_prob(anything)
+    return parts
+
+
+def _facts(name: str, site: Site) -> SiteFacts:
+    if site.role == "deterministic":
+        return SiteFacts(site.role, site.value.shape)
+    shape, expected = jnp.shape(site.value), site.distribution.shape()
+    if site.role == "observed" and shape and not site.scanned:
+        _refuse_broadcast(name, shape, expected)
+    return SiteFacts(
+        site.role,
+        shape,
+        site.log_prob.shape,
+        family=type(core(site.distribution)).__name__,
+        plates=site.plates,
+        plate_axes=site.plate_axes,
+        can_sample=site.role != "latent" or _can_sample(site),
+        scanned=site.scanned,
+        masked=site.mask is not True,
+    )
+
+
+def _can_sample(site: Site) -> bool:
+    # Only inside `scan` is a mask still part of the distribution.
+    masked = site.scanned and any(
+        isinstance(part, dist.MaskedDistribution) and unwrap(part)[1] is False
+        for part in parts_of(site.distribution)
+    )
+    return site.mask is not False and not masked and can_sample(site.distribution)
+
+
+def _refuse_broadcast(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+    try:
+        fits = math.prod(np.broadcast_shapes(shape, expected)) == math.prod(shape)
+    except ValueError:
+        fits = False
+    if not fits:
+        raise DataError(
+            f"Site {name!r} observes a value of shape {shape}, but its distribution has shape "
+            f"{expected}, so rows would not be matched one to one. Give both the same shape: "
+            "flatten a column of shape (n, 1) with .ravel()."
+        )
+
+
+def _refuse_unsampled(tags: frozenset[str], layout: Layout) -> None:
+    frozen = sorted(tag.removeprefix(PARAM_TAG) for tag in tags if tag.startswith(PARAM_TAG))
+    # LocScaleReparam's degree of centring changes coordinates, not the posterior.
+    frozen = [
+        name for name in frozen if f"{name.removesuffix('_centered')}_decentered" not in layout
+    ]
+    if frozen:
+        raise UnsupportedModelError(
+            f"{', '.join(map(repr, frozen))} would stay at the initial value: a numpyro.param, or "
+            "a module weight that no prior matched, has no posterior. Give it a prior with "
+            "numpyro.sample or in the module's prior, or make it a constant."
+        )
+    if KEY_TAG in tags:
+        raise UnsupportedModelError(
+            "The model's density depends on numpyro.prng_key(), as with dropout, so it is random. "
+            "Switch that off, or draw the noise with numpyro.sample."
+        )
+
+
+def _refuse_obs_mask(facts: Mapping[str, SiteFacts]) -> None:
+    for name in facts:
+        if f"{name}_observed" in facts and f"{name}_unobserved" in facts:
+            raise UnsupportedModelError(
+                f"Site {name!r} uses obs_mask, which adds a latent with no density for every "
+                "observed row. Use distribution.mask(is_observed) to leave rows out."
+            )
+
+
+def _with_static_origins(
+    model: Model, arguments: Arguments, structure: Structure, dtype: np.dtype
+) -> Structure:
+    """Find observed values that come from untraced arrays, by reordering each array in turn."""
+    arrays = {n: v for n, v in arguments.static.values.items() if is_numbers(v) and v.ndim}
+    sites = dict(structure.sites)
+    unexplained = [
+        n for n, site in sites.items() if site.role == "observed" and not site.value_from
+    ]
+    if not (arrays and unexplained):
+        return structure
+
+    def values(arguments: Arguments) -> list[Any]:
+        found = sites_at(model, structure.layout, jnp.zeros(structure.size), arguments)
+        return [found[name].value for name in unexplained]
+
+    def evaluate(arguments: Arguments) -> list[np.ndarray]:
+        key = (structure.fingerprint, "observed values")
+        return compile_cached(key, values, (arguments,), dtype, quick=True).numpy(arguments)
+
+    before = evaluate(arguments)
+    for argument, array in arrays.items():
+        if not any(sites[name].shape[:1] == array.shape[:1] for name in unexplained):
+            continue
+        after = evaluate(arguments.updated({argument: np.roll(array, 1, axis=0)}))
+        for name, old, new in zip(unexplained, before, after, strict=True):
+            if not np.array_equal(old, new, equal_nan=True):
+                found = sites[name].value_from | {Origin("argument", argument)}
+                sites[name] = replace(sites[name], value_from=found)
+    return replace(structure, sites=sites)

@@ -1,0 +1,139 @@
+"""Refusing data on which JAX would compute a number without complaint."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+
+from bayesuq._errors import BayesuqError, DataError, InferenceError
+from bayesuq._model.arguments import Arguments, is_numbers, refuse_non_finite
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.dataflow import names
+from bayesuq._model.source import Batch
+
+# Far enough below zero to be out of bounds even after JAX has wrapped it around.
+_FAR = 2**30
+
+
+def refuse_unhandled_nan(bound: BoundModel) -> None:
+    """A comparison with NaN is merely false, so a finite density does not clear an input."""
+    structure = bound.structure
+    if not any(site.masked for site in structure.sites.values()):
+        unhandled = structure.used - structure.dataflow.nan_tested
+        arrays = {n: array for n, array in bound.arguments.arrays.items() if n in unhandled}
+        refuse_non_finite(arrays, allow_infinite=True)
+
+
+def _scores(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Any, Any, Any]]:
+    return {
+        name: (site.value, site.log_prob, site.in_support if site.role == "observed" else True)
+        for name, site in bound.sites(position, data).items()
+        if site.role != "deterministic"
+    }
+
+
+def explain_no_start(bound: BoundModel) -> BayesuqError:
+    """Why no position has a finite density and gradient."""
+    refuse_non_finite(bound.arguments.values)
+    inputs = (np.full(bound.size, 1e-3, bound.dtype), bound.data)
+    scores = bound.compile(_scores, *inputs, quick=True).numpy(*inputs)
+    for name, facts in bound.structure.sites.items():
+        if name not in scores:
+            continue
+        value, log_prob, in_support = scores[name]
+        source = " and ".join(map(repr, sorted(names(facts.value_from, "argument"))))
+        if not np.all(in_support):
+            return outside_support(name, source, value, in_support)
+        if not np.isfinite(log_prob).all():
+            first = tuple(np.argwhere(~np.isfinite(log_prob))[0])
+            place = f" in row {first[0]} (counting from 0)" if first else ""
+            return DataError(
+                f"Site {name!r} has log density {log_prob[first]}{place} wherever it was tried. "
+                "Check that its value lies inside its support and that its parameters are valid: "
+                "scales positive, probabilities between 0 and 1."
+            )
+    return InferenceError(
+        "The model's gradient is NaN wherever it was tried. Look for a square root or a norm at "
+        "zero, or a jnp.where whose unused branch is NaN."
+    )
+
+
+def outside_support(site: str, source: str, value: np.ndarray, inside: np.ndarray) -> DataError:
+    first = tuple(np.argwhere(~inside)[0])
+    place = f" in row {first[0]} (counting from 0)" if first else ""
+    shown = value[first] if value.shape[: len(first)] == inside.shape else value
+    return DataError(
+        f"Site {site!r} observes {shown}{place}{f', from argument {source},' if source else ''} "
+        "which is outside its distribution's support. Class labels run from 0 to one less than "
+        "the number of classes, and counts are whole. Recode the data or change the likelihood."
+    )
+
+
+def _checked(bound: BoundModel, arguments: Arguments, *, function: Callable[..., Any]) -> Any:
+    def run(arguments: Arguments) -> Any:
+        return function(bound, jnp.zeros(bound.size), arguments)
+
+    return checkify.checkify(run, errors=checkify.index_checks)(arguments)[0]
+
+
+def refuse_bad_indices(
+    bound: BoundModel, arguments: Arguments, function: Callable[..., Any], first_row: int = 0
+) -> None:
+    """JAX clamps an index past the end and wraps a negative one; both take another group.
+
+    `function(problem, position, arguments)` runs the part of the model that matters.
+    """
+    suspects = index_suspects(bound, arguments)
+
+    def out_of_bounds(arguments: Arguments) -> tuple[int, int] | None:
+        program = bound.compile(_checked, arguments, quick=True, function=function)
+        message = program(arguments).get()
+        found = re.search(r"index (-?\d+) is out of bounds .* size (\d+)", message or "")
+        return None if found is None else (int(found[1]), int(found[2]))
+
+    def refuse(name: str, bad: np.ndarray, size: int) -> DataError:
+        first = tuple(np.argwhere(bad)[0])
+        return DataError(
+            f"Argument {name!r} is {suspects[name][first]} in row {first_row + first[0]} (counting "
+            f"from 0), which indexes outside an array of {size}. Number groups from 0; for a new "
+            "group, also pass the larger number of groups."
+        )
+
+    if suspects and (found := out_of_bounds(arguments)):
+        index, size = found
+        # The culprit is the argument whose extreme is nearest to the index that failed.
+        extremes = {name: a.max() if index >= 0 else a.min() for name, a in suspects.items()}
+        name = min(extremes, key=lambda name: abs(extremes[name] - index))
+        raise refuse(name, suspects[name] == extremes[name], size)
+    for name, array in suspects.items():
+        lowest = array == array.min()
+        # The model may shift the argument, so ask which index its lowest value leads to.
+        is_traced = name in arguments.arrays
+        if is_traced and array.dtype.kind == "i":
+            found = out_of_bounds(arguments.updated({name: array - _FAR * lowest}))
+            if found and found[0] < 0 and found[0] + _FAR - found[1] < 0:
+                raise refuse(name, lowest, found[1])
+        elif not is_traced and array.min() < 0:
+            raise refuse(name, lowest, len(np.unique(array)) - 1)
+
+
+def index_suspects(bound: BoundModel, arguments: Arguments) -> dict[str, np.ndarray]:
+    """The arguments that may be used as indices, other than the labels of observed sites."""
+    structure = bound.structure
+    if not structure.dataflow.indexes:
+        return {}
+    inputs = frozenset().union(
+        *(names(site.distribution_from, "argument") for site in structure.sites.values())
+    )
+    traced = {
+        n: a
+        for n, a in arguments.arrays.items()
+        if n in structure.dataflow.index_arguments & inputs
+    }
+    static = {
+        n: a for n, a in arguments.static.values.items() if is_numbers(a) and a.dtype.kind == "i"
+    }
+    return {name: np.atleast_1d(a) for name, a in {**traced, **static}.items() if a.size}

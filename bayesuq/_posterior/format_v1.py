@@ -1,0 +1,126 @@
+"""A posterior as a tree of arrays and JSON, and back."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import xarray
+
+from bayesuq._diagnostics.verdict import Check, Diagnostics
+from bayesuq._errors import BayesuqError, DataError
+from bayesuq._model.arguments import Model, nest
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.identity import same_signature, signature
+from bayesuq._model.problem import bind_checked
+from bayesuq._model.source import read_source
+from bayesuq._posterior.arviz import to_arviz, variable_names
+from bayesuq._posterior.draws import Draws, constrained_draws
+from bayesuq._posterior.packing import pack, unpack
+from bayesuq._posterior.record import FitState
+
+_MAX_LOG_LIKELIHOODS = 20_000_000
+_PLAIN_FIELDS = ("method", "seconds", "settings", "seed", "extras")
+
+
+def to_tree(state: FitState) -> xarray.DataTree:
+    if state.stored is not None:
+        return state.stored.copy()
+    tree = to_arviz(state, _MAX_LOG_LIKELIHOODS)
+    bound, draws = state.require_model(), state.draws
+    source = bound.source
+    arrays = {
+        "positions": draws.positions,
+        "signature": signature(bound.astype("float64"), draws.positions),
+        "weights": source.weights,
+    }
+    if draws.anchors is not None:
+        arrays.update(anchors=draws.anchors, anchor_index=draws.anchor_index)
+    record = {name: getattr(state, name) for name in _PLAIN_FIELDS}
+    groups = {"constant_data": source.values, "state": arrays, "info": state.info}
+    for group, values in groups.items():
+        tree[group], record[group] = pack(values)
+    recipe = {name: getattr(source, name) for name in ("columns", "target", "rows", "dtype")}
+    if source.network is not None:
+        recipe["network"] = source.network
+    record.update(
+        num_chains=draws.num_chains,
+        markov=draws.markov,
+        recipe=recipe,
+        diagnostics=asdict(state.diagnostics),
+        sites=list(state.values),
+        layout={name: block.shape for name, block in bound.layout.items()},
+    )
+    tree.attrs["posterior"] = json.dumps(record)
+    return tree
+
+
+def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
+    record = json.loads(tree.attrs["posterior"])
+    state = unpack(tree, "state", record["state"])
+
+    def flat(array: Any) -> np.ndarray:
+        return array.values.reshape(len(state["positions"]), *array.shape[2:])
+
+    safe = variable_names(record["sites"])
+    values = {name: flat(tree["posterior"][safe[name]]) for name in record["sites"]}
+    stats = tree["sample_stats"].data_vars if "sample_stats" in tree else {}
+    checks = tuple(Check(**check) for check in record["diagnostics"]["checks"])
+    return FitState(
+        **{name: record[name] for name in _PLAIN_FIELDS},
+        values=values,
+        diagnostics=Diagnostics(checks, tuple(record["diagnostics"]["notes"])),
+        info=unpack(tree, "info", record["info"]),
+        bound=None if model is None else _verified(model, tree, record, state, values),
+        draws=Draws(
+            state["positions"],
+            record["num_chains"],
+            record["markov"],
+            state.get("anchors"),
+            state.get("anchor_index"),
+            {str(name): flat(array) for name, array in stats.items()},
+        ),
+        latent_sites=tuple(record["layout"]),
+        stored=tree.copy() if model is None else None,
+    )
+
+
+def _verified(
+    model: Model,
+    tree: xarray.DataTree,
+    record: Mapping[str, Any],
+    state: Mapping[str, Any],
+    draws: Mapping[str, np.ndarray],
+) -> BoundModel:
+    """The model on the saved data, if it is the model that was fitted."""
+    values = unpack(tree, "constant_data", record["constant_data"])
+    remedy = "Pass the model as it was, or load without one for the draws, or fit again."
+    if unsaved := [name for name in record["constant_data"] if name not in values]:
+        remedy += (
+            f" The file does not hold the argument {unsaved[0]!r}, which is neither numbers nor "
+            f"text: bind it, as in functools.partial(model, {unsaved[0]}=...)."
+        )
+
+    def edited(how: str) -> DataError:
+        return DataError(f"This is not the model that was fitted: {how}. {remedy}")
+
+    recipe = dict(record["recipe"])
+    columns = recipe.pop("columns")
+    try:
+        source = read_source(model, nest(values), weights=state["weights"], **recipe)
+        bound = bind_checked(replace(source, columns=columns))
+    except BayesuqError as error:
+        raise edited(f"it fails on the saved data ({error})") from error
+    saved = [(name, tuple(shape)) for name, shape in record["layout"].items()]
+    if (found := [(name, block.shape) for name, block in bound.layout.items()]) != saved:
+        raise edited(f"its latent sites are {dict(found)}, and the fit's are {dict(saved)}")
+    if not same_signature(bound.astype("float64"), state["positions"], state["signature"]):
+        raise edited("its log density differs, so a prior or the likelihood has changed")
+    for name, first in constrained_draws(bound, state["positions"][:1])[0].items():
+        before = draws.get(name, first)[:1]
+        if before.shape != first.shape or not np.allclose(
+            first, before, 1e-3, 1e-4, equal_nan=True
+        ):
+            raise edited(f"it gives other values of {name!r}")
+    return bound

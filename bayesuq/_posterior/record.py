@@ -1,0 +1,54 @@
+"""The data of a `Posterior`, without its behaviour."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesuq._diagnostics.verdict import Diagnostics
+from bayesuq._errors import DataError
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.identity import require_unchanged
+from bayesuq._posterior.call_cache import once
+from bayesuq._posterior.draws import Draws
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FitState:
+    """All that a fit found. `diagnostics`, `info`, `method` and `seconds` are `Posterior`'s.
+
+    Attributes:
+        values: Each latent and deterministic site's draws: `Posterior.draws`.
+        settings: The method with its settings, as text.
+        bound: `None` if the fit was loaded without its model.
+        extras: JSON that the command keeps beside a fit.
+        stored: The file's content, if there is no model, to export and save it whole.
+    """
+
+    values: dict[str, np.ndarray]
+    diagnostics: Diagnostics
+    info: dict[str, Any]
+    method: str
+    seconds: float
+    settings: str
+    seed: int
+    bound: BoundModel | None
+    draws: Draws
+    latent_sites: tuple[str, ...]
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    stored: "xarray.DataTree | None" = None
+
+    def require_model(self) -> BoundModel:
+        """The model, if the fit has one and it still computes what it did."""
+        bound = self.bound
+        if bound is None:
+            raise DataError(
+                "This fit was loaded without its model, so it has only draws and diagnostics. "
+                "Load it with bq.load(path, model)."
+            )
+        once("unchanged", (bound,), lambda: require_unchanged(bound, self.draws.positions))
+        return bound

@@ -1,0 +1,1 @@
+"""Compiled programs, and the threads that run them. Nothing here knows of models."""

@@ -1,0 +1,196 @@
+"""Compile once: a bounded cache of executables, and what each of them cost."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro
+from jax.extend.core import jaxpr_as_fun
+
+from bayesuq._runtime.threads import is_vectorising, joint_call
+
+_MAX_PROGRAMS = 256
+_programs: OrderedDict[Hashable, "Program"] = OrderedDict()
+# NumPyro keeps one handler stack for the whole process.
+_trace_lock = threading.RLock()
+_reuses: ContextVar[tuple["Reuse", ...]] = ContextVar("reuses", default=())
+
+
+def precision(dtype: np.dtype) -> Any:
+    """A context in which JAX's default float is `dtype`, on this thread only."""
+    return jax.enable_x64(dtype == np.float64)
+
+
+@contextmanager
+def tracing(dtype: np.dtype) -> Iterator[None]:
+    """The only context in which a model may run."""
+    # A GPU would round float32 products to 10 bits, which is too coarse for a sampler's energy.
+    products = jax.default_matmul_precision("highest") if is_vectorising() else nullcontext()
+    # Without validation NumPyro gives a finite density to values outside a support.
+    with _trace_lock, precision(dtype), products, numpyro.validation_enabled(True):
+        yield
+
+
+class Shared:
+    """An argument that is the same for all chains and members, and so is not vectorised over."""
+
+
+class Program:
+    """Compiled code that any thread may call, with NumPy or JAX arrays.
+
+    It compiles in the background, and its first call waits for that.
+
+    Attributes:
+        outputs: The structure of what it returns.
+        compile_seconds: The wall time of tracing and compiling it.
+        compile_cpu_seconds: The CPU time of the whole process meanwhile.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        examples: tuple[Any, ...],
+        dtype: np.dtype,
+        options: dict[str, Any],
+    ) -> None:
+        """Trace `function`, within `tracing`. Nothing of it is kept, since it holds data."""
+        self._dtype = dtype
+        self.compile_seconds = self.compile_cpu_seconds = 0.0
+        with self._charged():
+            # A fresh function object keeps JAX's own trace cache from serving an edited model.
+            traced = jax.jit(lambda *arguments: function(*arguments)).trace(*examples)
+            self._lowered = traced.lower()
+        self.outputs = self._lowered.out_tree
+        self._executable: Future = Future()
+        self._vectorised = _vectorise(traced.jaxpr, examples) if is_vectorising() else None
+        # On a thread of its own, Ctrl-C cannot leave a program in the cache half made.
+        compiler = ThreadPoolExecutor(1)
+        compiler.submit(self._compile, options)
+        compiler.shutdown(wait=False)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._vectorised and (join := joint_call.get()):
+            return join(self._call_lanes, arguments)
+        with precision(self._dtype):
+            return self._executable.result()(*arguments)
+
+    def numpy(self, *arguments: Any) -> Any:
+        """Call, and return NumPy arrays."""
+        return jax.device_get(self(*arguments))
+
+    def _compile(self, options: dict[str, Any]) -> None:
+        try:
+            with self._charged(), precision(self._dtype):
+                executable = self._lowered.compile(options)
+            self._executable.set_result(executable)
+        except Exception as error:
+            self._executable.set_exception(error)
+        del self._lowered
+
+    def _call_lanes(self, lanes: list[tuple[Any, ...]]) -> list[Any]:
+        assert self._vectorised is not None
+        stacked = [
+            values[0] if isinstance(values[0], Shared) else jax.tree.map(_stack, *values)
+            for values in zip(*lanes, strict=True)
+        ]
+        with precision(self._dtype):
+            results = jax.device_get(self._vectorised(*jax.tree.leaves(stacked)))
+        return [self.outputs.unflatten(lane) for lane in zip(*results, strict=True)]
+
+    @contextmanager
+    def _charged(self) -> Iterator[None]:
+        wall, cpu = time.perf_counter(), time.process_time()
+        yield
+        self.compile_seconds += time.perf_counter() - wall
+        self.compile_cpu_seconds += time.process_time() - cpu
+
+
+def _stack(*leaves: Any) -> np.ndarray:
+    return np.stack(leaves)
+
+
+def _vectorise(jaxpr: Any, examples: tuple[Any, ...]) -> Callable[..., Any]:
+    """The traced program over lanes, of flat arguments. It runs no model, so needs no lock."""
+    axes = [
+        None if isinstance(example, Shared) else 0
+        for example in examples
+        for _ in jax.tree.leaves(example)
+    ]
+    return jax.jit(jax.vmap(jaxpr_as_fun(jaxpr), in_axes=tuple(axes)))
+
+
+@dataclass
+class Reuse:
+    """The programs that a block of code used, and whether each had been compiled before it."""
+
+    found_ready: dict[Program, bool] = field(default_factory=dict)
+
+    @property
+    def seconds(self) -> float:
+        """How much longer the block would have taken, had it compiled everything itself."""
+        return sum(program.compile_seconds for program in self._spared)
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(program.compile_cpu_seconds for program in self._spared)
+
+    @property
+    def _spared(self) -> list[Program]:
+        return [program for program, ready in self.found_ready.items() if ready]
+
+
+@contextmanager
+def reused_compilation() -> Iterator[Reuse]:
+    """Count the compilation that this thread is spared, so that fits can be timed fairly."""
+    reuse = Reuse()
+    token = _reuses.set((*_reuses.get(), reuse))
+    try:
+        yield reuse
+    finally:
+        _reuses.reset(token)
+
+
+def compile_cached(
+    key: Hashable,
+    function: Callable[..., Any],
+    examples: tuple[Any, ...],
+    dtype: np.dtype,
+    *,
+    quick: bool = False,
+    short_sums: bool = False,
+) -> Program:
+    """Compile `function` for arguments shaped like `examples`, unless `key` has been already.
+
+    `key` must determine the function's behaviour. `quick` skips the optimisation of machine code,
+    which is a good trade for code that runs a few times. `short_sums` adds numbers up in one stage,
+    which compiles a quarter faster, and is as good for a few thousand numbers in float64.
+    """
+    with tracing(dtype):
+        leaves, structure = jax.tree.flatten(examples)
+        types = tuple((np.shape(leaf), jax.dtypes.result_type(leaf)) for leaf in leaves)
+        full_key = (key, structure, types, dtype, quick, short_sums, is_vectorising())
+        is_ready = full_key in _programs
+        if not is_ready:
+            _programs[full_key] = Program(function, examples, dtype, _options(quick, short_sums))
+        _programs.move_to_end(full_key)
+        program = _programs[full_key]
+        if len(_programs) > _MAX_PROGRAMS:
+            _programs.popitem(last=False)
+    for reuse in _reuses.get():
+        reuse.found_ready.setdefault(program, is_ready)
+    return program
+
+
+def _options(quick: bool, short_sums: bool) -> dict[str, Any]:
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
+    if short_sums and not is_vectorising():
+        options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+    return options

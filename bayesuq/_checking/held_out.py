@@ -1,0 +1,60 @@
+"""Each row's log density under a fit that did not see it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class HeldOutScores:
+    """How well a model predicts rows left out of its fit. Made by `loo` and `cross_validate`.
+
+    Attributes:
+        pointwise: (rows,) each training row's log predictive density, in nats and unweighted. It
+            is a NumPy masked array if the model masks some rows.
+        reliable: (rows,) whether each of those can be trusted.
+        observed: (rows, ...) the values that were scored, as the site sees them: log y for
+            `obs=jnp.log(y)`. Scores can be compared only if these are the same.
+        target: The name of the site that was scored.
+        is_discrete: Whether the scores are log probabilities, not log densities.
+        scheme: How rows were left out, such as `"leave-one-out"`.
+        notes: Sentences on how the scores were found, and what to do about unreliable ones.
+        pareto_k: (rows,) the tail shape of each row's importance weights, if there were any.
+
+    Example:
+        >>> scores = HeldOutScores(
+        ...     pointwise=np.array([-1.0, -3.0]), reliable=np.array([True, True]),
+        ...     observed=np.array([0.1, 2.0]), target="obs", is_discrete=False, scheme="2-fold",
+        ... )
+        >>> scores.elpd, scores.se
+        (-4.0, 2.0)
+    """
+
+    pointwise: np.ndarray
+    reliable: np.ndarray
+    observed: np.ndarray
+    target: str
+    is_discrete: bool
+    scheme: str
+    notes: tuple[str, ...] = ()
+    pareto_k: np.ndarray | None = None
+
+    @property
+    def elpd(self) -> float:
+        """The expected log predictive density: the sum of `pointwise`. Higher is better."""
+        return float(np.ma.compressed(self.pointwise).sum())
+
+    @property
+    def se(self) -> float:
+        """The standard error of `elpd`, from the spread between rows."""
+        scores = np.ma.compressed(self.pointwise)
+        with np.errstate(invalid="ignore"):
+            return float(np.sqrt(len(scores) * scores.var(ddof=1))) if len(scores) > 1 else np.nan
+
+    def __repr__(self) -> str:
+        count, doubtful = np.ma.count(self.pointwise), int(np.sum(~self.reliable))
+        heading = (
+            f"elpd {self.elpd:.1f} ± {self.se:.1f} on {count:,} rows of {self.target!r} "
+            f"({self.scheme}); {f'{doubtful:,} unreliable' if doubtful else 'all reliable'}"
+        )
+        return "\n".join([heading, *(f"- {note}" for note in self.notes)])

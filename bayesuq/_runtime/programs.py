@@ -3,11 +3,13 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ import numpy as np
 import numpyro
 from jax.extend.core import jaxpr_as_fun
 
-from bayesuq._runtime.threads import is_vectorising, joint_call
+from bayesuq._runtime.threads import is_vectorising, joint_call, thread_map
 
 _MAX_PROGRAMS = 256
 _programs: OrderedDict[Hashable, "Program"] = OrderedDict()
@@ -86,6 +88,25 @@ class Program:
         """Call, and return NumPy arrays."""
         return jax.device_get(self(*arguments))
 
+    def map(self, *arguments: Any) -> Any:
+        """One call for each chain or member: on threads on a CPU, and as one `vmap` on a GPU.
+
+        Every array leads with an axis of members, in the results and in all arguments that are not
+        `Shared`. On a GPU the results stay on the device, and each new count of members compiles.
+        """
+        if self._vectorised:
+            with precision(self._dtype):
+                return self.outputs.unflatten(self._vectorised(*jax.tree.leaves(arguments)))
+
+        def call(index: int) -> Any:
+            own = partial(jax.tree.map, itemgetter(index))
+            return self(
+                *(value if isinstance(value, Shared) else own(value) for value in arguments)
+            )
+
+        stacked = [value for value in arguments if not isinstance(value, Shared)]
+        return stack(thread_map(call, range(len(jax.tree.leaves(stacked)[0]))))
+
     def _compile(self, options: dict[str, Any]) -> None:
         try:
             with self._charged(), precision(self._dtype):
@@ -98,7 +119,7 @@ class Program:
     def _call_lanes(self, lanes: list[tuple[Any, ...]]) -> list[Any]:
         assert self._vectorised is not None
         stacked = [
-            values[0] if isinstance(values[0], Shared) else jax.tree.map(_stack, *values)
+            values[0] if isinstance(values[0], Shared) else stack(values)
             for values in zip(*lanes, strict=True)
         ]
         with precision(self._dtype):
@@ -113,8 +134,9 @@ class Program:
         self.compile_cpu_seconds += time.process_time() - cpu
 
 
-def _stack(*leaves: Any) -> np.ndarray:
-    return np.stack(leaves)
+def stack(trees: Sequence[Any]) -> Any:
+    """Pytrees of one structure as one, whose NumPy arrays lead with an axis of them."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def _vectorise(jaxpr: Any, examples: tuple[Any, ...]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
+from bayesuq._model.source import Batch
 from bayesuq._runtime import programs as compiling
 from bayesuq._runtime import threads as parallel
 
@@ -95,3 +96,14 @@ def test_members_may_end_early_or_fail_without_stalling_the_others(widths):
     assert set(widths) == {20}
     with pytest.raises(bq.InferenceError, match="lost"):
         parallel.map_members(member, [3, -1, 5])
+
+
+@pytest.mark.parametrize("vectorise", ["0", "1"])
+def test_a_program_maps_over_members_with_shared_data(monkeypatch, vectorise):
+    def scale(member, data):
+        return {"scaled": member["gain"] * data.weights}
+
+    monkeypatch.setenv("BAYESUQ_VECTORISE", vectorise)
+    data, gains = Batch(None, np.arange(3.0)), np.arange(5.0)
+    program = compiling.compile_cached(scale, scale, ({"gain": gains[0]}, data), gains.dtype)
+    assert np.array_equal(program.map({"gain": gains}, data)["scaled"], np.outer(gains, range(3)))

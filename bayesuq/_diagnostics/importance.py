@@ -112,6 +112,13 @@ def effective_size(log_weights: np.ndarray) -> float:
     return float(1 / np.sum(softmax(log_weights) ** 2))
 
 
+def resample(weights: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
+    """Indices, (count,), by systematic resampling, which repeats as few as `weights` allow."""
+    cumulative = np.cumsum(weights)
+    points = (random.random() + np.arange(count)) / count * cumulative[-1]
+    return random.permutation(np.searchsorted(cumulative, points))
+
+
 def pareto_k(log_weights: np.ndarray) -> float:
     """The shape of the weights' upper tail. `log_weights` is (draws,), at least 25 of them."""
     return _smooth(log_weights)[1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.optimising.ensemble import Optimising, Recipe, default_members, fit_members
+from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.problem import Problem, bound_model
@@ -13,7 +13,7 @@ from bayesuq._seeds import generator, split_key
 
 
 @dataclass(frozen=True, kw_only=True)
-class Bootstrap(Optimising):
+class Bootstrap(Optimiser):
     """Estimates from resampled rows (Efron 1979; Breiman 1996, "Bagging predictors").
 
     After resampling, `posterior.info["row_counts"]`, (members, rows), says how often each member

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.optimising.ensemble import Optimising, Recipe, fit_members
+from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, fit_members
 from bayesuq._methods.optimising.objective import Loss
 from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeepEnsemble(Optimising):
+class DeepEnsemble(Optimiser):
     """Posterior modes from independent starts.
 
     From Lakshminarayanan et al. (2017), "Simple and scalable predictive uncertainty estimation

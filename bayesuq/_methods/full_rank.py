@@ -1,21 +1,19 @@
 """Full-rank Gaussian variational inference."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.variational.densities import Augment, Batching
-from bayesuq._methods.variational.gaussian_family import fit_gaussian
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
 from bayesuq._model.problem import Problem, bound_model
 
 _MAX_SIZE = 2000
 
 
 @dataclass(frozen=True, kw_only=True)
-class FullRank(Method):
+class FullRank(GaussianFamily):
     """One correlated Gaussian on the unconstrained parameters, fitted by maximising the ELBO.
 
     From Kucukelbir et al. (2017), "Automatic differentiation variational inference". For models
@@ -30,11 +28,7 @@ class FullRank(Method):
             arguments, randomly changed.
     """
 
-    name: ClassVar[str] = "full_rank"
-    num_draws: int = 1000
-    num_steps: int | None = None
-    batch_size: int | None = None
-    augment: Augment | None = None
+    name = "full_rank"
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound = bound_model(problem)
@@ -43,7 +37,4 @@ class FullRank(Method):
                 f"full_rank holds a dense covariance, so it takes at most {_MAX_SIZE:,} "
                 f"parameters; this model has {bound.size:,}. Use mean_field or laplace."
             )
-        batching = Batching.checked(bound, self.batch_size, self.augment)
-        return fit_gaussian(
-            bound, key, batching, dense=True, num_draws=self.num_draws, num_steps=self.num_steps
-        )
+        return fit_gaussian(bound, key, self, dense=True)

@@ -13,14 +13,13 @@ from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.expanding.evidence import log_evidence, train_and_expand, tune_and_expand
-from bayesuq._methods.expanding.expansion import Component, Expanding, Plan
-from bayesuq._methods.expanding.gaussians import Dense
+from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.curvature.gaussians import Dense
+from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import Mode, search
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask
-from bayesuq._methods.optimising.training import Trainer
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
@@ -30,7 +29,7 @@ _MAX_MASS_ELSEWHERE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(Expanding):
+class Laplace(LaplaceSettings):
     """A Gaussian round the mode of the unconstrained posterior.
 
     From Tierney and Kadane (1986); for networks, Daxberger et al. (2021), "Laplace redux", and
@@ -63,23 +62,20 @@ class Laplace(Expanding):
 
     def _compile_ahead(self, bound: BoundModel) -> None:
         if not bound.treatment.train_stochastically and bound.dtype == np.float64:
-            Objective(bound, Loss())._second_order  # noqa: B018
+            Objective(bound, Loss()).second_order  # noqa: B018
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound = bound_model(problem)
         scale_key, fit_key, draw_key = split_key(key, 3)
-        bound = bound if bound.treatment.train_stochastically else bound.astype("float64")
         given = None if self.at is None else _given_mask(bound, self.at)
-        plan = Plan(bound, self, scale_key, given)
+        plan = LaplacePlan(bound, self, scale_key, given)
+        bound = plan.bound
         if self.at is not None:
             position = _given_position(plan, self.at)
             component = tune_and_expand(plan, position, fit_key, optimise=False)
-        elif bound.treatment.train_stochastically:
-            trainer = Trainer(
-                bound, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
-            )
-            component = train_and_expand(plan, trainer, fit_key)
-        elif plan.tuned.any() or plan.tightened:
+        elif plan.defaults.trained:
+            component = train_and_expand(plan, fit_key)
+        elif plan.is_tuning:
             component = tune_and_expand(plan, np.zeros(bound.size), fit_key, optimise=True)
         else:
             mode = search(bound, fit_key, Loss(), self.num_steps, thorough=True)
@@ -90,16 +86,18 @@ class Laplace(Expanding):
         return draw_mixture(plan, [component], np.zeros(1), draw_key, {"log_evidence": evidence})
 
 
-def _expand_mode(plan: Plan, mode: Mode, key: np.ndarray) -> Component:
+def _expand_mode(plan: LaplacePlan, mode: Mode, key: np.ndarray) -> LocalGaussian:
     bound = plan.bound
     if mode.status not in (Status.CONVERGED, Status.STALLED):
         raise InferenceError(mode.reason)
     converged = Check.at_least("converged", mode.converged, 1, mode.reason)
     whole = (plan.curvature, plan.structure, len(plan.free)) == ("hessian", "full", bound.size)
     if whole and mode.precision is not None:
-        return Component(mode.position, Dense(mode.precision), np.zeros(bound.size), (converged,))
+        return LocalGaussian(
+            mode.position, Dense(mode.precision), np.zeros(bound.size), (converged,)
+        )
     try:
-        return plan.component(mode.position, key, converged)
+        return plan.gaussian_at(mode.position, key, converged)
     except InferenceError:
         if not mode.converged:
             raise InferenceError(mode.reason) from None
@@ -107,16 +105,16 @@ def _expand_mode(plan: Plan, mode: Mode, key: np.ndarray) -> Component:
             raise
     # A mode on a kink can have no curvature of its own.
     plan.curvature = "gauss_newton"
-    return plan.component(mode.position, key, converged)
+    return plan.gaussian_at(mode.position, key, converged)
 
 
-def _rivals_check(plan: Plan, chosen: Component, mode: Mode, key: np.ndarray) -> Check:
+def _rivals_check(plan: LaplacePlan, chosen: LocalGaussian, mode: Mode, key: np.ndarray) -> Check:
     """Draws round one mode never reach another, so their importance weights cannot show it."""
     components = [chosen]
     for position in mode.rivals:
         if not any(component.is_at(position, plan.free) for component in components):
             with suppress(InferenceError):
-                components.append(plan.component(position, key))
+                components.append(plan.gaussian_at(position, key))
     elsewhere = 1 - softmax([log_evidence(plan, component) for component in components])[0]
     reason = (
         f"Other starts reached other modes, which hold about {elsewhere:.0%} of the mass and are "
@@ -135,7 +133,7 @@ def _with_values(bound: BoundModel, position: jax.Array, values: Any, data: Any)
     return bound.unconstrain({**bound.constrain(position, data), **values}, data)
 
 
-def _given_position(plan: Plan, at: Mapping[str, Any]) -> np.ndarray:
+def _given_position(plan: LaplacePlan, at: Mapping[str, Any]) -> np.ndarray:
     bound = plan.bound
     origin = np.zeros(bound.size, bound.dtype)
     examples = bound.structure.sites
@@ -154,8 +152,8 @@ def _given_position(plan: Plan, at: Mapping[str, Any]) -> np.ndarray:
 
 
 def draw_mixture(
-    plan: Plan,
-    components: list[Component],
+    plan: LaplacePlan,
+    components: list[LocalGaussian],
     log_shares: np.ndarray,
     key: np.ndarray,
     info: Mapping[str, Any],
@@ -163,9 +161,7 @@ def draw_mixture(
     """Draws from the components, with their density if that can be held against the posterior."""
     bound, free, random = plan.bound, plan.free, generator(key)
     affordable = max(100, _DRAW_ELEMENTS // bound.size)
-    kept = plan.settings.num_draws or min(
-        500 if bound.treatment.train_stochastically else 2000, affordable
-    )
+    kept = plan.settings.num_draws or min(plan.defaults.num_draws, affordable)
     comparable = not (plan.linearize or plan.tightened) and len(free) == bound.size
     count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
     log_shares = log_shares - logsumexp(log_shares)

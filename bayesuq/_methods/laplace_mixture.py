@@ -8,20 +8,19 @@ from scipy.special import logsumexp, softmax
 
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.expanding.evidence import log_evidence, train_and_expand, tune_and_expand
-from bayesuq._methods.expanding.expansion import Component, Expanding, Plan
+from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
 from bayesuq._methods.laplace import draw_mixture
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import explain, finite_starts, minimise
-from bayesuq._methods.optimising.training import Trainer
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._model.starts import initial_positions, prior_positions
 from bayesuq._seeds import split_key
 
 
 @dataclass(frozen=True, kw_only=True)
-class LaplaceMixture(Expanding):
+class LaplaceMixture(LaplaceSettings):
     """A Laplace approximation at each mode that is reached from a prior draw.
 
     From Eschenhagen et al. (2021), "Mixtures of Laplace approximations for improved post-hoc
@@ -48,22 +47,16 @@ class LaplaceMixture(Expanding):
             raise DataError(f"weighting must be 'equal' or 'evidence'; got {self.weighting!r}.")
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
         scale_key, fit_key, draw_key = split_key(key, 3)
-        bound = bound if bound.treatment.train_stochastically else bound.astype("float64")
-        plan = Plan(bound, self, scale_key)
-        count = self.num_members or (4 if bound.treatment.train_stochastically else 16)
-        if bound.treatment.train_stochastically:
-            trainer = Trainer(
-                bound, scale_key, num_steps=self.num_steps, batch_size=self.batch_size
-            )
-            components = [train_and_expand(plan, trainer, one) for one in split_key(fit_key, count)]
+        plan = LaplacePlan(bound_model(problem), self, scale_key)
+        defaults = plan.defaults
+        count = self.num_members or defaults.num_members
+        if defaults.trained:
+            components = [train_and_expand(plan, one) for one in split_key(fit_key, count)]
         else:
             components = _distinct_modes(plan, fit_key, count)
         evidences = np.array([log_evidence(plan, c) for c in components])
-        weighting = self.weighting or (
-            "equal" if bound.treatment.train_stochastically else "evidence"
-        )
+        weighting = self.weighting or defaults.weighting
         log_shares = evidences * (weighting == "evidence")
         info = {
             "log_evidence": float(logsumexp(evidences)),
@@ -75,7 +68,7 @@ class LaplaceMixture(Expanding):
         return replace(result, notes=(note, *result.notes))
 
 
-def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
+def _distinct_modes(plan: LaplacePlan, key: np.ndarray, count: int) -> list[LocalGaussian]:
     bound = plan.bound
     prior_key, safe_key, curvature_key = split_key(key, 3)
     objective = Objective(bound, Loss(), count=count)
@@ -83,8 +76,7 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
     safe = initial_positions(bound, safe_key, -(-count // 4))
     starts = finite_starts(objective, prior_positions(bound, prior_key, count), safe[0])
     starts[: len(safe)] = safe
-    tuning = plan.tuned.any() or plan.tightened
-    if tuning:
+    if plan.is_tuning:
         found = [tune_and_expand(plan, start, curvature_key, optimise=True) for start in starts]
         modes = [component.position for component in found]
     else:
@@ -92,8 +84,10 @@ def _distinct_modes(plan: Plan, key: np.ndarray, count: int) -> list[Component]:
         if Status.CONVERGED not in optima.status:
             raise InferenceError(explain(bound, optima, int(optima.status.argmax())))
         modes = list(optima.positions[optima.status == Status.CONVERGED])
-    components: list[Component] = []
+    components: list[LocalGaussian] = []
     for number, mode in enumerate(modes):
         if not any(component.is_at(mode, plan.free) for component in components):
-            components.append(found[number] if tuning else plan.component(mode, curvature_key))
+            components.append(
+                found[number] if plan.is_tuning else plan.gaussian_at(mode, curvature_key)
+            )
     return components

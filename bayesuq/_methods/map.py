@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.optimising.ensemble import Optimising, Recipe, full_data_notes, train_members
+from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, full_data_notes, train_members
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss
 from bayesuq._methods.optimising.optimise import search
@@ -16,7 +16,7 @@ from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class MAP(Optimising):
+class MAP(Optimiser):
     """The mode of the posterior of the constrained values, as a single draw.
 
     No Jacobian is included, so a Gamma(3, 1) alone gives 2. See Murphy (2022), "Probabilistic
@@ -36,7 +36,7 @@ class MAP(Optimising):
 
 
 def point_estimate(
-    bound: BoundModel, key: np.ndarray, loss: Loss, settings: Optimising
+    bound: BoundModel, key: np.ndarray, loss: Loss, settings: Optimiser
 ) -> Approximation:
     """The minimum of `loss`, as one draw."""
     if bound.treatment.train_stochastically:

@@ -1,19 +1,18 @@
 """Mean-field variational inference."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
-from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.variational.densities import Augment, Batching, Densities
-from bayesuq._methods.variational.gaussian_family import fit_gaussian
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.variational.densities import Batching, Densities
+from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeanField(Method):
+class MeanField(GaussianFamily):
     """Independent Gaussians on the unconstrained parameters, fitted by maximising the ELBO.
 
     From Kucukelbir et al. (2017), "Automatic differentiation variational inference". Means are
@@ -28,12 +27,8 @@ class MeanField(Method):
             arguments, randomly changed.
     """
 
-    name: ClassVar[str] = "mean_field"
-    _has_density: ClassVar[bool] = True
-    num_draws: int = 1000
-    num_steps: int | None = None
-    batch_size: int | None = None
-    augment: Augment | None = None
+    name = "mean_field"
+    _has_density = True
 
     def _compile_ahead(self, bound: BoundModel) -> None:
         is_plain = self.batch_size is None and self.augment is None
@@ -41,8 +36,4 @@ class MeanField(Method):
             Densities(bound, Batching())
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
-        batching = Batching.checked(bound, self.batch_size, self.augment)
-        return fit_gaussian(
-            bound, key, batching, dense=False, num_draws=self.num_draws, num_steps=self.num_steps
-        )
+        return fit_gaussian(bound_model(problem), key, self, dense=False)

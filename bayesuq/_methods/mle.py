@@ -6,13 +6,13 @@ import numpy as np
 
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.map import point_estimate
-from bayesuq._methods.optimising.ensemble import Optimising
+from bayesuq._methods.optimising.ensemble import Optimiser
 from bayesuq._methods.optimising.objective import LIKELIHOOD
 from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class MLE(Optimising):
+class MLE(Optimiser):
     """The maximum of the likelihood (Fisher 1922), as a single draw.
 
     Priors only give the supports. Factors count as likelihood.

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import ClassVar, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import logsumexp, softmax
@@ -11,6 +11,7 @@ from scipy.special import logsumexp, softmax
 from bayesuq._diagnostics.importance import (
     effective_size,
     importance_checks,
+    resample,
     smoothed_log_weights,
 )
 from bayesuq._errors import InferenceError
@@ -45,7 +46,7 @@ class Pathfinder(Method):
         num_steps: The most L-BFGS steps on a path.
     """
 
-    name: ClassVar[str] = "pathfinder"
+    name = "pathfinder"
     num_draws: int = 1000
     num_paths: int = 8
     num_steps: int = 1000
@@ -89,7 +90,8 @@ class Pathfinder(Method):
         checks = importance_checks(positions, log_p, log_q)
         log_weights = _defined(log_p - log_q)
         if len(log_weights) >= 100 and effective_size(log_weights) >= _FEWEST_TO_RESAMPLE:
-            positions = _resample(positions, log_weights, self.num_draws, random)
+            chosen = resample(softmax(smoothed_log_weights(log_weights)), self.num_draws, random)
+            positions = positions[chosen]
             # Resampling has made that shift. A change of spread still hints at unseen tails.
             checks = tuple(check for check in checks if check.name != "importance_mean_shift")
         else:
@@ -100,7 +102,7 @@ class Pathfinder(Method):
 
 
 @dataclass(frozen=True)
-class _Component:
+class _PathGaussian:
     """A Gaussian whose covariance is a BFGS inverse Hessian, held as a square root.
 
     That root is `diag(scale) (I + left[0] right[0]') (I + left[1] right[1]') ...`, the product
@@ -159,7 +161,7 @@ class _Component:
 
 
 def _elbo(
-    component: _Component, densities: Densities, noise: np.ndarray
+    component: _PathGaussian, densities: Densities, noise: np.ndarray
 ) -> tuple[float, np.ndarray, np.ndarray]:
     """The ELBO up to a constant, the pairs' offsets, and the gradients at both of their ends."""
     steps = component.spread(noise)
@@ -182,7 +184,7 @@ def _best_on_path(
     start: np.ndarray,
     random: np.random.Generator,
     num_steps: int,
-) -> _Component | None:
+) -> _PathGaussian | None:
     """The Gaussian of highest ELBO along one path, if any has a finite one."""
 
     def objective(position: np.ndarray) -> tuple[float, np.ndarray]:
@@ -196,7 +198,7 @@ def _best_on_path(
 
     def consider() -> None:
         nonlocal best, best_elbo
-        component = _Component(current.point, np.sqrt(variances))
+        component = _PathGaussian(current.point, np.sqrt(variances))
         if history:
             steps, changes = np.array(history).swapaxes(0, 1)
             component = component.updated(steps, changes, current.gradient)
@@ -229,7 +231,9 @@ def _update_diagonal(variances: np.ndarray, step: np.ndarray, change: np.ndarray
 
 
 @np.errstate(all="ignore")
-def _refine(component: _Component, densities: Densities, random: np.random.Generator) -> _Component:
+def _refine(
+    component: _PathGaussian, densities: Densities, random: np.random.Generator
+) -> _PathGaussian:
     """Apply BFGS updates from antithetic draws, which see the curvature averaged over the draws."""
     for _ in range(_REFINEMENTS):
         size = len(component.mean)
@@ -246,7 +250,7 @@ def _refine(component: _Component, densities: Densities, random: np.random.Gener
 
 
 def _draw(
-    components: list[_Component], shares: np.ndarray, count: int, random: np.random.Generator
+    components: list[_PathGaussian], shares: np.ndarray, count: int, random: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Draws (count, size) from the mixture, and the component (count,) of each."""
     owners = random.choice(len(components), count, p=shares)
@@ -261,14 +265,3 @@ def _defined(log_weights: np.ndarray) -> np.ndarray:
     if not np.isfinite(log_weights).any():
         raise InferenceError("The model has no density at any of Pathfinder's draws. Use nuts.")
     return np.where(np.isfinite(log_weights), log_weights, -np.inf)
-
-
-def _resample(
-    positions: np.ndarray, log_weights: np.ndarray, count: int, random: np.random.Generator
-) -> np.ndarray:
-    """Systematic resampling, which repeats fewer draws than independent choices would."""
-    cumulative = np.cumsum(softmax(smoothed_log_weights(log_weights)))
-    chosen = np.searchsorted(
-        cumulative, (np.arange(count) + random.random()) / count * cumulative[-1]
-    )
-    return positions[random.permutation(chosen)]

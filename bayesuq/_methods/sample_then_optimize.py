@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.optimising.ensemble import Optimising, Recipe, default_members, fit_members
+from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
 from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleThenOptimize(Optimising):
+class SampleThenOptimize(Optimiser):
     """Optima of the model with its prior moved to a prior draw and its data perturbed.
 
     Each is an exact posterior draw if the model is linear and Gaussian (Papandreou and Yuille

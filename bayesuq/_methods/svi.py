@@ -1,8 +1,8 @@
 """Stochastic variational inference with any NumPyro guide."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,17 +11,15 @@ from numpyro.infer.autoguide import AutoLaplaceApproximation
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.laplace import Laplace
-from bayesuq._methods.variational.annealing import Annealer, Schedule
+from bayesuq._methods.mean_field import MeanField
 from bayesuq._methods.variational.densities import Augment, Batching
-from bayesuq._methods.variational.gaussian_family import (
-    fit_gaussian,
-    importance_plan,
-    plain_schedule,
-)
+from bayesuq._methods.variational.gaussian_family import importance_plan, plain_schedule
+from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan
 from bayesuq._methods.variational.warm_start import warm_start
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.guides import Guide, build
 from bayesuq._model.problem import Problem, as_problem, bound_model
+from bayesuq._runtime.blocks import map_blocks
 from bayesuq._seeds import split_key
 
 _PARTICLES = 16
@@ -49,7 +47,7 @@ class SVI(Method):
             arguments, randomly changed.
     """
 
-    name: ClassVar[str] = "svi"
+    name = "svi"
     guide: Callable[..., Any] | None = None
     num_draws: int = 1000
     num_steps: int | None = None
@@ -68,45 +66,39 @@ class SVI(Method):
         bound = bound_model(problem)
         batching = Batching.checked(bound, self.batch_size, self.augment)
         if self.guide is None:
-            result = fit_gaussian(
-                bound,
-                key,
-                batching,
-                dense=False,
-                num_draws=self.num_draws,
-                num_steps=self.num_steps,
-            )
+            shared = {field.name: getattr(self, field.name) for field in fields(MeanField)}
+            result = MeanField(**shared).run(problem, key)
             return replace(result, notes=("The guide is mean-field, by default.", *result.notes))
         source = build(bound, self.guide)
         if isinstance(source, AutoLaplaceApproximation):
             return self._laplace(bound, key, batching)
 
         start_key, warm_key, anneal_key, draw_key = split_key(key, 4)
-        dtype = bound.dtype
-        if not bound.treatment.train_stochastically:
+        dtype, adam_alone = bound.dtype, bound.treatment.train_stochastically
+        if not adam_alone:
             bound = bound.astype("float64")  # Line searches and curvature need the digits.
         guide = Guide.read(bound, source, start_key)
         parameters = guide.initial
         count, schedule = len(parameters), plain_schedule(bound, batching, self.num_steps)
         frame: np.ndarray
-        if bound.treatment.train_stochastically:
+        if adam_alone:
             frame, steps = np.ones(count), 0
-            annealer = Annealer(bound, guide, batching, frame_shape=frame.shape, particles=2)
+            descent = NoisyDescent(bound, guide, batching, frame_shape=frame.shape, particles=2)
         else:
             frame = np.eye(count) if count <= _MAX_WHITENED else np.ones(count)
-            annealer = Annealer(
+            descent = NoisyDescent(
                 bound, guide, batching, frame_shape=frame.shape, particles=_PARTICLES
             )
             # A full-rank guide has no optimum on fewer draws than the model has parameters.
             keys = split_key(warm_key, 2 * int(np.clip(bound.size // 8, 2, 8)))
             budget = schedule.num_steps // 2
-            parameters, frame, steps = warm_start(annealer, parameters, frame, keys, budget)
+            parameters, frame, steps = warm_start(descent, parameters, frame, keys, budget)
             # Averaging over 50 passes leaves the minibatches' noise at about 0.15 sd.
             passes = 50 * (bound.num_rows or 0) / (batching.size or np.inf) / _PARTICLES
             window = int(max(200 if frame.ndim == 2 else 500, passes))
             total = self.num_steps or max(schedule.num_steps, 16 * window)
-            schedule = Schedule(0.03 if frame.ndim == 2 else schedule.rate, window, total - steps)
-        parameters, checks, info = annealer.minimise(parameters, anneal_key, frame, schedule)
+            schedule = StepPlan(0.03 if frame.ndim == 2 else schedule.rate, window, total - steps)
+        parameters, checks, info = descent.minimise(parameters, anneal_key, frame, schedule)
 
         checked, notes = importance_plan(bound, batching, self.num_draws)
         if not guide.has_density:
@@ -138,11 +130,10 @@ def _draw(
     bound: BoundModel, guide: Guide, parameters: np.ndarray, key: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Positions (count, size) and their log densities (count,)."""
-    flat = parameters.astype(bound.dtype)
-    keys = split_key(key, -(-count // _DRAW_BLOCK) * _DRAW_BLOCK).reshape(-1, _DRAW_BLOCK, 2)
-    program = bound.compile(_draw_block, flat, keys[0], bound.data, quick=True, guide=guide)
-    positions, log_q = zip(*(program.numpy(flat, part, bound.data) for part in keys), strict=True)
-    return np.concatenate(positions)[:count], np.concatenate(log_q)[:count]
+    flat, keys = parameters.astype(bound.dtype), split_key(key, count)
+    example = keys[np.zeros(_DRAW_BLOCK, int)]
+    program = bound.compile(_draw_block, flat, example, bound.data, quick=True, guide=guide)
+    return map_blocks(lambda part: program.numpy(flat, keys[part], bound.data), count, _DRAW_BLOCK)
 
 
 def _draw_block(bound: BoundModel, flat: Any, keys: Any, data: Any, *, guide: Guide) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._diagnostics.importance import importance_checks
+from bayesuq._diagnostics.importance import importance_checks, resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
@@ -19,13 +19,7 @@ from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
 from bayesuq._model.problem import as_problem, validate
 from bayesuq._model.source import read_source
-from bayesuq._posterior.draws import (
-    MAX_VALUES,
-    Draws,
-    constrained_draws,
-    kept_sites,
-    site_values,
-)
+from bayesuq._posterior.draws import MAX_VALUES, Draws, constrained_draws, kept_sites, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
@@ -174,11 +168,7 @@ def _kept_indices(answer: Approximation, key: np.ndarray) -> np.ndarray:
     log_weights = np.ravel(answer.log_weights).astype(float)
     if not np.isfinite(log_weights.max()):
         raise InferenceError("The draws' weights are NaN, infinite or all zero. Try nuts.")
-    cumulative = np.cumsum(np.exp(log_weights - log_weights.max()))
-    # Systematic resampling repeats draws as little as their weights allow.
-    rng, count = generator(key), num_chains * num_kept
-    points = (rng.random() + np.arange(count)) / count * cumulative[-1]
-    return rng.permutation(np.searchsorted(cumulative, points))
+    return resample(np.exp(log_weights - log_weights.max()), num_chains * num_kept, generator(key))
 
 
 def _overflow_checks(latents: dict[str, np.ndarray]) -> tuple[Check, ...]:

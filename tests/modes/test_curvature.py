@@ -5,8 +5,8 @@ import numpyro.distributions as dist
 import pytest
 from scipy.special import expit, softmax
 
-from bayesuq._methods.expanding.curvature import GaussNewton
-from bayesuq._methods.expanding.gaussians import Dense, Diagonal, Kronecker, LowRank
+from bayesuq._methods.curvature.gaussians import Dense, Diagonal, Kronecker, LowRank
+from bayesuq._methods.curvature.matrices import GaussNewton
 from bayesuq._seeds import derive_key
 from tests.binding import bind_model
 from tests.modes import toys

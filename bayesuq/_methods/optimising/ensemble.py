@@ -54,7 +54,7 @@ class Recipe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Optimising(Method):
+class Optimiser(Method):
     """The settings of methods that optimise. Subclasses document them."""
 
     num_steps: int | None = None
@@ -78,7 +78,7 @@ def default_members(bound: BoundModel, *, for_networks: int) -> int:
     return 500 if bound.size <= 50 else 100 if bound.size <= NEWTON_LIMIT else 30
 
 
-def full_data_notes(settings: Optimising) -> tuple[str, ...]:
+def full_data_notes(settings: Optimiser) -> tuple[str, ...]:
     """What becomes of the settings for networks on a model that is none."""
     if settings.augment is not None:
         raise UnsupportedModelError(
@@ -91,7 +91,7 @@ def full_data_notes(settings: Optimising) -> tuple[str, ...]:
 
 
 def fit_members(
-    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimising
+    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimiser
 ) -> Approximation:
     """Optimise every member, and check the ensemble."""
     if not bound.treatment.train_stochastically:
@@ -107,15 +107,6 @@ def _members(
     bound: BoundModel, recipe: Recipe, index: np.ndarray, draws: np.ndarray, keys: np.ndarray
 ) -> tuple[Member, tuple[str, ...]]:
     weights = None if recipe.row_weights is None else recipe.row_weights[index].astype(bound.dtype)
-    if recipe.from_prior and not bound.treatment.train_stochastically:
-        # Gradient descent ends at the optimum nearest its start, and Newton's method at any. A
-        # vanishing pull towards the start picks the same one.
-        pull = np.full(draws[index].shape, _WEAK_ANCHOR / (1 + np.median(np.abs(draws))) ** 2)
-        return Member(
-            weights,
-            Noise({}, {}, {}, {}, pull * np.nan_to_num(draws[index], posinf=0, neginf=0)),
-            pull,
-        ), ()
     if not recipe.perturbed:
         return Member(weights), ()
     noise, unanchored = draw_noise(bound, draws[index], keys[index])
@@ -139,6 +130,12 @@ def _solve_members(
     with bar("members", count) as advance:
         for index in groups:
             members, notes = _members(bound, recipe, index, draws, keys)
+            if recipe.from_prior:
+                # Gradient descent ends at the optimum nearest its start, and Newton's method at
+                # any. A vanishing pull towards the start picks the same one.
+                pull = np.full_like(draws[index], _WEAK_ANCHOR / (1 + np.median(abs(draws))) ** 2)
+                tilt = pull * np.nan_to_num(draws[index], posinf=0, neginf=0)
+                members = members._replace(noise=Noise({}, {}, {}, {}, tilt), tightening=pull)
             objective = Objective(bound, recipe.loss, members, count)
             found = minimise_members(objective, draws[index], safe, num_steps)
             if Status.UNDEFINED in found.status:
@@ -184,7 +181,7 @@ def _can_hold_out(bound: BoundModel, fraction: float) -> bool:
 
 
 def train_members(
-    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimising
+    bound: BoundModel, key: np.ndarray, recipe: Recipe, settings: Optimiser
 ) -> Approximation:
     """Train networks, each stopped where it best predicts training rows held out from it."""
     count, fraction = recipe.num_members, settings.validation_fraction

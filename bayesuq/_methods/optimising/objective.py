@@ -11,6 +11,7 @@ import numpy as np
 from bayesuq._methods.optimising.perturbations import Noise, location_scale, perturbation
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import data_size
+from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
 
 # Array elements that one call may touch: small enough for Ctrl-C, large enough to hide the call.
@@ -116,9 +117,9 @@ class Objective:
         if self.bound.size == self._block:
             # On a small model, computing Hessians in vain is cheaper than compiling twice.
             vectors = np.zeros((self._block, self.bound.size))
-            values, gradients, _ = self._call(self._second_order, positions, index, vectors)
+            values, gradients, _ = self._call(self.second_order, positions, index, vectors)
         else:
-            values, gradients = self._call(self._first_order, positions, index, None)
+            values, gradients = self._call(self.first_order, positions, index, None)
         finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
         return np.where(finite | np.isnan(values), values, np.inf), gradients
 
@@ -128,7 +129,7 @@ class Objective:
         for start in range(0, len(vectors), self._block):
             part = vectors[start : start + self._block]
             padded = np.pad(part, ((0, self._block - len(part)), (0, 0)))
-            products = self._call(self._second_order, positions, index, padded)[2]
+            products = self._call(self.second_order, positions, index, padded)[2]
             result[:, start : start + len(part)] = products[:, : len(part)]
         return result
 
@@ -143,7 +144,7 @@ class Objective:
         dtype, parts = self.bound.dtype, []
         vectors = None if vectors is None else vectors.astype(dtype)
         for start in range(0, len(positions), self._batch):
-            chosen = np.minimum(np.arange(start, start + self._batch), len(positions) - 1)
+            chosen = padded_indices(start, self._batch, len(positions))
             members = take(self.members, index[chosen])
             points = positions[chosen].astype(dtype)
             parts.append(program.numpy(points, members, vectors, self._data))
@@ -157,9 +158,9 @@ class Objective:
         )
 
     @cached_property
-    def _first_order(self) -> Program:
+    def first_order(self) -> Program:
         return self._compile(None)
 
     @cached_property
-    def _second_order(self) -> Program:
+    def second_order(self) -> Program:
         return self._compile(np.zeros((self._block, self.bound.size), self.bound.dtype))

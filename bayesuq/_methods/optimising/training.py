@@ -1,21 +1,22 @@
 """Adam for networks, whose loss has no isolated mode for Newton's method to find."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
+from bayesuq._methods.optimising.adam import adam_step, no_moments
 from bayesuq._methods.optimising.objective import Loss, Member, take
 from bayesuq._methods.optimising.scales import find_scales, has_minibatches, survey
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
 from bayesuq._model.starts import prior_positions
+from bayesuq._runtime.programs import Program
 from bayesuq._seeds import generator, split_key
 
 _FULL_BATCH_ROWS = 512
@@ -80,7 +81,7 @@ def _steps(
         value, gradient = jax.value_and_grad(lambda point: loss(bound, point, batch, seen))(
             position
         )
-        update, moments = optax.scale_by_adam(b2=0.99).update(gradient, moments)
+        update, moments = adam_step(gradient, moments)
         # A NaN loss can have a finite gradient; it must not go unseen.
         return (
             jnp.where(jnp.isnan(value), jnp.nan, position - rate * units * update),
@@ -96,7 +97,7 @@ def _steps(
 
 
 class Trainer:
-    """Starts and trains the members of one network. `train` may be called from any thread.
+    """Starts and trains the members of one network. Any thread may run what `prepare` gives.
 
     Attributes:
         scales: Which coordinates are scales.
@@ -148,8 +149,8 @@ class Trainer:
         spread = self._spread if shrunken else self._prior_spread
         return self._centre + spread * generator(key).standard_normal(self.bound.size)
 
-    def prepare(self, loss: Loss, member: Member, guarded: bool) -> "Run":
-        """Compile, on the calling thread, for members like this one."""
+    def prepare(self, loss: Loss, member: Member, guarded: bool) -> Callable[..., Trained]:
+        """Compile, on the calling thread, for members like this one. Returns `_train`."""
         random = np.random.default_rng(0)
         watched = self._watched(np.ones(self._rows) if guarded else None, random)
         examples = (
@@ -160,11 +161,11 @@ class Trainer:
             watched,
             self.bound.data,
         )
-        return Run(self, self.bound.compile(_steps, *examples, loss=loss, augment=self._augment))
+        program = self.bound.compile(_steps, *examples, loss=loss, augment=self._augment)
+        return partial(self._train, program)
 
     def _fresh(self, position: np.ndarray) -> tuple[Any, Any]:
-        zeros = np.zeros(self.bound.size, self.bound.dtype)
-        return position.astype(zeros.dtype), optax.ScaleByAdamState(np.int32(0), zeros, zeros)
+        return position.astype(self.bound.dtype), no_moments(self.bound.size, self.bound.dtype)
 
     def _schedule(self, done: int, total: int, random: np.random.Generator) -> tuple[Any, ...]:
         steps = done + np.arange(self._chunk)
@@ -192,16 +193,9 @@ class Trainer:
             weights = None if weights is None else weights * len(candidates) / self._rows
         return None if weights is None else weights.astype(self.bound.dtype), indices
 
-
-@dataclass(frozen=True)
-class Run:
-    """A compiled training loop."""
-
-    trainer: Trainer
-    program: Any
-
-    def __call__(
+    def _train(
         self,
+        program: Program,
         start: np.ndarray,
         key: np.ndarray,
         member: Member,
@@ -215,38 +209,38 @@ class Run:
 
         Given the weights (rows,) of `held_out` rows, return the weights that predicted them best.
         """
-        trainer, bound, random = self.trainer, self.trainer.bound, generator(key)
-        total = num_steps or trainer.num_steps
-        units = np.where(frozen, 0, trainer.units).astype(bound.dtype)
-        state, watched = trainer._fresh(start), trainer._watched(held_out, random)
+        bound, random = self.bound, generator(key)
+        total = num_steps or self.num_steps
+        units = np.where(frozen, 0, self.units).astype(bound.dtype)
+        state, watched = self._fresh(start), self._watched(held_out, random)
         best, best_score, best_step = start, -np.inf, 0
         halfway, reach = start, 0.0
-        for done in range(0, total, trainer._chunk):
-            schedule = trainer._schedule(done, total, random)
-            state, score = self.program(state, units, schedule, member, watched, bound.data)
+        for done in range(0, total, self._chunk):
+            schedule = self._schedule(done, total, random)
+            state, score = program(state, units, schedule, member, watched, bound.data)
             position = np.asarray(state[0])
             if not np.isfinite(position).all():
                 raise InferenceError(
-                    f"The loss turned NaN within {done + trainer._chunk} steps of training. Check "
+                    f"The loss turned NaN within {done + self._chunk} steps of training. Check "
                     "the model for a log, a square root or a scale that can leave its domain, and "
                     "standardise the inputs and the target."
                 )
             if held_out is None or float(score) > best_score:
                 best, best_score, best_step = position, float(score), done
-            if done + trainer._chunk <= total / 2:
+            if done + self._chunk <= total / 2:
                 halfway = position
             else:
                 reach += schedule[0].sum()
-            advance(min(trainer._chunk, total - done))
+            advance(min(self._chunk, total - done))
             if done - best_step > max(total // 4, 1000):
-                advance(max(total - done - trainer._chunk, 0))
+                advance(max(total - done - self._chunk, 0))
                 break
         if best_score == -np.inf:
             raise InferenceError(
                 "The trained network gives some training rows no density. Standardise the inputs "
                 "and the target, or use a likelihood with heavier tails."
             )
-        if best_step + trainer._chunk < total / 2:
+        if best_step + self._chunk < total / 2:
             return Trained(best, 0.0)
         moved = np.abs(position - halfway)[units > 0] / units[units > 0]
         return Trained(best, float(moved.mean() / reach))

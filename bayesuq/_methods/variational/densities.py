@@ -10,6 +10,7 @@ import numpy as np
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
+from bayesuq._runtime.blocks import padded_indices
 
 Augment = Callable[[Any, dict[str, Any]], dict[str, Any]]
 _MAX_BLOCK = 32
@@ -78,7 +79,7 @@ class Densities:
         keys = np.zeros((count, 2), np.uint32) if keys is None else keys
         values, gradients = np.empty(count), np.empty(positions.shape)
         for start in range(0, count, self._block):
-            take = np.arange(start, start + self._block).clip(max=count - 1)
+            take = padded_indices(start, self._block, count)
             result = self._program(positions[take], indices[take], keys[take], self._data)
             values[take], gradients[take] = np.asarray(result[0]), np.asarray(result[1])
         return values, gradients

@@ -9,15 +9,15 @@ import numpy as np
 
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
-from bayesuq._methods.base import Approximation
-from bayesuq._methods.variational.annealing import Annealer, Schedule
-from bayesuq._methods.variational.densities import Batching
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.variational.densities import Augment, Batching
 from bayesuq._methods.variational.fixed_draws import (
     MAX_DENSE,
     MAX_SAMPLE,
     Gaussian,
     fit_on_fixed_draws,
 )
+from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.starts import initial_positions
 from bayesuq._seeds import generator, split_key
@@ -25,16 +25,22 @@ from bayesuq._seeds import generator, split_key
 _DEFAULT_STEPS = 20_000
 
 
+@dataclass(frozen=True, kw_only=True)
+class GaussianFamily(Method):
+    """The settings of both methods, which document them."""
+
+    num_draws: int = 1000
+    num_steps: int | None = None
+    batch_size: int | None = None
+    augment: Augment | None = None
+
+
 def fit_gaussian(
-    bound: BoundModel,
-    key: np.ndarray,
-    batching: Batching,
-    *,
-    dense: bool,
-    num_draws: int,
-    num_steps: int | None,
+    bound: BoundModel, key: np.ndarray, settings: GaussianFamily, *, dense: bool
 ) -> Approximation:
     """Maximise the ELBO over diagonal or `dense` Gaussians on the unconstrained parameters."""
+    batching = Batching.checked(bound, settings.batch_size, settings.augment)
+    num_draws, num_steps = settings.num_draws, settings.num_steps
     fit_key, anneal_key, draw_key = split_key(key, 3)
     pairs = max(64, 4 * _batches(bound, batching))
     # A network has the freedom to fit the particular draws of a fixed sample.
@@ -64,17 +70,17 @@ def importance_plan(
     bound: BoundModel, batching: Batching, num_draws: int
 ) -> tuple[int | None, tuple[str, ...]]:
     """How many draws to check by importance sampling; or `None`, with a note that says why."""
-    if bound.treatment.train_stochastically:
+    if not bound.treatment.interpret_parameters:
         return None, ("Pareto k is left out: a network is judged on predictions, not weights.",)
     if batching.augment is not None:
         return None, ("Pareto k is left out: augmentation changes the posterior that is aimed at.",)
     return max(num_draws, min(CHECK_DRAWS, 2 * MAX_SAMPLE // bound.size)), ()
 
 
-def plain_schedule(bound: BoundModel, batching: Batching, num_steps: int | None) -> Schedule:
+def plain_schedule(bound: BoundModel, batching: Batching, num_steps: int | None) -> StepPlan:
     """Adam's schedule for parameters of about unit scale."""
     window = max(500, _batches(bound, batching))
-    return Schedule(0.01, window, num_steps or max(_DEFAULT_STEPS, 10 * window))
+    return StepPlan(0.01, window, num_steps or max(_DEFAULT_STEPS, 10 * window))
 
 
 def _batches(bound: BoundModel, batching: Batching) -> int:
@@ -95,9 +101,9 @@ def _anneal(
     parameters = np.concatenate([start.mean, np.log(start.scale), np.zeros(dense * size**2)])
     frame = np.ones(len(parameters))
     frame[:size] = unit
-    annealer = Annealer(bound, _PairLoss(), batching, frame_shape=frame.shape, particles=1)
+    descent = NoisyDescent(bound, _PairLoss(), batching, frame_shape=frame.shape, particles=1)
     schedule = plain_schedule(bound, batching, num_steps)
-    parameters, checks, info = annealer.minimise(parameters, key, frame, schedule)
+    parameters, checks, info = descent.minimise(parameters, key, frame, schedule)
     mean, log_scale, shear = np.split(parameters, [size, 2 * size])
     scale = np.exp(log_scale)
     if dense:

@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from bayesuq._methods.optimising.quasi_newton import Function, descend, evaluate
-from bayesuq._methods.variational.annealing import Annealer, apply_frame
+from bayesuq._methods.variational.noisy_descent import NoisyDescent, apply_frame
 from bayesuq._progress import bar
 
 _ROUNDS = 30
@@ -24,7 +24,7 @@ _DIFFERENCE = 1e-5
 
 @np.errstate(all="ignore")
 def warm_start(
-    annealer: Annealer, parameters: np.ndarray, frame: np.ndarray, keys: np.ndarray, budget: int
+    descent: NoisyDescent, parameters: np.ndarray, frame: np.ndarray, keys: np.ndarray, budget: int
 ) -> tuple[np.ndarray, np.ndarray, int]:
     """Optimise on half of the draws that `keys` fix, for as long as that helps on the other half.
 
@@ -32,7 +32,7 @@ def warm_start(
         The parameters; a frame that whitens the loss there, if `frame` is dense; the steps taken.
     """
     fitted, held_out, few = (
-        partial(annealer.evaluate, keys=part) for part in (keys[::2], keys[1::2], keys[:1])
+        partial(descent.evaluate, keys=part) for part in (keys[::2], keys[1::2], keys[:1])
     )
     best, steps = evaluate(held_out, parameters), 0
     if not best.is_finite:

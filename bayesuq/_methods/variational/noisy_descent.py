@@ -15,12 +15,13 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
+from bayesuq._methods.optimising.adam import adam_step, no_moments
 from bayesuq._methods.variational.densities import Batching
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 
 #: One draw's loss, as a hashable, traceable function of (problem, parameters, key, data).
-Loss = Callable[[BoundModel, Any, Any, Any], Any]
+NoisyLoss = Callable[[BoundModel, Any, Any, Any], Any]
 _MAX_CHUNK = 500
 _DECAY = 0.3
 _DECAYS = 3
@@ -29,7 +30,7 @@ _GAIN_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
-class Schedule:
+class StepPlan:
     """Adam's first rate, the steps between tests of progress, and the most steps in all."""
 
     rate: float
@@ -46,7 +47,7 @@ class _State(NamedTuple):
     total_travel: Any
 
 
-class Annealer:
+class NoisyDescent:
     """One compiled chunk of steps, for `parameters` (count,).
 
     Adam works in the coordinates that `frame`, (count,) or (count, count), maps to parameters.
@@ -55,7 +56,7 @@ class Annealer:
     def __init__(
         self,
         bound: BoundModel,
-        loss: Loss,
+        loss: NoisyLoss,
         batching: Batching,
         *,
         frame_shape: tuple[int, ...],
@@ -79,7 +80,7 @@ class Annealer:
         return float(loss / len(keys)), gradient / len(keys)
 
     def minimise(
-        self, parameters: np.ndarray, key: np.ndarray, frame: np.ndarray, schedule: Schedule
+        self, parameters: np.ndarray, key: np.ndarray, frame: np.ndarray, schedule: StepPlan
     ) -> tuple[np.ndarray, tuple[Check, ...], dict[str, float]]:
         """The last window's average parameters, checks on convergence, and figures on the run."""
         window = max(1, min(schedule.window, schedule.num_steps // 8))
@@ -157,11 +158,8 @@ class Annealer:
         return state, losses
 
     def _start(self, parameters: np.ndarray) -> _State:
-        import optax
-
-        zeros = np.zeros(len(parameters), self._dtype)
-        adam = optax.ScaleByAdamState(np.int32(0), zeros, zeros)  # type: ignore[arg-type]
-        return _State(parameters.astype(self._dtype), adam, zeros, zeros, zeros)
+        adam = no_moments(len(parameters), self._dtype)
+        return _State(parameters.astype(self._dtype), adam, adam.mu, adam.mu, adam.mu)
 
     def _arguments(
         self, state: _State, key: np.ndarray, frame: np.ndarray, rate: float, count: int
@@ -189,15 +187,10 @@ def _advance(
     count: Any,
     data: Any,
     *,
-    loss: Loss,
+    loss: NoisyLoss,
     batching: Batching,
     particles: int,
 ) -> tuple[_State, Any]:
-    import optax
-
-    # A short memory, or the huge gradients of a poor start would damp thousands of steps.
-    adam = optax.scale_by_adam(b2=0.99)
-
     def particle(parameters: Any, key: Any) -> Any:
         draw_key, rows_key, augment_key = jax.random.split(key, 3)
         rows = batching.size and jax.random.randint(
@@ -212,7 +205,7 @@ def _advance(
         state, losses = carry
         step_key = jax.random.fold_in(key, state.adam.count)
         value, gradient = jax.value_and_grad(mean_loss)(state.parameters, step_key)
-        update, moments = adam.update(apply_frame(frame.T, gradient), state.adam)
+        update, moments = adam_step(apply_frame(frame.T, gradient), state.adam)
         parameters = state.parameters - rate * apply_frame(frame, update)
         travel = state.travel + update
         state = _State(parameters, moments, gradient, travel, state.total_travel + travel)

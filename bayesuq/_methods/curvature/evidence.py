@@ -15,15 +15,15 @@ from scipy.optimize import minimize
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.expanding.curvature import Hessian
-from bayesuq._methods.expanding.expansion import Component, Plan
-from bayesuq._methods.expanding.gaussians import Gaussian
+from bayesuq._methods.curvature.gaussians import CentredGaussian
+from bayesuq._methods.curvature.matrices import Hessian
+from bayesuq._methods.curvature.plan import LaplacePlan, LocalGaussian
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Member, Objective
 from bayesuq._methods.optimising.optimise import explain, minimise
 from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
-from bayesuq._methods.optimising.training import Trainer, convergence_check
+from bayesuq._methods.optimising.training import convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
@@ -35,7 +35,7 @@ _MAX_ROUNDS = 50
 _MAX_LEVERAGE = 0.9
 
 
-def log_evidence(plan: Plan, component: Component) -> float:
+def log_evidence(plan: LaplacePlan, component: LocalGaussian) -> float:
     """The log marginal likelihood, given the values of the sites that are not integrated over."""
     bound, position, tightening = plan.bound, component.position, component.tightening
     value = bound.value_and_grad(position)[0]
@@ -53,7 +53,12 @@ def log_evidence(plan: Plan, component: Component) -> float:
 
 
 def _update(
-    plan: Plan, curvature: Hessian, gaussian: Gaussian, tuned: np.ndarray, *, regauge: bool
+    plan: LaplacePlan,
+    curvature: Hessian,
+    gaussian: CentredGaussian,
+    tuned: np.ndarray,
+    *,
+    regauge: bool,
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """A position and a tightening with more evidence, and the largest change in a log scale.
 
@@ -108,13 +113,12 @@ def _update(
     return moved(change), tightening, float(largest)
 
 
-def _settled(plan: Plan, change: float, limit: float) -> tuple[Check, ...]:
+def _settled(plan: LaplacePlan, change: float, limit: float) -> tuple[Check, ...]:
     reason = (
         f"A scale was still changing by a factor of {np.exp(change):.2f} when tuning ended. "
         "Raise num_steps, or give the scales tighter priors."
     )
-    tuning = plan.tuned.any() or plan.tightened
-    return (Check.at_most("scale_change", change, limit, reason),) if tuning else ()
+    return (Check.at_most("scale_change", change, limit, reason),) if plan.is_tuning else ()
 
 
 def _squared_moves(bound: BoundModel, position: Any, move: Any, data: Any) -> jax.Array:
@@ -136,7 +140,9 @@ def _squared_moves(bound: BoundModel, position: Any, move: Any, data: Any) -> ja
     return squares.mean(axis=1)
 
 
-def _leverages(plan: Plan, position: np.ndarray, gaussian: Gaussian, key: np.ndarray) -> np.ndarray:
+def _leverages(
+    plan: LaplacePlan, position: np.ndarray, gaussian: CentredGaussian, key: np.ndarray
+) -> np.ndarray:
     """(rows,) each row's linearised variance over its noise variance, estimated from draws."""
     bound = plan.bound
     count = int(np.clip(2e9 / bound.size / (bound.num_rows or 1), 8, 128))
@@ -148,13 +154,13 @@ def _leverages(plan: Plan, position: np.ndarray, gaussian: Gaussian, key: np.nda
     return np.minimum(np.mean(squares, axis=0), _MAX_LEVERAGE)
 
 
-def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component:
+def train_and_expand(plan: LaplacePlan, key: np.ndarray) -> LocalGaussian:
     """Train a network's weights and tune its scales in turn, and expand round the result.
 
     The noise is trained with the weights, and kept from fitting their residuals by the leverages,
     which also serves where it depends on the inputs.
     """
-    bound, dtype = plan.bound, plan.bound.dtype
+    bound, dtype, trainer = plan.bound, plan.bound.dtype, plan.trainer
     start_key, last_key, *keys = split_key(key, _TRAINING_ROUNDS + 3)
     position, tightening = trainer.start(start_key), np.zeros(bound.size)
     frozen = plan.held & plan.scales.of_priors
@@ -164,7 +170,7 @@ def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component
     leverages = np.zeros(bound.num_rows or 0, dtype) if noisy else None
     member = Member(tightening=tightening.astype(dtype), leverages=leverages)
     run, total = trainer.prepare(Loss(), member, guarded=False), trainer.num_steps
-    rounds = _TRAINING_ROUNDS if noisy or plan.tuned.any() or plan.tightened else 0
+    rounds = _TRAINING_ROUNDS if noisy or plan.is_tuning else 0
     each, change = max(1, total // (rounds + 2)), 0.0
     with bar("training", total) as advance:
         steps = max(1, total - rounds * each)
@@ -183,14 +189,16 @@ def train_and_expand(plan: Plan, trainer: Trainer, key: np.ndarray) -> Component
             )
     # Rectifiers let one layer's scale creep up as the next one's creeps down, which does no harm.
     checks = (convergence_check([trained]), *_settled(plan, change, 0.95 * _MAX_LOG_CHANGE))
-    return plan.component(trained.position.astype(float), last_key, *checks, tightening=tightening)
+    return plan.gaussian_at(
+        trained.position.astype(float), last_key, *checks, tightening=tightening
+    )
 
 
 def tune_and_expand(
-    plan: Plan, position: np.ndarray, key: np.ndarray, *, optimise: bool
-) -> Component:
+    plan: LaplacePlan, position: np.ndarray, key: np.ndarray, *, optimise: bool
+) -> LocalGaussian:
     """Tune the scales until they rest, and in turn `optimise` the other coordinates exactly."""
-    change = np.inf if plan.tuned.any() or plan.tightened else 0.0
+    change = np.inf if plan.is_tuning else 0.0
     tightening = np.zeros(plan.bound.size)
     for _ in range(_MAX_ROUNDS):
         if optimise:
@@ -207,4 +215,4 @@ def tune_and_expand(
         position, tightening, change = _update(
             plan, *plan.expand(position, tightening, key), plan.tuned, regauge=optimise
         )
-    return plan.component(position, key, *_settled(plan, change, 0.05), tightening=tightening)
+    return plan.gaussian_at(position, key, *_settled(plan, change, 0.05), tightening=tightening)

@@ -5,13 +5,13 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from bayesuq._methods.expanding.curvature import GaussNewton, Hessian
+from bayesuq._methods.curvature.matrices import GaussNewton, Hessian
 
 # A layer wider than this is left diagonal along that side.
 _MAX_FACTOR = 2048
 
 
-class Gaussian(ABC):
+class CentredGaussian(ABC):
     """Constructors raise `LinAlgError` if the precision is not positive definite."""
 
     log_determinant: float
@@ -39,7 +39,7 @@ def _require_positive(precisions: np.ndarray) -> None:
         raise np.linalg.LinAlgError
 
 
-class Dense(Gaussian):
+class Dense(CentredGaussian):
     """Any precision, by its Cholesky factor."""
 
     def __init__(self, precision: np.ndarray) -> None:
@@ -57,7 +57,7 @@ class Dense(Gaussian):
         return (self.colour(np.eye(len(self._root))) ** 2).sum(axis=0)
 
 
-class Diagonal(Gaussian):
+class Diagonal(CentredGaussian):
     """Independent coordinates."""
 
     def __init__(self, precisions: np.ndarray) -> None:

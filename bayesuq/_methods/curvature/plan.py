@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,8 +10,14 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Method
-from bayesuq._methods.expanding.curvature import GaussNewton, Hessian
-from bayesuq._methods.expanding.gaussians import Dense, Diagonal, Gaussian, Kronecker, LowRank
+from bayesuq._methods.curvature.gaussians import (
+    CentredGaussian,
+    Dense,
+    Diagonal,
+    Kronecker,
+    LowRank,
+)
+from bayesuq._methods.curvature.matrices import GaussNewton, Hessian
 from bayesuq._methods.optimising.scales import (
     Scales,
     find_scales,
@@ -18,12 +25,12 @@ from bayesuq._methods.optimising.scales import (
     site_mask,
     site_names,
 )
+from bayesuq._methods.optimising.training import Trainer
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_minibatches
 from bayesuq._seeds import generator
 
 DENSE_LIMIT = 5000
-_DEFAULT_DENSE_LIMIT = 2000
 _LOW_RANK_LIMIT = 100_000_000
 _MAX_GAIN_LEFT_OUT = 1.0
 # Modes nearer than this many sds are one mode.
@@ -39,7 +46,7 @@ _CHOICES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Expanding(Method):
+class LaplaceSettings(Method):
     """The settings of both Laplace methods, which document them."""
 
     num_draws: int | None = None
@@ -67,11 +74,27 @@ class Expanding(Method):
             object.__setattr__(self, "sites", names)
 
 
-class Component(NamedTuple):
+class LaplaceDefaults(NamedTuple):
+    """What a setting left at `None` becomes, and how modes are found."""
+
+    trained: bool = False  # By Adam, to the floor of a valley that may curve both ways.
+    tune_scales: bool = False
+    linearize: bool = False
+    gauss_newton: bool = False
+    dense_limit: int = DENSE_LIMIT
+    num_draws: int = 2000
+    num_members: int = 16
+    weighting: str = "evidence"
+
+
+_FOR_NETWORKS = LaplaceDefaults(True, True, True, True, 2000, 500, 4, "equal")
+
+
+class LocalGaussian(NamedTuple):
     """A Gaussian over the free coordinates, and the position (size,) round which it lies."""
 
     position: np.ndarray
-    gaussian: Gaussian
+    gaussian: CentredGaussian
     tightening: np.ndarray
     checks: tuple[Check, ...] = ()
 
@@ -81,7 +104,7 @@ class Component(NamedTuple):
         return bool(np.linalg.norm(gap) <= _SAME_MODE)
 
 
-class Plan:
+class LaplacePlan:
     """What is expanded, and how. Refuses at once what would not fit in memory.
 
     Attributes:
@@ -94,21 +117,19 @@ class Plan:
     def __init__(
         self,
         bound: BoundModel,
-        settings: Expanding,
+        settings: LaplaceSettings,
         key: np.ndarray,
         given: np.ndarray | None = None,
     ) -> None:
-        self.bound, self.settings = bound, settings
+        defaults = _FOR_NETWORKS if bound.treatment.train_stochastically else LaplaceDefaults()
+        bound = bound if defaults.trained else bound.astype("float64")
+        self.bound, self.settings, self.defaults, self._key = bound, settings, defaults, key
         names = bound.layout if settings.sites is None else settings.sites
         if not names or not set(names) <= set(bound.layout):
             raise DataError(
                 f"sites must name some of the latent sites {list(bound.layout)}; got {names}."
             )
-        tune_scales = (
-            bound.treatment.train_stochastically
-            if settings.tune_scales is None
-            else settings.tune_scales
-        )
+        tune_scales = defaults.tune_scales if settings.tune_scales is None else settings.tune_scales
         tune_prior = settings.tune_prior
         nothing = np.zeros(bound.size, bool)
         self.scales = (
@@ -134,21 +155,13 @@ class Plan:
             raise DataError(
                 f"{list(names)} are all scales. Add other sites, or pass tune_scales=False."
             )
-        dense = size <= (
-            _DEFAULT_DENSE_LIMIT if bound.treatment.train_stochastically else DENSE_LIMIT
-        )
+        dense = size <= defaults.dense_limit
         factored = settings.structure == "kronecker"
-        fisher = factored or (
-            (bound.treatment.train_stochastically or not dense) and has_minibatches(bound)
-        )
+        fisher = factored or ((defaults.gauss_newton or not dense) and has_minibatches(bound))
         self.curvature = settings.curvature or ("gauss_newton" if fisher else "hessian")
         large = "kronecker" if self.curvature == "gauss_newton" else "diagonal"
         self.structure = settings.structure or ("full" if dense else large)
-        self.linearize = (
-            bound.treatment.train_stochastically
-            if settings.linearize is None
-            else settings.linearize
-        )
+        self.linearize = defaults.linearize if settings.linearize is None else settings.linearize
         if self.curvature == "gauss_newton":
             require_minibatches(bound, "Gauss-Newton curvature")
         if self.structure == "full" and size > DENSE_LIMIT:
@@ -162,6 +175,15 @@ class Plan:
                 "rank, or use structure='kronecker'."
             )
 
+    @cached_property
+    def trainer(self) -> Trainer:
+        num_steps, batch_size = self.settings.num_steps, self.settings.batch_size
+        return Trainer(self.bound, self._key, num_steps=num_steps, batch_size=batch_size)
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.tuned.any() or self.tightened)
+
     def notes(self) -> tuple[str, ...]:
         """What was chosen."""
         kind = {"hessian": "exact Hessian", "gauss_newton": "Gauss-Newton matrix"}[self.curvature]
@@ -169,7 +191,7 @@ class Plan:
             f"The precision is the {kind}, {self.structure.replace('_', ' ')}, over "
             f"{len(self.free):,} of {self.bound.size:,} parameters."
         ]
-        if self.bound.treatment.train_stochastically and self.curvature == "hessian":
+        if self.defaults.trained and self.curvature == "hessian":
             notes.append(
                 "Where the Hessian is flatter than the prior, the prior's curvature is used."
             )
@@ -202,9 +224,8 @@ class Plan:
             self.bound, position, self.free, tightening, key, int(min(budget, 200_000))
         )
 
-    def _gaussian(self, curvature: Hessian, key: np.ndarray) -> Gaussian:
-        # A network's mode is a valley whose floor curves both ways.
-        repair = self.bound.treatment.train_stochastically and self.curvature == "hessian"
+    def _gaussian(self, curvature: Hessian, key: np.ndarray) -> CentredGaussian:
+        repair = self.defaults.trained and self.curvature == "hessian"
         if self.structure == "kronecker" and isinstance(curvature, GaussNewton):
             return Kronecker(curvature)
         if self.structure == "low_rank":
@@ -220,7 +241,7 @@ class Plan:
 
     def expand(
         self, position: np.ndarray, tightening: np.ndarray, key: np.ndarray
-    ) -> tuple[Hessian, Gaussian]:
+    ) -> tuple[Hessian, CentredGaussian]:
         """The curvature at a position, and its Gaussian."""
         curvature = self._curvature(position, tightening, key)
         try:
@@ -232,13 +253,13 @@ class Plan:
                 "prior and try curvature='gauss_newton', or use nuts."
             ) from None
 
-    def component(
+    def gaussian_at(
         self,
         position: np.ndarray,
         key: np.ndarray,
         *checks: Check,
         tightening: np.ndarray | None = None,
-    ) -> Component:
+    ) -> LocalGaussian:
         """The Gaussian at a position."""
         tightening = np.zeros(self.bound.size) if tightening is None else tightening
         gaussian = self.expand(position, tightening, key)[1]
@@ -251,4 +272,4 @@ class Plan:
             checks += (
                 Check.at_most("gain_left_out", gaussian.least_gain, _MAX_GAIN_LEFT_OUT, reason),
             )
-        return Component(position, gaussian, tightening, checks)
+        return LocalGaussian(position, gaussian, tightening, checks)

@@ -21,6 +21,7 @@ from bayesuq._methods.optimising.scales import survey
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.distributions import core
 from bayesuq._model.minibatches import minibatch, require_minibatches
+from bayesuq._runtime.blocks import padded_indices
 
 _FISHER_SAMPLES = 32
 _ROUGH_BUDGET = 2048
@@ -197,7 +198,7 @@ class GaussNewton(Hessian):
         groups, columns = np.divmod(np.arange(len(order) * repeats), repeats)
         seeds = random.integers(2**32, size=(len(groups), 2), dtype=np.uint32)
         for start in range(0, len(groups), block):
-            part = np.minimum(np.arange(start, start + block), len(groups) - 1)
+            part = padded_indices(start, block, len(groups))
             chosen = columns[part] if exact else first - 1
             found = np.asarray(program(*inputs(groups[part], chosen, seeds[part]))[0])
             found = found[: len(groups) - start]

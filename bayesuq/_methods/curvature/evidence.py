@@ -23,9 +23,10 @@ from bayesuq._methods.optimising.objective import Loss, Member, Objective
 from bayesuq._methods.optimising.optimise import explain, minimise
 from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
-from bayesuq._methods.optimising.training import convergence_check
+from bayesuq._methods.optimising.training import Trained, convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
+from bayesuq._runtime.programs import stack
 from bayesuq._seeds import generator, split_key
 
 # The counts hold only near the scales at which they were taken.
@@ -168,13 +169,24 @@ def train_and_expand(plan: LaplacePlan, key: np.ndarray) -> LocalGaussian:
         plan.tunes_scales and survey(bound, position).noise_slope.any() and has_minibatches(bound)
     )
     leverages = np.zeros(bound.num_rows or 0, dtype) if noisy else None
-    member = Member(tightening=tightening.astype(dtype), leverages=leverages)
-    run, total = trainer.prepare(Loss(), member, guarded=False), trainer.num_steps
+    total = trainer.num_steps
     rounds = _TRAINING_ROUNDS if noisy or plan.is_tuning else 0
     each, change = max(1, total // (rounds + 2)), 0.0
     with bar("training", total) as advance:
-        steps = max(1, total - rounds * each)
-        trained = run(position, keys[0], member, frozen=frozen, num_steps=steps, advance=advance)
+
+        def train(key: np.ndarray, steps: int) -> Trained:
+            member = stack([Member(tightening=tightening.astype(dtype), leverages=leverages)])
+            return trainer.train(
+                Loss(),
+                position[None],
+                key[None],
+                member,
+                frozen=frozen,
+                advance=advance,
+                num_steps=steps,
+            )[0]
+
+        trained = train(keys[0], max(1, total - rounds * each))
         for round_key in keys[1 : rounds + 1]:
             position = trained.position.astype(float)
             curvature, gaussian = plan.expand(position, tightening, round_key)
@@ -183,10 +195,7 @@ def train_and_expand(plan: LaplacePlan, key: np.ndarray) -> LocalGaussian:
             position, tightening, change = _update(
                 plan, curvature, gaussian, plan.tuned & frozen, regauge=True
             )
-            member = Member(tightening=tightening.astype(dtype), leverages=leverages)
-            trained = run(
-                position, round_key, member, frozen=frozen, num_steps=each, advance=advance
-            )
+            trained = train(round_key, each)
     # Rectifiers let one layer's scale creep up as the next one's creeps down, which does no harm.
     checks = (convergence_check([trained]), *_settled(plan, change, 0.95 * _MAX_LOG_CHANGE))
     return plan.gaussian_at(

@@ -1,10 +1,8 @@
 """One engine for every method that optimises members: what differs is a `Recipe`."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from numbers import Real
-from threading import Event
 from typing import Any
 
 import jax
@@ -14,17 +12,16 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.optimising.newton import Optima, Status
-from bayesuq._methods.optimising.objective import Loss, Member, Objective, take
+from bayesuq._methods.optimising.objective import Loss, Member, Objective
 from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, explain, minimise_members
 from bayesuq._methods.optimising.perturbations import Noise, draw_noise
 from bayesuq._methods.optimising.scales import site_names
 from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
-from bayesuq._methods.optimising.training import Trained, Trainer, convergence_check
+from bayesuq._methods.optimising.training import Trainer, convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.starts import initial_positions, prior_positions
 from bayesuq._progress import bar
-from bayesuq._runtime.threads import map_members
 from bayesuq._seeds import generator, split_key
 
 _GROUP_ELEMENTS = 4_000_000
@@ -196,25 +193,27 @@ def train_members(
     draws = prior_positions(bound, prior_key, count) if recipe.perturbed else np.empty(0)
     members, notes = _members(bound, recipe, np.arange(count), draws, split_key(noise_key, count))
     guarded = _can_hold_out(bound, fraction)
-    if guarded and members.row_weights is None:
-        members = members._replace(row_weights=np.ones((count, bound.num_rows or 0), bound.dtype))
-    run = trainer.prepare(recipe.loss, take(members, 0), guarded)
-    keys = split_key(member_key, count)
-
-    def train(index: int, advance: Callable[[int], object]) -> Trained:
-        start_key, split, run_key = split_key(keys[index], 3)
-        member, held_out = take(members, index), None
-        if guarded:
-            held = _hold_out(member.row_weights, fraction, generator(split))
-            held_out = member.row_weights * held
-            member = member._replace(row_weights=member.row_weights * ~held)
-        start, frozen = (
-            trainer.start(start_key, shrunken=not recipe.from_prior),
-            trainer.scales.of_priors,
+    keys = [split_key(own, 3) for own in split_key(member_key, count)]
+    start_keys, splits, run_keys = np.stack(keys, axis=1)
+    held_out = None
+    if guarded:
+        weights = members.row_weights
+        weights = np.ones((count, bound.num_rows or 0), bound.dtype) if weights is None else weights
+        held = np.array(
+            [_hold_out(weights[i], fraction, generator(splits[i])) for i in range(count)]
         )
-        return run(start, run_key, member, frozen=frozen, held_out=held_out, advance=advance)
-
-    results = in_parallel(train, count, trainer.num_steps)
+        held_out, members = weights * held, members._replace(row_weights=weights * ~held)
+    starts = np.array([trainer.start(own, shrunken=not recipe.from_prior) for own in start_keys])
+    with bar("training", count * trainer.num_steps) as advance:
+        results = trainer.train(
+            recipe.loss,
+            starts,
+            run_keys,
+            members,
+            frozen=trainer.scales.of_priors,
+            held_out=held_out,
+            advance=advance,
+        )
     if guarded:
         notes += (
             f"Each network held out {fraction:.0%} of its training rows and kept the weights that "
@@ -226,25 +225,3 @@ def train_members(
         notes += (f"The prior scales {fixed} have no useful optimum and kept their prior medians.",)
     positions = np.array([result.position for result in results])
     return Approximation(positions[None], checks=(convergence_check(results),), notes=notes)
-
-
-def in_parallel(
-    train: Callable[[int, Callable[[int], object]], Any], count: int, num_steps: int
-) -> list:
-    """Call `train(index, advance)` on all cores. Once one fails or is interrupted, all stop."""
-    stopped = Event()
-    with bar("training", count * num_steps) as show:
-
-        def advance(steps: int) -> None:
-            if stopped.is_set():
-                raise InterruptedError
-            show(steps)
-
-        pool = ThreadPoolExecutor(1)
-        try:
-            return pool.submit(
-                map_members, lambda index: train(index, advance), range(count)
-            ).result()
-        finally:
-            stopped.set()
-            pool.shutdown()

@@ -1,7 +1,6 @@
 """Adam for networks, whose loss has no isolated mode for Newton's method to find."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +15,9 @@ from bayesuq._methods.optimising.scales import find_scales, has_minibatches, sur
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
 from bayesuq._model.starts import prior_positions
-from bayesuq._runtime.programs import Program
+from bayesuq._progress import bar
+from bayesuq._runtime.programs import stack
+from bayesuq._runtime.threads import is_vectorising
 from bayesuq._seeds import generator, split_key
 
 _FULL_BATCH_ROWS = 512
@@ -25,6 +26,7 @@ _MAX_WATCHED_ROWS = 1024
 _RATE = 0.08
 _SCALE_RATE = 0.02
 _MAX_DRIFT = 0.3
+_MAX_SIDE_BY_SIDE = 32
 
 
 class Trained(NamedTuple):
@@ -56,8 +58,8 @@ def convergence_check(results: list[Trained]) -> Check:
 def _steps(
     bound: BoundModel,
     state: tuple[Any, Any],
-    units: jax.Array,
     schedule: tuple[Any, Any, Any],
+    units: jax.Array,
     member: Member,
     watched: tuple[Any, Any],
     data: Any,
@@ -97,7 +99,7 @@ def _steps(
 
 
 class Trainer:
-    """Starts and trains the members of one network. Any thread may run what `prepare` gives.
+    """Starts and trains the members of one network.
 
     Attributes:
         scales: Which coordinates are scales.
@@ -150,22 +152,56 @@ class Trainer:
         return self._centre + spread * generator(key).standard_normal(self.bound.size)
 
     def prepare(self, loss: Loss, member: Member, guarded: bool) -> Callable[..., Trained]:
-        """Compile, on the calling thread, for members like this one. Returns `_train`."""
-        random = np.random.default_rng(0)
-        watched = self._watched(np.ones(self._rows) if guarded else None, random)
-        examples = (
-            self._fresh(self._centre),
-            self.units.astype(self.bound.dtype),
-            self._schedule(0, self._chunk, random),
-            member,
-            watched,
-            self.bound.data,
-        )
-        program = self.bound.compile(_steps, *examples, loss=loss, augment=self._augment)
-        return partial(self._train, program)
+        """`train` for one member at a time."""
+        return lambda start, key, member, **options: self.train(
+            loss, start[None], key[None], stack([member]), **options
+        )[0]
 
-    def _fresh(self, position: np.ndarray) -> tuple[Any, Any]:
-        return position.astype(self.bound.dtype), no_moments(self.bound.size, self.bound.dtype)
+    def train(
+        self,
+        loss: Loss,
+        starts: np.ndarray,
+        keys: np.ndarray,
+        members: Member,
+        *,
+        frozen: np.ndarray,
+        advance: Callable[[int], object],
+        num_steps: int | None = None,
+        held_out: np.ndarray | None = None,
+    ) -> list[Trained]:
+        """Train the coordinates that are not `frozen`, from each of `starts` (members, size).
+
+        Given the weights (members, rows) of `held_out` rows, each member keeps the position that
+        predicted them best.
+        """
+        bound, total = self.bound, num_steps or self.num_steps
+        units = np.where(frozen, 0, self.units).astype(bound.dtype)
+        runs = [
+            _Run(start, generator(key), total, None if held_out is None else held_out[number])
+            for number, (start, key) in enumerate(zip(starts, keys, strict=True))
+        ]
+        for group in np.array_split(np.arange(len(runs)), -(-len(runs) // _MAX_SIDE_BY_SIDE)):
+            moments = stack([no_moments(bound.size, bound.dtype)] * len(group))
+            state = starts[group].astype(bound.dtype), moments
+            watched = stack([self._watched(runs[i].held_out, runs[i].random) for i in group])
+            fixed = np.tile(units, (len(group), 1)), take(members, group), watched
+            for done in range(0, total, self._chunk):
+                schedule = stack([self._schedule(done, total, runs[i].random) for i in group])
+                if not done:
+                    example = take((state, schedule, *fixed), 0)
+                    program = bound.compile(
+                        _steps, *example, bound.data, loss=loss, augment=self._augment
+                    )
+                state, scores = program.map(state, schedule, *fixed, bound.data)
+                for number, *found in zip(group, *jax.device_get((state[0], scores)), strict=True):
+                    advance(runs[number].record(*found, done, schedule[0][0]))
+                going = np.array([not runs[number].stopped for number in group])
+                if not going.any():
+                    break
+                # On a GPU another count of members would compile again.
+                if not going.all() and not is_vectorising():
+                    group, state, fixed = take((group, state, fixed), going)
+        return [run.result(units) for run in runs]
 
     def _schedule(self, done: int, total: int, random: np.random.Generator) -> tuple[Any, ...]:
         steps = done + np.arange(self._chunk)
@@ -193,54 +229,63 @@ class Trainer:
             weights = None if weights is None else weights * len(candidates) / self._rows
         return None if weights is None else weights.astype(self.bound.dtype), indices
 
-    def _train(
-        self,
-        program: Program,
-        start: np.ndarray,
-        key: np.ndarray,
-        member: Member,
-        *,
-        frozen: np.ndarray,
-        advance: Callable[[int], object],
-        num_steps: int | None = None,
-        held_out: np.ndarray | None = None,
-    ) -> Trained:
-        """Train the coordinates that are not `frozen`, with a cosine schedule.
 
-        Given the weights (rows,) of `held_out` rows, return the weights that predicted them best.
-        """
-        bound, random = self.bound, generator(key)
-        total = num_steps or self.num_steps
-        units = np.where(frozen, 0, self.units).astype(bound.dtype)
-        state, watched = self._fresh(start), self._watched(held_out, random)
-        best, best_score, best_step = start, -np.inf, 0
-        halfway, reach = start, 0.0
-        for done in range(0, total, self._chunk):
-            schedule = self._schedule(done, total, random)
-            state, score = program(state, units, schedule, member, watched, bound.data)
-            position = np.asarray(state[0])
-            if not np.isfinite(position).all():
-                raise InferenceError(
-                    f"The loss turned NaN within {done + self._chunk} steps of training. Check "
-                    "the model for a log, a square root or a scale that can leave its domain, and "
-                    "standardise the inputs and the target."
-                )
-            if held_out is None or float(score) > best_score:
-                best, best_score, best_step = position, float(score), done
-            if done + self._chunk <= total / 2:
-                halfway = position
-            else:
-                reach += schedule[0].sum()
-            advance(min(self._chunk, total - done))
-            if done - best_step > max(total // 4, 1000):
-                advance(max(total - done - self._chunk, 0))
-                break
-        if best_score == -np.inf:
+class _Run:
+    """What the host keeps of one member's training."""
+
+    def __init__(
+        self,
+        start: np.ndarray,
+        random: np.random.Generator,
+        total: int,
+        held_out: np.ndarray | None,
+    ) -> None:
+        self.random, self.held_out, self.stopped = random, held_out, False
+        self._last = self._best = self._halfway = start
+        self._total, self._best_score, self._best_step, self._reach = total, -np.inf, 0, 0.0
+
+    def record(self, position: np.ndarray, score: float, done: int, rates: np.ndarray) -> int:
+        """Note where the steps after `done` led. Returns the steps made or given up."""
+        if self.stopped:
+            return 0
+        reached, self._last = done + len(rates), position
+        if not np.isfinite(position).all():
+            raise InferenceError(
+                f"The loss turned NaN within {reached} steps of training. Check the model for a "
+                "log, a square root or a scale that can leave its domain, and standardise the "
+                "inputs and the target."
+            )
+        if self.held_out is None or score > self._best_score:
+            self._best, self._best_score, self._best_step = position, score, reached
+        if reached <= self._total / 2:
+            self._halfway = position
+        else:
+            self._reach += rates.sum()
+        self.stopped = reached - self._best_step > max(self._total // 4, 1000)
+        return (self._total if self.stopped else min(reached, self._total)) - done
+
+    def result(self, units: np.ndarray) -> Trained:
+        if self._best_score == -np.inf:
             raise InferenceError(
                 "The trained network gives some training rows no density. Standardise the inputs "
                 "and the target, or use a likelihood with heavier tails."
             )
-        if best_step + self._chunk < total / 2:
-            return Trained(best, 0.0)
-        moved = np.abs(position - halfway)[units > 0] / units[units > 0]
-        return Trained(best, float(moved.mean() / reach))
+        if self._best_step < self._total / 2:
+            return Trained(self._best, 0.0)
+        moved = np.abs(self._last - self._halfway)[units > 0] / units[units > 0]
+        return Trained(self._best, float(moved.mean() / self._reach))
+
+
+def trained_starts(
+    bound: BoundModel, key: np.ndarray, count: int, **settings: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Trained networks, (count, size), and each coordinate's unit. `settings` are a `Trainer`'s."""
+    trainer_key, *keys = split_key(key, count + 1)
+    trainer = Trainer(bound, trainer_key, **settings)
+    start_keys, run_keys = np.stack([split_key(own, 2) for own in keys], axis=1)
+    starts = np.array([trainer.start(own) for own in start_keys])
+    # A scale that is optimised along with the weights under it shrinks both to zero.
+    frozen = trainer.scales.of_priors
+    with bar("optimising", count * trainer.num_steps) as advance:
+        found = trainer.train(Loss(), starts, run_keys, Member(), frozen=frozen, advance=advance)
+    return np.array([each.position for each in found]), trainer.units

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._conformal.scores import tidy
-from bayesuq._conformal.whole import FromTrainingRows
+from bayesuq._conformal.bands import tidy
+from bayesuq._conformal.in_sample import InSampleConformal
 from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.minibatches import require_rows
 from bayesuq._posterior.posterior import Posterior, fit_state
-from bayesuq._predictive.predictive import Predictive
-from bayesuq._predictive.regions import LabelSets, Region, as_outcomes
+from bayesuq._predictive.predictive import Predictive, component_log_probs, mixture_of
+from bayesuq._predictive.regions import LabelSets, Region
 
 _LEAST_DRAWS = 400
 _LEAST_EFFECTIVE_DRAWS = 50
@@ -26,7 +26,7 @@ _USE_SPLIT = "Use bq.conformalize with held-out rows."
 Judge = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
-class ConformalBayes(FromTrainingRows):
+class ConformalBayes(InSampleConformal):
     """Full conformal regions from a posterior. Made by `conformal_bayes`."""
 
     _kind = "conformal_bayes"
@@ -35,10 +35,7 @@ class ConformalBayes(FromTrainingRows):
     def _likelihoods(self) -> tuple[np.ndarray, np.ndarray]:
         """The training rows' likelihoods, (draws, rows), over their greatest, and its log."""
         predictive, y = self._on_training_rows()
-        values, missing = as_outcomes(y, predictive._shape)
-        logs = predictive._collect(
-            lambda mixture, rows: mixture.component_log_probs(values[rows], missing[rows]), axis=1
-        )[:, ~missing]
+        logs = component_log_probs(predictive, y)[:, ~np.ma.getmaskarray(y)]
         peaks = logs.max(axis=0)
         if not np.isfinite(peaks).all():
             raise InferenceError(
@@ -63,15 +60,16 @@ class ConformalBayes(FromTrainingRows):
         return margin + 1e-10, weights.sum(axis=0) ** 2 / squares
 
     def _region_at(self, predictive: Predictive, rank: int) -> Region:
-        if predictive._components.rows.has_new_members:
+        mixture = mixture_of(predictive)
+        if mixture.components.rows.has_new_members:
             raise UnsupportedModelError(
                 f"conformal_bayes cannot weigh groups that the fit has not seen. {_USE_SPLIT}"
             )
         if predictive.kind == "categorical":
-            parts = [self._label_sets(mixture, rank) for mixture, _ in predictive._mixtures()]
+            parts = [self._label_sets(chunk, rank) for chunk, _ in mixture.chunks()]
         else:
-            search = partial(self._intervals, rank=rank, whole=predictive.kind == "count")
-            parts = [search(mixture) for mixture, _ in predictive._mixtures()]
+            search = partial(self._intervals, rank=rank, discrete=predictive.kind == "count")
+            parts = [search(chunk) for chunk, _ in mixture.chunks()]
         found, sizes = (np.concatenate(part) for part in zip(*parts, strict=True))
         if poor := int((sizes < _LEAST_EFFECTIVE_DRAWS).sum()):
             warnings.warn(
@@ -92,7 +90,7 @@ class ConformalBayes(FromTrainingRows):
         # A label that is far outside its set stays there, however rough its weights are.
         return margins >= 0, np.where(margins > -np.log(2), sizes, np.inf).min(axis=1)
 
-    def _intervals(self, mixture: Any, rank: int, whole: bool) -> tuple[np.ndarray, np.ndarray]:
+    def _intervals(self, mixture: Any, rank: int, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
         """The ends, (rows, 2), of the outcomes that conform, and the least ESS at them."""
 
         def judge(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -110,13 +108,13 @@ class ConformalBayes(FromTrainingRows):
                 ordered[np.minimum(last + 1, len(grid) - 1), rows],
             )
             step = np.where(following == start, side * (grid[-1] - grid[0]) / 4, following - start)
-            step = side * np.ceil(abs(step)).clip(1) if whole else step
-            ends.append(_edge(judge, start, step, whole))
+            step = side * np.ceil(abs(step)).clip(1) if discrete else step
+            ends.append(_edge(judge, start, step, discrete))
         return np.stack([end for end, _ in ends], axis=1), np.minimum(ends[0][1], ends[1][1])
 
 
 def _edge(
-    judge: Judge, inner: np.ndarray, step: np.ndarray, whole: bool
+    judge: Judge, inner: np.ndarray, step: np.ndarray, discrete: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """From outcomes that conform, step outwards until one does not, then bisect."""
     outer, conforms = inner + step, step != 0
@@ -126,12 +124,12 @@ def _edge(
             break
         step = step * np.where(conforms, 2, 1)
         inner, outer = np.where(conforms, outer, inner), np.where(conforms, outer + step, outer)
-    for _ in range(int(np.ceil(np.log2(abs(step).max()))) if whole else _HALVINGS):
-        middle = np.floor((inner + outer) / 2) if whole else (inner + outer) / 2
+    for _ in range(int(np.ceil(np.log2(abs(step).max()))) if discrete else _HALVINGS):
+        middle = np.floor((inner + outer) / 2) if discrete else (inner + outer) / 2
         inside = judge(middle)[0] >= 0
         inner, outer = np.where(inside, middle, inner), np.where(inside, outer, middle)
     # The outer end errs on the side of coverage.
-    end = np.where(conforms, np.copysign(np.inf, step), inner if whole else outer)
+    end = np.where(conforms, np.copysign(np.inf, step), inner if discrete else outer)
     return end, judge(inner)[1]
 
 

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
-from bayesuq._conformal.scores import tidy
-from bayesuq._conformal.whole import FromTrainingRows
+from bayesuq._conformal.bands import tidy
+from bayesuq._conformal.in_sample import InSampleConformal
+from bayesuq._conformal.scores import worst
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.posterior import Posterior
-from bayesuq._predictive.pooling import over_variants
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, as_outcomes, pick
+from bayesuq._predictive.variance import over_draws
 
 _PAIRS = 2**22
 
 
-class JackknifePlus(FromTrainingRows):
+class JackknifePlus(InSampleConformal):
     """Regions from a bootstrap fit's out-of-bag errors. Made by `jackknife_plus`."""
 
     _kind = "jackknife_plus"
@@ -26,7 +26,7 @@ class JackknifePlus(FromTrainingRows):
     def _left_out(self) -> tuple[np.ndarray, np.ndarray]:
         """Weights, (rows, members), on the members that missed each row, and its score by them."""
         predictive, y = self._on_training_rows()
-        values, missing = as_outcomes(y, predictive._shape)
+        values, missing = as_outcomes(y, y.shape)
         missed = self._posterior.info["row_counts"].T == 0
         shares = missed / missed.sum(axis=1, keepdims=True).clip(1)
         parts = [np.einsum("rm,mr...->r...", shares[rows], m) for m, rows in _members(predictive)]
@@ -35,7 +35,7 @@ class JackknifePlus(FromTrainingRows):
             scores = -pick(estimates, values.astype(int))
         else:
             scores = abs(values - estimates)
-        scores = np.where(missing, -np.inf, scores).reshape(len(scores), -1).max(axis=1)
+        scores = worst(scores, missing)
         usable = missed.any(axis=1) & (scores > -np.inf)
         return shares[usable], scores[usable]
 
@@ -62,11 +62,9 @@ class JackknifePlus(FromTrainingRows):
 
 def _members(predictive: Predictive) -> Iterator[tuple[np.ndarray, slice]]:
     """Each member's means, or class probabilities, on each chunk of rows."""
-    mixture: Any
-    for mixture, rows in predictive._mixtures():
+    for mixture, rows in mixture_of(predictive).chunks():
         if predictive.kind == "categorical":
-            probs = np.concatenate(list(mixture.component_probs()))
-            yield over_variants(probs, predictive._components.variants), rows
+            yield over_draws(mixture.component_probs(), *mixture.components.repeats), rows
         elif np.isfinite(means := mixture.means()).all():
             yield means, rows
         else:

@@ -2,22 +2,28 @@
 
 import json
 import os
-import warnings
 from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bayesuq._conformal.calibration import Cells
+from bayesuq._conformal.bands import band_of, tidy
+from bayesuq._conformal.cells import Cells
 from bayesuq._conformal.columns import look_up, read_groups, read_weights
-from bayesuq._conformal.overlap import fingerprints, overlap, warn_of_training_rows
-from bayesuq._conformal.recalibrating import Recalibrated, fitted_tree, read_fitted
-from bayesuq._conformal.scores import SCORES, LabelScore, Score, resolve_score
-from bayesuq._errors import DataError, InferenceError, InferenceWarning
+from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, read_fitted, require_unused
+from bayesuq._conformal.scores import (
+    SCORES,
+    LabelScore,
+    Score,
+    label_scores,
+    observed_scores,
+    resolve_score,
+)
+from bayesuq._errors import DataError, InferenceError
 from bayesuq._model.arguments import Model, nest
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior
-from bayesuq._predictive.predictive import Predictive, Predictor
+from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
 from bayesuq._seeds import derive_key
 
@@ -83,27 +89,15 @@ class SplitConformal:
     def _region_of(
         self, predictive: Predictive, level: float, groups: Any = None, weights: Any = None
     ) -> Region:
-        score, cells = self.score, self._cells
-        for name, given, used in (
-            ("groups", groups, cells.names),
-            ("weights", weights, cells.weights),
-        ):
-            if (given is None) != (used is None):
-                raise DataError(
-                    f"{name}= must be given to both conformalize and region, or to neither."
-                )
-        probs = _probs(predictive) if isinstance(score, LabelScore) else np.zeros(())
-        rows = len(probs if isinstance(score, LabelScore) else score._band(predictive, level)[0])
-        thresholds = cells.thresholds(
-            self._scores_at(level),
-            level,
-            (np.zeros(rows, int), [""]) if groups is None else read_groups(groups, rows),
-            None if weights is None else read_weights(weights, rows),
-            probs.shape[-1] if self._options.by_class else 1,
-        )
-        if not isinstance(score, LabelScore):
-            return score._region(predictive, thresholds[:, 0], level)
-        scores = score._scores(probs, self._options.seed, calibrating=False)
+        score = self.score
+        band = None if isinstance(score, LabelScore) else band_of(score, predictive, level)
+        probs = _probs(predictive) if band is None else band.low
+        rows, classes = len(probs), probs.shape[-1] if self._options.by_class else 1
+        known = self._scores_at(level)
+        thresholds = self._cells.thresholds(known, level, (rows, classes), groups, weights)
+        if band is not None:
+            return tidy(predictive, *band.ends(thresholds[:, 0]))
+        scores = label_scores(score, probs, self._options.seed, calibrating=False)
         mask = scores <= thresholds.reshape(rows, *(1,) * (probs.ndim - 2), -1)
         if self._options.never_empty:
             likeliest = np.arange(probs.shape[-1]) == probs.argmax(axis=-1)[..., None]
@@ -116,7 +110,7 @@ class SplitConformal:
         if level not in self._scores:
             if self._predictive is None:
                 self._predictive = self._predictor.predict(nest(self._arguments))
-            scores = self.score._calibration(self._predictive, self._y, level)
+            scores = band_of(self.score, self._predictive, level).scores(self._y)
             self._scores[level] = scores[_counted(self._y)]
         return self._scores[level]
 
@@ -214,7 +208,7 @@ def conformalize(
     counted = _counted(y)
     if not counted.any():
         raise DataError("No calibration row has an observed target. Pass rows with their targets.")
-    _check_rows_are_new(predictor, held_out)
+    require_unused(predictor, held_out)
     codes, names, ratios = np.zeros(len(y), int), None, None
     if groups is not None:
         codes, names = read_groups(look_up("groups", groups, held_out), len(y))
@@ -224,9 +218,9 @@ def conformalize(
             raise DataError("Every calibration row's weight is 0. Pass ratios of densities.")
     scores: dict[float | None, np.ndarray] = {}
     if isinstance(score, LabelScore):
-        scores[None] = score._calibration(_probs(predictive), y, seed)[counted]
-    elif not score._follows_level:
-        scores[None] = score._calibration(predictive, y, 0.9)[counted]
+        scores[None] = observed_scores(score, _probs(predictive), y, seed)[counted]
+    elif getattr(score, "level", 0.9) is not None:  # else the band follows the level
+        scores[None] = band_of(score, predictive, 0.9).scores(y)[counted]
     labels = y.filled(0).astype(int) if by_class else np.zeros(len(y), int)
     is_remade = not scores and isinstance(predictor, Posterior | Recalibrated)
     return SplitConformal(
@@ -243,7 +237,7 @@ def conformalize(
         _y=y,
         _scores=scores,
         _predictive=None if scores else predictive,
-        _arguments=predictive._components.rows.arguments.values if is_remade else {},
+        _arguments=mixture_of(predictive).components.rows.arguments.values if is_remade else {},
     )
 
 
@@ -259,24 +253,6 @@ def _probs(predictive: Predictive) -> np.ndarray:
     return probs
 
 
-def _check_rows_are_new(predictor: Predictor, held_out: Any) -> None:
-    posterior = predictor._posterior if isinstance(predictor, Recalibrated) else predictor
-    if not isinstance(posterior, Posterior):
-        return
-    rows = fingerprints(posterior, held_out)
-    if isinstance(predictor, Recalibrated):
-        shared = overlap(predictor._rows, rows)
-        message = (
-            f"{shared.rows} of the calibration rows equal rows that recalibrate used. Sharing rows "
-            "voids the guarantee: split the held-out rows in two, a part for each step."
-        )
-        if shared.certain:
-            raise DataError(message)
-        if shared.rows:
-            warnings.warn(message, InferenceWarning, 3)
-    warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
-
-
 def region_of(conformal: SplitConformal, predictive: Predictive, level: float) -> Region:
     """`conformal.region` on rows that have been predicted already."""
-    return conformal._region_of(predictive, level)
+    return conformal._region_of(predictive, level)  # noqa: SLF001 (the one way in)

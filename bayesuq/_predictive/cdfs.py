@@ -15,7 +15,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import Distribution
 from scipy import special
 
-from bayesuq._predictive.families import MULTINOMIAL, bounds, core, inherits_wrongly
+from bayesuq._model.distributions import core
+from bayesuq._predictive.properties import MULTINOMIAL, bounds, inherits_wrongly
 
 _TRUNCATED = (
     dist.LeftTruncatedDistribution,
@@ -42,13 +43,13 @@ def finish(formula: Any, index: Any) -> np.ndarray:
 
 def cdf_formula(distribution: Distribution, y: jax.Array) -> Any:
     """P(outcome <= y), elementwise. Raises NotImplementedError if there is no closed form."""
-    law = core(distribution)
-    if inherits_wrongly(law, "cdf"):
+    base = core(distribution)
+    if inherits_wrongly(base, "cdf"):
         raise NotImplementedError
-    if law.support.is_discrete:
+    if base.support.is_discrete:
         y = jnp.floor(y)
-    formula = _inside_support(law, y)
-    low, high = bounds(law)
+    formula = _inside_support(base, y)
+    low, high = bounds(base)
     if isinstance(low, float) and isinstance(high, float) and high == -low == np.inf:
         return formula
     if not isinstance(formula, _Call):
@@ -60,46 +61,46 @@ def _call(y: jax.Array, function: Callable[..., np.ndarray], *arguments: Any) ->
     return _Call(function, jax.tree.map(lambda array: jnp.broadcast_to(array, y.shape), arguments))
 
 
-def _inside_support(law: Distribution, y: jax.Array) -> Any:
-    author = next(family for family in type(law).__mro__ if "cdf" in vars(family))
+def _inside_support(base: Distribution, y: jax.Array) -> Any:
+    author = next(family for family in type(base).__mro__ if "cdf" in vars(family))
     if not author.__module__.startswith("numpyro."):
-        return jnp.broadcast_to(law.cdf(y), y.shape)
-    match law:
+        return jnp.broadcast_to(base.cdf(y), y.shape)
+    match base:
         case dist.Normal():  # NumPyro's takes both an erf and an erfc.
-            return jax.lax.erfc((law.loc - y) / (law.scale * 2**0.5)) / 2
+            return jax.lax.erfc((base.loc - y) / (base.scale * 2**0.5)) / 2
         case dist.StudentT():
-            return _call(y, special.stdtr, law.df, (y - law.loc) / law.scale)
+            return _call(y, special.stdtr, base.df, (y - base.loc) / base.scale)
         case dist.Gamma():
-            return _call(y, special.gammainc, law.concentration, law.rate * y)
+            return _call(y, special.gammainc, base.concentration, base.rate * y)
         case dist.Beta():
-            return _call(y, special.betainc, law.concentration1, law.concentration0, y)
+            return _call(y, special.betainc, base.concentration1, base.concentration0, y)
         case dist.Kumaraswamy():
-            return -jnp.expm1(law.concentration0 * jnp.log1p(-(y**law.concentration1)))
+            return -jnp.expm1(base.concentration0 * jnp.log1p(-(y**base.concentration1)))
         case dist.Poisson():
-            return _call(y, special.gammaincc, y + 1, law.rate)
+            return _call(y, special.gammaincc, y + 1, base.rate)
         case dist.GammaPoisson():
-            return _call(y, special.betainc, law.concentration, y + 1, 1 / (1 + 1 / law.rate))
+            return _call(y, special.betainc, base.concentration, y + 1, 1 / (1 + 1 / base.rate))
         case dist.GeometricProbs() | dist.GeometricLogits():
-            return -jnp.expm1((y + 1) * jnp.log1p(-law.probs))
+            return -jnp.expm1((y + 1) * jnp.log1p(-base.probs))
         case dist.BinomialProbs() | dist.BinomialLogits():
-            return _call(y, special.betainc, law.total_count - y, y + 1, 1 - law.probs)
+            return _call(y, special.betainc, base.total_count - y, y + 1, 1 - base.probs)
         case dist.ZeroInflatedProbs():
-            return _call(y, _weigh, law.gate, 1.0, 1 - law.gate, cdf_formula(law.base_dist, y))
+            return _call(y, _weigh, base.gate, 1.0, 1 - base.gate, cdf_formula(base.base_dist, y))
         case dist.HurdleProbs():
-            ends = (cdf_formula(law.base_dist, end) for end in (y, jnp.zeros_like(y)))
-            return _call(y, _weigh, law.gate, 1.0, 1 - law.gate, _call(y, _between, *ends, 1.0))
+            ends = (cdf_formula(base.base_dist, end) for end in (y, jnp.zeros_like(y)))
+            return _call(y, _weigh, base.gate, 1.0, 1 - base.gate, _call(y, _between, *ends, 1.0))
         case dist.MixtureSameFamily() | dist.MixtureGeneral():
-            return _mixture(law, y)
+            return _mixture(base, y)
         case dist.FoldedDistribution():
-            ends = (cdf_formula(law.base_dist, end) for end in (y, -y))
+            ends = (cdf_formula(base.base_dist, end) for end in (y, -y))
             return _call(y, np.subtract, *ends)
-        case _ if isinstance(law, _TRUNCATED + _TRUNCATED_GAMMA):
-            return _truncated(law, y)
+        case _ if isinstance(base, _TRUNCATED + _TRUNCATED_GAMMA):
+            return _truncated(base, y)
         case dist.TransformedDistribution():
-            return _transformed(law, y)
-    if law.event_shape:
-        return cdf_formula(_marginals(law), y)
-    return jnp.broadcast_to(law.cdf(y), y.shape)
+            return _transformed(base, y)
+    if base.event_shape:
+        return cdf_formula(_marginals(base), y)
+    return jnp.broadcast_to(base.cdf(y), y.shape)
 
 
 def _weigh(*pairs: np.ndarray) -> Any:
@@ -110,54 +111,54 @@ def _between(value: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray
     return (value - low) / (high - low)
 
 
-def _mixture(law: Distribution, y: jax.Array) -> _Call:
-    weights, size, axis = law.mixing_distribution.probs, law.mixture_size, law.mixture_dim
-    if isinstance(law, dist.MixtureGeneral):
-        parts = [cdf_formula(part, y) for part in law.component_distributions]
+def _mixture(base: Distribution, y: jax.Array) -> _Call:
+    weights, size, axis = base.mixing_distribution.probs, base.mixture_size, base.mixture_dim
+    if isinstance(base, dist.MixtureGeneral):
+        parts = [cdf_formula(part, y) for part in base.component_distributions]
     else:
-        stacked = cdf_formula(law.component_distribution, jnp.stack([y] * size, axis))
+        stacked = cdf_formula(base.component_distribution, jnp.stack([y] * size, axis))
         parts = [
             jax.tree.map(lambda array, k=k: jnp.take(array, k, axis), stacked) for k in range(size)
         ]
-    event = (None,) * law.event_dim
+    event = (None,) * base.event_dim
     pairs = [(weights[..., k, *event], part) for k, part in enumerate(parts)]
     return _call(y, _weigh, *(item for pair in pairs for item in pair))
 
 
-def _truncated(law: Distribution, y: jax.Array) -> _Call:
-    low, high = bounds(law)
+def _truncated(base: Distribution, y: jax.Array) -> _Call:
+    low, high = bounds(base)
     ends = [y, low, high]
-    if isinstance(law, _TRUNCATED):
+    if isinstance(base, _TRUNCATED):
         # The bases are symmetric, and their lower tail is the one that keeps its digits.
-        loc = law.base_dist.loc
+        loc = base.base_dist.loc
         ends = [jnp.where(low > loc, 2 * loc - end, end) for end in ends]
     return _call(
-        y, _between, *(cdf_formula(law.base_dist, jnp.broadcast_to(end, y.shape)) for end in ends)
+        y, _between, *(cdf_formula(base.base_dist, jnp.broadcast_to(end, y.shape)) for end in ends)
     )
 
 
-def _transformed(law: Distribution, y: jax.Array) -> Any:
-    if any(transform.domain.event_dim for transform in law.transforms):
+def _transformed(base: Distribution, y: jax.Array) -> Any:
+    if any(transform.domain.event_dim for transform in base.transforms):
         raise NotImplementedError
     sign: Any = 1
-    for transform in reversed(law.transforms):
+    for transform in reversed(base.transforms):
         sign, y = sign * transform.sign, transform.inv(y)
-    formula = cdf_formula(law.base_dist, y)
+    formula = cdf_formula(base.base_dist, y)
     if isinstance(formula, _Call):
         return _call(y, _weigh, sign < 0, 1.0, sign, formula)
     return jnp.where(sign < 0, 1 - formula, formula)
 
 
-def _marginals(law: Distribution) -> Distribution:
-    match law:
+def _marginals(base: Distribution) -> Distribution:
+    match base:
         case dist.MultivariateNormal() | dist.LowRankMultivariateNormal():
-            return dist.Normal(law.mean, jnp.sqrt(law.variance))
+            return dist.Normal(base.mean, jnp.sqrt(base.variance))
         case dist.MultivariateStudentT():
-            scale = jnp.linalg.norm(law.scale_tril, axis=-1)
-            return dist.StudentT(jnp.expand_dims(law.df, -1), law.loc, scale)
+            scale = jnp.linalg.norm(base.scale_tril, axis=-1)
+            return dist.StudentT(jnp.expand_dims(base.df, -1), base.loc, scale)
         case dist.Dirichlet():
-            total = jnp.sum(law.concentration, axis=-1, keepdims=True)
-            return dist.Beta(law.concentration, total - law.concentration)
-        case _ if isinstance(law, MULTINOMIAL):
-            return dist.BinomialProbs(law.probs, jnp.expand_dims(law.total_count, -1))
+            total = jnp.sum(base.concentration, axis=-1, keepdims=True)
+            return dist.Beta(base.concentration, total - base.concentration)
+        case _ if isinstance(base, MULTINOMIAL):
+            return dist.BinomialProbs(base.probs, jnp.expand_dims(base.total_count, -1))
     raise NotImplementedError

@@ -1,6 +1,7 @@
 """Run the model on blocks of draws and chunks of rows, which bounds memory and compilation."""
 
 import math
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,10 +13,12 @@ import numpy as np
 
 from bayesuq._errors import InferenceError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.distributions import core
 from bayesuq._model.linearisation import free_parameters
 from bayesuq._model.new_rows import target_site
-from bayesuq._predictive import families
-from bayesuq._predictive.freezing import Frozen, freeze
+from bayesuq._predictive import properties
+from bayesuq._predictive.flat_distribution import FlatDistribution, flatten
+from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key
 
@@ -27,16 +30,18 @@ _SAMPLES_PER_ROW = 1024
 _ROW_LATENT_COMPONENTS = 2**14
 _NEW_MEMBER_COMPONENTS = 2**11
 
+Repeats = namedtuple("Repeats", ["variants", "replicates"])
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Numbers:
+class NumberBlock:
     """A block of distributions over numbers, each of this `shape`, (padded rows, ...).
 
     Nothing is broadcast, since writing arrays of components by rows costs more than the model does.
     """
 
-    distribution: Frozen
+    distribution: FlatDistribution
     bounds: tuple[Any, Any]
     shape: tuple[int, ...] = field(metadata={"static": True})
     discrete: bool = field(metadata={"static": True})
@@ -44,8 +49,8 @@ class Numbers:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    """Some components on some rows: `Numbers`, or the log probabilities of labels."""
+class DrawBlock:
+    """Some components on some rows: `NumberBlock`, or the log probabilities of labels."""
 
     content: Any
     count: int
@@ -75,16 +80,12 @@ class Components:
     chunk_size: int
 
     @property
-    def variants(self) -> int:
-        return _repeats(self.rows, len(self.positions))[0]
-
-    @property
-    def replicates(self) -> int:
-        return _repeats(self.rows, len(self.positions))[1]
+    def repeats(self) -> Repeats:
+        return _repeats(self.rows, len(self.positions))
 
     @property
     def count(self) -> int:
-        return len(self.positions) * self.variants * self.replicates
+        return len(self.positions) * math.prod(self.repeats)
 
     def subset(self, draws: np.ndarray) -> "Components":
         return replace(self, positions=self.positions[draws], anchor_index=self.anchor_index[draws])
@@ -97,14 +98,13 @@ class Components:
         for start in range(0, self.rows.num_rows, self.chunk_size):
             yield slice(start, min(start + self.chunk_size, self.rows.num_rows))
 
-    def blocks(self, chunk: slice) -> Iterator[Block]:
+    def blocks(self, chunk: slice) -> Iterator[DrawBlock]:
         """Every component, in order, on a chunk of rows."""
-        index = np.arange(self.count)
-        variant = index // self.replicates
+        variant = np.arange(self.count) // self.repeats.replicates
         member_keys, row_keys = self._keys
-        return self._run(chunk, variant // self.variants, member_keys[variant], row_keys)
+        return self._run(chunk, variant // self.repeats.variants, member_keys[variant], row_keys)
 
-    def fresh_blocks(self, chunk: slice, draws: np.ndarray, key: np.ndarray) -> Iterator[Block]:
+    def fresh_blocks(self, chunk: slice, draws: np.ndarray, key: np.ndarray) -> Iterator[DrawBlock]:
         """These draws, with new groups and per-row latents drawn afresh from `key`."""
         member_keys, row_keys = (split_key(part, len(draws)) for part in split_key(key, 2))
         return self._run(chunk, draws, member_keys, row_keys)
@@ -115,18 +115,18 @@ class Components:
 
     def _run(
         self, chunk: slice, draws: np.ndarray, member_keys: np.ndarray, row_keys: np.ndarray
-    ) -> Iterator[Block]:
+    ) -> Iterator[DrawBlock]:
         arguments = self.rows.chunk(chunk.start, self.chunk_size)
         row_keys = row_keys ^ np.uint32(chunk.start)
         for first in range(0, len(draws), self.block_size):
-            index = np.minimum(first + np.arange(self.block_size), len(draws) - 1)
+            index = padded_indices(first, self.block_size, len(draws))
             chosen = draws[index]
             anchors = self.anchors
             if anchors is not None and anchors.ndim == 2:
                 anchors = anchors[self.anchor_index[chosen]]
             inputs = (self.positions[chosen], anchors, member_keys[index], row_keys[index])
             content, first_faults = self.program(inputs, arguments)
-            block = Block(
+            block = DrawBlock(
                 content, min(self.block_size, len(draws) - first), chunk.stop - chunk.start
             )
             for name, found in first_faults.items():
@@ -182,12 +182,12 @@ def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
 
 
-def _repeats(rows: Any, draws: int) -> tuple[int, int]:
+def _repeats(rows: Any, draws: int) -> Repeats:
     variants = math.ceil(_NEW_MEMBER_COMPONENTS / draws) if rows.has_new_members else 1
     if not rows.has_row_latents:
-        return variants, 1
+        return Repeats(variants, 1)
     # A power of two, so that a variant's replicates fill whole blocks or share one.
-    return variants, max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants)))
+    return Repeats(variants, max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants))))
 
 
 def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
@@ -210,18 +210,18 @@ def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
 
 def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:
     shape = distribution.shape()
-    classes = families.count_classes(distribution)
+    classes = properties.count_classes(distribution)
     if classes is not None:
-        log_probs = families.class_log_probs(distribution, classes)
-        whole = jnp.abs(jnp.exp(log_probs).sum(axis=-1) - 1) < 1e-3
+        log_probs = properties.class_log_probs(distribution, classes)
+        complete = jnp.abs(jnp.exp(log_probs).sum(axis=-1) - 1) < 1e-3
         name = "the sum of the class probabilities"
-        return log_probs, {name: families.first_fault(whole, shape[0])}
-    low, high = families.bounds(distribution)
-    numbers = Numbers(
-        freeze(distribution),
+        return log_probs, {name: properties.first_fault(complete, shape[0])}
+    low, high = properties.bounds(distribution)
+    numbers = NumberBlock(
+        flatten(distribution),
         (jnp.array(low, ndmin=len(shape)), jnp.array(high, ndmin=len(shape))),
         tuple(shape),
-        bool(families.core(distribution).support.is_discrete),
+        bool(core(distribution).support.is_discrete),
         tuple(not isinstance(bound, jax.core.Tracer) for bound in (low, high)),
     )
-    return numbers, families.first_faults(distribution, numbers.distribution.arrays)
+    return numbers, properties.first_faults(distribution, numbers.distribution.arrays)

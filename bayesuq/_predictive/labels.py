@@ -8,13 +8,13 @@ from scipy.special import entr
 
 from bayesuq._predictive.components import Components
 from bayesuq._predictive.numbers import log_mean_exp, pooled_log_mean_exp
-from bayesuq._predictive.pooling import over_replicates, over_variants, split_variance
 from bayesuq._predictive.regions import pick
+from bayesuq._predictive.variance import over_draws, over_replicates, split_variance
 from bayesuq._seeds import generator
 
 
 class LabelMixture:
-    """Implements `Mixture`. Blocks are streamed, since draws by classes can be large."""
+    """One chunk of rows. Blocks are streamed, since draws by classes can be large."""
 
     def __init__(self, components: Components, chunk: slice) -> None:
         self.components, self.chunk = components, chunk
@@ -35,7 +35,7 @@ class LabelMixture:
             yield self._adjust(np.exp(block.trim(block.content)))
 
     def summary(self) -> dict[str, np.ndarray]:
-        replicates = self.components.replicates
+        replicates = self.components.repeats.replicates
         labels = np.arange(self.log_probs.shape[-1], dtype=float)
         moments = []
 
@@ -57,11 +57,8 @@ class LabelMixture:
         return split_variance(moments, replicates) | entropies
 
     def means(self) -> np.ndarray:
-        means = (
-            probs @ np.arange(probs.shape[-1], dtype=float) for probs in self.component_probs()
-        )
-        pooled = over_replicates(means, self.components.replicates)
-        return over_variants(np.concatenate([m for m, _ in pooled]), self.components.variants)
+        means = (probs @ np.arange(probs.shape[-1]) for probs in self.component_probs())
+        return over_draws(means, *self.components.repeats)
 
     def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
         if y.ndim == 1:

@@ -1,21 +1,19 @@
 """The predictive distribution of new rows: a mixture of distributions, one per draw."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._predictive.components import Components, Numbers, build_components
-from bayesuq._predictive.labels import LabelMixture
-from bayesuq._predictive.laws import Laws
-from bayesuq._predictive.mixture import Mixture
-from bayesuq._predictive.numbers import NumberMixture
-from bayesuq._predictive.pooling import balanced_draws
+from bayesuq._predictive.components import NumberBlock, build_components
+from bayesuq._predictive.family import Family
+from bayesuq._predictive.mixture import DrawMixture, Kind
 from bayesuq._predictive.regions import (
     Intervals,
     LabelSets,
@@ -24,11 +22,9 @@ from bayesuq._predictive.regions import (
     as_outcomes,
     check_level,
 )
-from bayesuq._predictive.widening import StretchedNumbers, TemperedLabels
+from bayesuq._predictive.variance import balanced_draws
 from bayesuq._seeds import derive_key, generator
 
-# A predictive with at most this many components by rows keeps them between calls.
-_KEPT_ELEMENTS = 2**22
 _KEPT_QUANTILES = 8
 
 
@@ -39,22 +35,18 @@ class Predictive:
     infinite is `inf`, and one that is undefined is NaN.
     """
 
-    def __init__(self, components: Components, laws: Laws | None, widening: float = 1.0) -> None:
-        self._components, self._laws, self._widening = components, laws, widening
-        self._shape: tuple[int, ...] = (components.rows.num_rows, *components.rows.shape)
-        self._num_draws = len(components.positions)
-        self._kept: dict[int, Mixture] = {}
+    def __init__(self, mixture: DrawMixture) -> None:
+        self._mixture, self._shape = mixture, mixture.shape
         self._quantiles: dict[float, np.ndarray] = {}
 
     def __repr__(self) -> str:
-        return f"Predictive(kind={self.kind!r}, rows={self._shape[0]}, draws={self._num_draws})"
+        draws = self._mixture.num_draws
+        return f"Predictive(kind={self.kind!r}, rows={self._shape[0]}, draws={draws})"
 
     @property
-    def kind(self) -> Literal["continuous", "count", "categorical"]:
+    def kind(self) -> Kind:
         """What the target is. Bernoulli and ordinal targets are categorical."""
-        if self._laws is None:
-            return "categorical"
-        return "count" if self._laws.discrete else "continuous"
+        return self._mixture.kind
 
     @property
     def mean(self) -> np.ndarray:
@@ -69,7 +61,7 @@ class Predictive:
     @property
     def means(self) -> np.ndarray:
         """(draws, rows, ...) the expected outcome under each draw."""
-        return self._collect(lambda mixture, _: mixture.means(), axis=1)
+        return self._mixture.collect(lambda chunk, _: chunk.means(), axis=1)
 
     @property
     def aleatoric_variance(self) -> np.ndarray:
@@ -85,7 +77,7 @@ class Predictive:
     def probs(self) -> np.ndarray:
         """(rows, ..., classes) the probability of each label of a categorical target."""
         self._require_labels("probs", "log_prob or cdf")
-        return np.exp(self._log_probs)
+        return np.exp(self._mixture.log_probs)
 
     @property
     def aleatoric_entropy(self) -> np.ndarray:
@@ -106,8 +98,10 @@ class Predictive:
         """
         values, missing = as_outcomes(y, self._shape)
         if self.kind == "categorical":
-            as_labels(y, self._log_probs.shape)
-        result = self._collect(lambda mixture, rows: mixture.log_prob(values[rows], missing[rows]))
+            as_labels(y, self._mixture.log_probs.shape)
+        result = self._mixture.collect(
+            lambda chunk, rows: chunk.log_prob(values[rows], missing[rows])
+        )
         return _checked(result, missing.reshape(len(result), -1).all(axis=1), "density")
 
     def cdf(self, y: Any) -> np.ndarray:
@@ -116,7 +110,7 @@ class Predictive:
             np.full(self._shape, y) if np.ndim(y) == 0 else y, self._shape
         )
         return _checked(
-            self._collect(lambda mixture, rows: mixture.cdf(values[rows])), missing, "CDF"
+            self._mixture.collect(lambda chunk, rows: chunk.cdf(values[rows])), missing, "CDF"
         )
 
     def quantile(self, q: Any) -> np.ndarray:
@@ -129,8 +123,8 @@ class Predictive:
         wanted = [float(p) for p in levels.flat]
         known = dict(self._quantiles)
         if new := [p for p in dict.fromkeys(wanted) if p not in known]:
-            found = self._collect(
-                lambda mixture, _: np.stack([*map(mixture.quantile, new)]), axis=1
+            found = self._mixture.collect(
+                lambda chunk, _: np.stack([*map(chunk.quantile, new)]), axis=1
             )
             known.update(zip(new, found, strict=True))
             self._quantiles = dict(list(known.items())[-_KEPT_QUANTILES:])
@@ -138,12 +132,12 @@ class Predictive:
 
     def sample(self, num_samples: int = 1000, *, seed: int = 0) -> np.ndarray:
         """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows."""
-        return np.concatenate(list(self._sample_chunks(num_samples, seed)), axis=1)
+        return np.concatenate(list(sample_chunks(self, num_samples, seed)), axis=1)
 
     def region(self, level: float = 0.9) -> Region:
         """A region that holds each row's outcome with probability at least `level`.
 
-        Numbers get equal-tailed `Intervals`; labels get `LabelSets` of the likeliest ones. A
+        NumberBlock get equal-tailed `Intervals`; labels get `LabelSets` of the likeliest ones. A
         vector's coordinates share the probability left out, so that its whole box holds `level`.
         """
         check_level(level)
@@ -159,61 +153,10 @@ class Predictive:
         )
         return LabelSets(mask)
 
-    def _subset(self, draws: np.ndarray) -> "Predictive":
-        """The same rows under these draws alone."""
-        return Predictive(self._components.subset(draws), self._laws, self._widening)
-
-    def _on_rows(self, indices: np.ndarray) -> "Predictive":
-        """The same draws on these rows alone."""
-        return Predictive(self._components.on_rows(indices), self._laws, self._widening)
-
-    def _widened(self, factor: float) -> "Predictive":
-        """With this temperature for labels, or this scale for numbers."""
-        widened = Predictive(self._components, self._laws, self._widening * factor)
-        widened._kept = self._kept
-        return widened
-
-    def _sample_chunks(self, count: int, seed: int) -> Iterator[np.ndarray]:
-        """What `sample` returns, as (count, rows in a chunk, ...) pieces in row order."""
-        if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
-            raise DataError(f"num_samples must be a whole number of at least 1; got {count!r}.")
-        draws = balanced_draws(generator(derive_key(seed, "draws")), self._num_draws, count)
-        key = derive_key(seed, "latents")
-        for mixture, rows in self._mixtures():
-            yield mixture.sample(draws, key, derive_key(seed, "outcomes", rows.start))
-
     @cached_property
     def _summary(self) -> dict[str, np.ndarray]:
-        parts = [mixture.summary() for mixture, _ in self._mixtures()]
+        parts = [chunk.summary() for chunk, _ in self._mixture.chunks()]
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-    @cached_property
-    def _log_probs(self) -> np.ndarray:
-        return self._collect(lambda mixture, _: mixture.log_probs)
-
-    @cached_property
-    def _limits(self) -> np.ndarray:
-        """(2, rows, ...) bounds on the outcome that hold whatever the parameters are."""
-        return self._collect(lambda mixture, _: mixture.limits(), axis=1)
-
-    def _mixtures(self) -> Iterator[tuple[Mixture, slice]]:
-        components, laws = self._components, self._laws
-        keeps = laws is None or components.count * math.prod(self._shape) <= _KEPT_ELEMENTS
-        for rows in components.chunks():
-            mixture: Any = self._kept.get(rows.start) or (
-                LabelMixture(components, rows)
-                if laws is None
-                else NumberMixture(components, laws, rows)
-            )
-            if keeps:
-                self._kept[rows.start] = mixture
-            if self._widening != 1:
-                widen = TemperedLabels if laws is None else StretchedNumbers
-                mixture = widen(mixture, self._widening)
-            yield mixture, rows
-
-    def _collect(self, function: Callable[[Any, slice], np.ndarray], axis: int = 0) -> np.ndarray:
-        return np.concatenate([function(*pair) for pair in self._mixtures()], axis=axis)
 
     def _require_labels(self, name: str, instead: str) -> None:
         if self.kind != "categorical":
@@ -233,19 +176,40 @@ def predictive_of(
 ) -> Predictive:
     components = build_components(bound, rows, positions, key, anchors, anchor_index)
     first = next(components.blocks(next(components.chunks())))
-    return Predictive(components, Laws(first) if isinstance(first.content, Numbers) else None)
+    family = Family(first) if isinstance(first.content, NumberBlock) else None
+    return Predictive(DrawMixture(components, family))
+
+
+def mixture_of(predictive: Predictive) -> DrawMixture:
+    return predictive._mixture  # noqa: SLF001 (the one way in)
 
 
 def under_draws(predictive: Predictive, draws: np.ndarray) -> Predictive:
-    return predictive._subset(draws)
+    mixture = mixture_of(predictive)
+    return Predictive(replace(mixture, components=mixture.components.subset(draws), kept={}))
 
 
 def on_rows(predictive: Predictive, indices: np.ndarray) -> Predictive:
-    return predictive._on_rows(indices)
+    mixture = mixture_of(predictive)
+    return Predictive(replace(mixture, components=mixture.components.on_rows(indices), kept={}))
+
+
+def component_log_probs(predictive: Predictive, y: Any) -> np.ndarray:
+    """(components, rows) the log family of `y` under each; 0 where it is missing."""
+    mixture = mixture_of(predictive)
+    values, missing = as_outcomes(y, mixture.shape)
+    return mixture.collect(lambda c, rows: c.component_log_probs(values[rows], missing[rows]), 1)
 
 
 def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.ndarray]:
-    return predictive._sample_chunks(count, seed)
+    """What `sample` returns, as (count, rows in a chunk, ...) pieces in row order."""
+    if isinstance(count, bool) or not isinstance(count, Integral) or count < 1:
+        raise DataError(f"num_samples must be a whole number of at least 1; got {count!r}.")
+    mixture = mixture_of(predictive)
+    draws = balanced_draws(generator(derive_key(seed, "draws")), mixture.num_draws, count)
+    key = derive_key(seed, "latents")
+    for chunk, rows in mixture.chunks():
+        yield chunk.sample(draws, key, derive_key(seed, "outcomes", rows.start))
 
 
 @runtime_checkable

@@ -7,7 +7,8 @@ from scipy import stats
 from scipy.special import expit, logsumexp, ndtr
 
 import bayesuq as bq
-from bayesuq._predictive.solving import invert
+from bayesuq._predictive.predictive import under_draws
+from bayesuq._predictive.quantiles import invert
 
 X = np.linspace(-1, 1, 6)
 TRAIN = {"x": X, "y": 2 * X}
@@ -32,7 +33,7 @@ def test_blocks_and_chunks_leave_no_trace(predict, draws, rows):
     expected = logsumexp(stats.norm.logpdf(50.0, means), axis=0, b=1 / draws)
     np.testing.assert_allclose(predictive.log_prob(np.full(rows, 50.0)), expected)
     np.testing.assert_allclose(ndtr(predictive.region(0.8).upper - means).mean(axis=0), 0.9)
-    np.testing.assert_allclose(predictive._subset(np.array([draws - 1])).mean, means[-1])
+    np.testing.assert_allclose(under_draws(predictive, np.array([draws - 1])).mean, means[-1])
 
 
 def test_one_sample_uses_one_draw_for_all_rows(predict):

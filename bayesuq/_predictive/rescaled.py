@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 
 from bayesuq._predictive.labels import LabelMixture, normalise
-from bayesuq._predictive.mixture import Mixture
+from bayesuq._predictive.numbers import NumberMixture
 
 
 class TemperedLabels(LabelMixture):
@@ -33,9 +33,9 @@ class TemperedLabels(LabelMixture):
 
 
 class StretchedNumbers:
-    """Implements `Mixture`: outcomes stretched about the mean, or the median if there is none."""
+    """Outcomes stretched about the mean, or the median if there is none."""
 
-    def __init__(self, plain: Mixture, scale: float) -> None:
+    def __init__(self, plain: NumberMixture, scale: float) -> None:
         self._plain, self._scale = plain, scale
         self._summary = plain.summary()
         self._centre = self._summary["mean"]

@@ -1,4 +1,4 @@
-"""Pool components into draws, and spread into its aleatoric and epistemic parts."""
+"""The aleatoric and epistemic parts of the variance, from components pooled into draws."""
 
 from collections.abc import Iterable, Iterator
 
@@ -26,15 +26,17 @@ def over_replicates(
             seen = 0
 
 
-def over_variants(values: np.ndarray, variants: int) -> np.ndarray:
-    """(draws * variants, ...) averaged to (draws, ...)."""
-    return values.reshape(-1, variants, *values.shape[1:]).mean(axis=1)
+def over_draws(blocks: Iterable[np.ndarray], variants: int, replicates: int) -> np.ndarray:
+    """(draws, ...) the mean of each draw's components."""
+    with np.errstate(invalid="ignore"):
+        values = np.concatenate([mean for mean, _ in over_replicates(blocks, replicates)])
+        return values.reshape(-1, variants, *values.shape[1:]).mean(axis=1)
 
 
 def split_variance(
     blocks: Iterable[tuple[np.ndarray, np.ndarray]], replicates: int
 ) -> dict[str, np.ndarray]:
-    """The law of total variance over blocks of component means and variances.
+    """The base of total variance over blocks of component means and variances.
 
     Returns:
         `mean`, `aleatoric_variance` and `epistemic_variance`, each (rows, ...).

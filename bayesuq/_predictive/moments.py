@@ -4,8 +4,8 @@ import numpy as np
 from scipy import special
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._predictive.components import Block
-from bayesuq._predictive.laws import Laws
+from bayesuq._predictive.components import DrawBlock
+from bayesuq._predictive.family import Family
 from bayesuq._seeds import split_key
 
 Moments = tuple[np.ndarray, np.ndarray]
@@ -14,43 +14,45 @@ MOST_TERMS = 2**14
 _FAR = (1e100, 1e140)
 
 
-def component_moments(laws: Laws, block: Block, key: np.ndarray, samples: int) -> Moments:
+def component_moments(family: Family, block: DrawBlock, key: np.ndarray, samples: int) -> Moments:
     """Each component's mean and variance, (components, rows, ...). Samples are the last resort."""
     with np.errstate(all="ignore"):
-        if not laws.is_scalar:
-            return _sampled(laws, block, key, samples)
-        found = _summed(laws, block) if laws.discrete else _integrated(laws, block, key)
-        mean, variance = found or _sampled(laws, block, key, samples)
-        return (mean, variance) if laws.discrete else _respect_tails(laws, block, mean, variance)
+        if not family.is_scalar:
+            return _sampled(family, block, key, samples)
+        found = _summed(family, block) if family.discrete else _integrated(family, block, key)
+        mean, variance = found or _sampled(family, block, key, samples)
+        return (
+            (mean, variance) if family.discrete else _respect_tails(family, block, mean, variance)
+        )
 
 
-def _sampled(laws: Laws, block: Block, key: np.ndarray, count: int) -> Moments:
-    values = np.stack([laws.sample(block, part) for part in split_key(key, max(count, 64))])
+def _sampled(family: Family, block: DrawBlock, key: np.ndarray, count: int) -> Moments:
+    values = np.stack([family.sample(block, part) for part in split_key(key, max(count, 64))])
     return values.mean(axis=0), values.var(axis=0, ddof=1)
 
 
-def _summed(laws: Laws, block: Block) -> Moments | None:
-    low, _ = laws.bounds(block)
+def _summed(family: Family, block: DrawBlock) -> Moments | None:
+    low, _ = family.bounds(block)
     if np.isinf(low).any():
         return None
     mass, first, second = np.zeros((3, *low.shape))
-    for k, p in zip(range(MOST_TERMS), laws.probabilities(block, low), strict=False):
+    for k, p in zip(range(MOST_TERMS), family.probabilities(block, low), strict=False):
         mass, first, second = mass + p, first + k * p, second + k * k * p
         if (mass > 1 - 1e-6).all() and (k * k * p <= 1e-12 * second).all():
             return low + first / mass, second / mass - (first / mass) ** 2
     raise UnsupportedModelError(
-        f"The probabilities of the likelihood {laws.name} do not add up to 1 within {MOST_TERMS} "
-        "terms, so its moments are unknown. Give the class its own mean and variance."
+        f"The probabilities of the likelihood {family.name} do not add up to 1 within "
+        f"{MOST_TERMS} terms, so its moments are unknown. Give the class a mean and a variance."
     )
 
 
-def _integrated(laws: Laws, block: Block, key: np.ndarray) -> Moments | None:
+def _integrated(family: Family, block: DrawBlock, key: np.ndarray) -> Moments | None:
     """Double-exponential quadrature about each component's bulk, on an unbounded scale."""
-    low, high = laws.bounds(block)
-    if laws.has_cdf:
-        quartiles = [laws.quantiles(block, q, tolerance=0.1) for q in (0.25, 0.75)]
+    low, high = family.bounds(block)
+    if family.has_cdf:
+        quartiles = [family.quantiles(block, q, tolerance=0.1) for q in (0.25, 0.75)]
     else:
-        values = np.stack([laws.sample(block, part) for part in split_key(key, 17)])
+        values = np.stack([family.sample(block, part) for part in split_key(key, 17)])
         quartiles = list(np.quantile(values, (0.25, 0.75), axis=0))
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     cases = [has_low & has_high, has_low, has_high]
@@ -68,7 +70,7 @@ def _integrated(laws: Laws, block: Block, key: np.ndarray) -> Moments | None:
             y = np.select(cases, [low + (high - low) * share, low + grown, high - shrunk], u)
             slope = np.select(cases, [(high - low) * share * (1 - share), grown, shrunk], 1.0)
         weight = (right - left) * slope * np.cosh(np.sinh(t)) * np.cosh(t)
-        p = np.exp(laws.log_prob(block, y)) * weight
+        p = np.exp(family.log_prob(block, y)) * weight
         stacked = np.stack([p, p * (y - origin), p * (y - origin) ** 2])
         return np.where(np.isfinite(stacked), stacked, 0.0)
 
@@ -94,10 +96,12 @@ def _integrated(laws: Laws, block: Block, key: np.ndarray) -> Moments | None:
     return None
 
 
-def _respect_tails(laws: Laws, block: Block, mean: np.ndarray, variance: np.ndarray) -> Moments:
+def _respect_tails(
+    family: Family, block: DrawBlock, mean: np.ndarray, variance: np.ndarray
+) -> Moments:
     """A density that falls like `|y| ** -power` has only the moments below `power - 1`."""
     for side in (-1, 1):
-        near, far = (laws.log_prob(block, np.array(side * y)) for y in _FAR)
+        near, far = (family.log_prob(block, np.array(side * y)) for y in _FAR)
         power = (near - far) / np.log(_FAR[1] / _FAR[0])
         mean = np.where(power < 2 + 1e-6, mean + side * np.inf, mean)
         variance = np.where(power < 3 + 1e-6, np.inf, variance)

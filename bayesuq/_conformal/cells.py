@@ -2,11 +2,13 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from bayesuq._conformal.columns import read_groups, read_weights
 from bayesuq._conformal.ranks import thresholds, warn_too_few
-from bayesuq._errors import InferenceWarning
+from bayesuq._errors import DataError, InferenceWarning
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,21 +28,21 @@ class Cells:
     weights: np.ndarray | None
 
     def thresholds(
-        self,
-        scores: np.ndarray,
-        level: float,
-        groups: tuple[np.ndarray, list[float | str]],
-        weights: np.ndarray | None,
-        classes: int,
+        self, scores: np.ndarray, level: float, shape: tuple[int, int], groups: Any, weights: Any
     ) -> np.ndarray:
-        """(new rows, classes) thresholds, given the new rows' groups and weights."""
-        codes, names = groups
+        """Thresholds of this shape, (new rows, classes), given the new rows' groups and weights."""
+        if (groups is None) != (self.names is None) or (weights is None) != (self.weights is None):
+            odd = "groups" if (groups is None) != (self.names is None) else "weights"
+            raise DataError(f"{odd}= must be given to both conformalize and region, or to neither.")
+        size, classes = shape
+        codes, names = (np.zeros(size, int), [""]) if groups is None else read_groups(groups, size)
+        weights = None if weights is None else read_weights(weights, size)
         known = {name: index for index, name in enumerate(self.names or [""])}
         cells = self.groups * classes + self.labels
         order = np.lexsort((scores, cells))
         cells = cells[order]
         by_group = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
-        found, short = np.empty((len(codes), classes)), []
+        found, short = np.empty(shape), []
         for name, rows in zip(names, by_group, strict=True):
             for label in range(classes):
                 cell = known.get(name, -1) * classes + label

@@ -1,4 +1,4 @@
-"""Densities, CDFs and samples of one block of distributions, through small shared programs."""
+"""The likelihood's densities, CDFs and samples on a block of components, by small programs."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -12,55 +12,49 @@ import numpyro.distributions as dist
 from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._predictive import families
+from bayesuq._model.distributions import core
+from bayesuq._predictive import properties
 from bayesuq._predictive.cdfs import cdf_formula, finish
-from bayesuq._predictive.components import Block, Numbers
-from bayesuq._predictive.solving import invert
+from bayesuq._predictive.components import DrawBlock, NumberBlock
+from bayesuq._predictive.quantiles import invert
 from bayesuq._runtime.programs import Program, compile_cached
 from bayesuq._seeds import generator, split_key
 
 
-class Laws:
+class Family:
     """Operations on the blocks of one predictive.
 
     A value `y` is (rows, ...) for all components alike, or (components, rows, ...).
     """
 
-    def __init__(self, example: Block) -> None:
-        self._example: Numbers = example.content
+    def __init__(self, example: DrawBlock) -> None:
+        self._example: NumberBlock = example.content
         self._padded_shape = (len(self._example.bounds[0]), *self._example.shape)
         self._programs: dict[Callable[..., Any], Program] = {}
         self.discrete = self._example.discrete
         self.fixed_bounds = self._example.fixed_bounds
-        law = families.core(self._example.distribution.template)
-        self.is_scalar, self._family = not law.event_shape, type(law)
-        self.name = self._family.__name__
+        base = core(self._example.distribution.template)
+        self.is_scalar, self._class = not base.event_shape, type(base)
+        self.name = self._class.__name__
 
-    def bounds(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    def bounds(self, block: DrawBlock) -> tuple[np.ndarray, np.ndarray]:
         shape = (block.count, block.rows, *self._padded_shape[2:])
         low, high = (np.broadcast_to(block.trim(bound), shape) for bound in block.content.bounds)
         return low, high
 
-    def moments(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """Each component's mean and variance, if `has_moments`."""
-        mean, variance = map(block.trim, self._run(_moments, block.content, None))
+    def moments(self, block: DrawBlock) -> tuple[np.ndarray, np.ndarray]:
+        """Each component's mean and variance; NaN unless `has_moments`."""
+        unknown = [np.full(self._padded_shape, np.nan)] * 2 if not self.has_moments else None
+        mean, variance = map(block.trim, unknown or self._run(_moments, block.content, None))
         return mean, variance
 
-    def guess(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """Each component's mean and standard deviation, or NaN."""
-        if not self.has_moments:
-            unknown = np.full(self.bounds(block)[0].shape, np.nan)
-            return unknown, unknown
-        mean, variance = self.moments(block)
-        return mean, np.sqrt(np.abs(variance))
-
-    def log_prob(self, block: Block, y: np.ndarray) -> np.ndarray:
+    def log_prob(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
         """Log densities, of each coordinate if they are independent, else of each event."""
         return block.trim(self._run(_log_prob, block.content, self._pad(block, y)))
 
-    def probabilities(self, block: Block, start: np.ndarray) -> Iterator[np.ndarray]:
+    def probabilities(self, block: DrawBlock, start: np.ndarray) -> Iterator[np.ndarray]:
         """The probabilities of the counts `start`, `start + 1`, and so on, for ever."""
-        if self._family is dist.BetaBinomial:
+        if self._class is dist.BetaBinomial:
             # The one common family without a CDF, and its log_prob is fifty times slower.
             a, b = map(
                 block.trim, self._run(_concentrations, block.content, self._pad(block, start))
@@ -80,7 +74,7 @@ class Laws:
     def has_sampler(self) -> bool:
         return self._count_outputs(_draw, np.zeros((self._padded_shape[0], 2), np.uint32)) > 0
 
-    def cdf(self, block: Block, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    def cdf(self, block: DrawBlock, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
         """The CDFs where `mask`, shaped like `y`, is true: (components, true) or (true,)."""
         formula = self._run(_cdf, block.content, self._pad(block, y))
         if mask.ndim == len(self._padded_shape):
@@ -90,12 +84,12 @@ class Laws:
             return values.reshape(block.count, -1)
         return finish(formula, (slice(block.count), *np.nonzero(mask)))
 
-    def quantiles(self, block: Block, q: float | np.ndarray, tolerance: float) -> np.ndarray:
+    def quantiles(self, block: DrawBlock, q: float | np.ndarray, tolerance: float) -> np.ndarray:
         """Each component's own quantile, (components, rows, ...)."""
-        cdf, guess, bounds = partial(self.cdf, block), self.guess(block), self.bounds(block)
+        cdf, guess, bounds = partial(self.cdf, block), self.moments(block), self.bounds(block)
         return invert(cdf, q, guess, bounds, discrete=self.discrete, tolerance=tolerance)
 
-    def sample(self, block: Block, key: np.ndarray) -> np.ndarray:
+    def sample(self, block: DrawBlock, key: np.ndarray) -> np.ndarray:
         """One outcome from each component, (components, rows, ...)."""
         can_invert = self.is_scalar and self.has_cdf
         # Where SciPy finishes the CDF, JAX's sampler is a rejection loop that is slower than
@@ -112,7 +106,7 @@ class Laws:
             "Give the class its own sample or cdf method."
         )
 
-    def _pad(self, block: Block, y: np.ndarray) -> np.ndarray:
+    def _pad(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
         padded = np.empty(self._padded_shape)
         padded[block.count :], padded[:, block.rows :] = 0, 0
         padded[: block.count, : block.rows] = y
@@ -125,44 +119,44 @@ class Laws:
             )
         return self._programs[function]
 
-    def _run(self, function: Callable[..., Any], numbers: Numbers, argument: Any) -> Any:
+    def _run(self, function: Callable[..., Any], numbers: NumberBlock, argument: Any) -> Any:
         return self._program(function, argument)(numbers, argument)
 
     def _count_outputs(self, function: Callable[..., Any], example: Any) -> int:
         return self._program(function, example).outputs.num_leaves
 
 
-def _log_prob(numbers: Numbers, y: jax.Array) -> jax.Array:
-    law = families.core(numbers.distribution.thaw())
+def _log_prob(numbers: NumberBlock, y: jax.Array) -> jax.Array:
+    base = core(numbers.distribution.rebuild())
     possible = (numbers.bounds[0] <= y) & (y <= numbers.bounds[1]) & jnp.isfinite(y)
     if numbers.discrete:
         possible, y = possible & (y == jnp.floor(y)), y.astype(int)
-    possible = possible.all(axis=tuple(range(y.ndim - law.event_dim, y.ndim)))
-    return jnp.where(possible, law.log_prob(y), -jnp.inf)
+    possible = possible.all(axis=tuple(range(y.ndim - base.event_dim, y.ndim)))
+    return jnp.where(possible, base.log_prob(y), -jnp.inf)
 
 
-def _moments(numbers: Numbers, _: None) -> tuple[jax.Array, jax.Array] | None:
-    return families.moments(numbers.distribution.thaw())
+def _moments(numbers: NumberBlock, _: None) -> tuple[jax.Array, jax.Array] | None:
+    return properties.moments(numbers.distribution.rebuild())
 
 
-def _cdf(numbers: Numbers, y: jax.Array) -> Any:
+def _cdf(numbers: NumberBlock, y: jax.Array) -> Any:
     try:
-        return cdf_formula(numbers.distribution.thaw(), y)
+        return cdf_formula(numbers.distribution.rebuild(), y)
     except NotImplementedError:
         return None
 
 
-def _draw(numbers: Numbers, key: jax.Array) -> jax.Array | None:
+def _draw(numbers: NumberBlock, key: jax.Array) -> jax.Array | None:
     try:
-        return families.draw(numbers.distribution.thaw(), key)
+        return properties.draw(numbers.distribution.rebuild(), key)
     # NumPyro samples some truncated families through TensorFlow Probability, which is optional.
     except (NotImplementedError, ImportError):
         return None
 
 
-def _concentrations(numbers: Numbers, y: jax.Array) -> list[jax.Array]:
-    law = families.core(numbers.distribution.thaw())
-    return [jnp.broadcast_to(part, y.shape) for part in (law.concentration1, law.concentration0)]
+def _concentrations(numbers: NumberBlock, y: jax.Array) -> list[jax.Array]:
+    base = core(numbers.distribution.rebuild())
+    return [jnp.broadcast_to(part, y.shape) for part in (base.concentration1, base.concentration0)]
 
 
 def _beta_binomial_probabilities(

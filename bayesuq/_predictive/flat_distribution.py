@@ -1,4 +1,4 @@
-"""Carry any distribution out of one compiled program and into another.
+"""A distribution as arrays and a template, to carry it from one compiled program to another.
 
 NumPyro's own flattening loses what a subclass does not declare, and treats a multinomial's totals
 as constants, so this looks at what the object really holds.
@@ -24,13 +24,13 @@ class _Slot:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Frozen:
+class FlatDistribution:
     """A distribution's traced arrays, and a copy of it with slots in their place."""
 
     arrays: list[Any]
     template: Any = field(metadata={"static": True})
 
-    def thaw(self) -> Distribution:
+    def rebuild(self) -> Distribution:
         """The distribution, in the precision of the program that is being traced."""
         arrays = [
             array.astype(float) if jnp.issubdtype(array.dtype, jnp.floating) else array
@@ -39,7 +39,7 @@ class Frozen:
         return _replace(self.template, _Slot, lambda slot: arrays[slot.index])
 
 
-def freeze(distribution: Distribution) -> Frozen:
+def flatten(distribution: Distribution) -> FlatDistribution:
     """Separate a distribution that is being traced from its arrays."""
     slots: dict[int, _Slot] = {}
     arrays: list[Any] = []
@@ -51,7 +51,7 @@ def freeze(distribution: Distribution) -> Frozen:
         return slots[id(array)]
 
     template = _replace(distribution, jax.core.Tracer, take)
-    return Frozen(arrays, template)
+    return FlatDistribution(arrays, template)
 
 
 def _replace(node: Any, wanted: type, function: Callable[[Any], Any]) -> Any:

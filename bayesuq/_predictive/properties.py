@@ -1,6 +1,5 @@
 """What can be read off a NumPyro distribution while it is traced, and when to believe it."""
 
-import copy
 from typing import Any
 
 import jax
@@ -9,21 +8,18 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, constraints
 
-from bayesuq._model import distributions
-from bayesuq._model.distributions import components_of, parts_of
+from bayesuq._model.distributions import components_of, core, parts_of
 
 MULTINOMIAL = (dist.MultinomialProbs, dist.MultinomialLogits)
 
 
-def core(distribution: Distribution) -> Distribution:
-    """The law of the outcome itself, without the wrappers that only reshape it."""
-    distribution = distributions.core(distribution)
-    if isinstance(distribution, dist.MixtureGeneral):
-        # NumPyro stacks the components' moments and samples without broadcasting them.
-        parts = [part.expand(distribution.batch_shape) for part in components_of(distribution)]
-        distribution = copy.copy(distribution)
-        distribution._component_distributions = parts
-    return distribution
+def broadcast_core(distribution: Distribution) -> Distribution:
+    """`core`. NumPyro stacks a mixture's moments and samples without broadcasting them."""
+    base = core(distribution)
+    if type(base) is not dist.MixtureGeneral:
+        return base
+    parts = [part.expand(base.batch_shape) for part in components_of(base)]
+    return dist.MixtureGeneral(base.mixing_distribution, parts, support=base.support)
 
 
 def inherits_wrongly(distribution: Distribution, method: str) -> bool:
@@ -38,49 +34,49 @@ def inherits_wrongly(distribution: Distribution, method: str) -> bool:
 
 def count_classes(distribution: Distribution) -> int | None:
     """How many labels the outcome can take, or None if it is a number."""
-    law = core(distribution)
-    if isinstance(law, dist.CategoricalProbs):
-        return jnp.shape(law.probs)[-1]
-    if isinstance(law, dist.CategoricalLogits):
-        return jnp.shape(law.logits)[-1]
-    counts = [count_classes(part) for part in components_of(law)]
+    base = core(distribution)
+    if isinstance(base, dist.CategoricalProbs):
+        return jnp.shape(base.probs)[-1]
+    if isinstance(base, dist.CategoricalLogits):
+        return jnp.shape(base.logits)[-1]
+    counts = [count_classes(part) for part in components_of(base)]
     if counts and all(counts):
         return max(count or 0 for count in counts)
-    return 2 if law.support is constraints.boolean else None
+    return 2 if base.support is constraints.boolean else None
 
 
 def class_log_probs(distribution: Distribution, classes: int) -> jax.Array:
     """(rows, ..., classes) log probabilities of each label."""
-    law = core(distribution)
-    if type(law) is dist.CategoricalLogits:
-        values = jax.nn.log_softmax(law.logits)
-    elif type(law) in (dist.CategoricalProbs, dist.OrderedLogistic):
-        values = jnp.log(law.probs)
+    base = core(distribution)
+    if type(base) is dist.CategoricalLogits:
+        values = jax.nn.log_softmax(base.logits)
+    elif type(base) in (dist.CategoricalProbs, dist.OrderedLogistic):
+        values = jnp.log(base.probs)
     else:
-        values = jax.vmap(law.log_prob, out_axes=-1)(jnp.arange(classes))
+        values = jax.vmap(base.log_prob, out_axes=-1)(jnp.arange(classes))
     return jnp.broadcast_to(values, (*distribution.shape(), classes))
 
 
 def bounds(distribution: Distribution) -> tuple[Any, Any]:
     """The least and greatest value of each coordinate; constants where the family fixes them."""
-    law = core(distribution)
-    if isinstance(law, dist.FoldedDistribution):
+    base = core(distribution)
+    if isinstance(base, dist.FoldedDistribution):
         return 0.0, np.inf
-    if type(law) is dist.TransformedDistribution and not law.event_shape:
+    if type(base) is dist.TransformedDistribution and not base.event_shape:
         # NumPyro reports the last transform's codomain, which a shift makes wrong.
-        ends = bounds(law.base_dist)
+        ends = bounds(base.base_dist)
         with jax.ensure_compile_time_eval():
-            for transform in law.transforms:
+            for transform in base.transforms:
                 ends = (
                     transform(jnp.asarray(ends[0], float)),
                     transform(jnp.asarray(ends[1], float)),
                 )
             return jnp.minimum(*ends), jnp.maximum(*ends)
-    if isinstance(law, dist.ZeroInflatedProbs | dist.HurdleProbs):
-        return 0.0, bounds(law.base_dist)[1]
-    if isinstance(law, (*MULTINOMIAL, dist.DirichletMultinomial)):
-        return 0.0, jnp.expand_dims(law.total_count, -1)
-    support = law.support
+    if isinstance(base, dist.ZeroInflatedProbs | dist.HurdleProbs):
+        return 0.0, bounds(base.base_dist)[1]
+    if isinstance(base, (*MULTINOMIAL, dist.DirichletMultinomial)):
+        return 0.0, jnp.expand_dims(base.total_count, -1)
+    support = base.support
     while isinstance(support, constraints.independent):
         support = support.base_constraint
     if support is constraints.simplex or support is constraints.boolean:
@@ -90,15 +86,17 @@ def bounds(distribution: Distribution) -> tuple[Any, Any]:
 
 def moments(distribution: Distribution) -> tuple[jax.Array, jax.Array] | None:
     """The mean and variance of each coordinate, or None without a closed form."""
-    law = core(distribution)
-    if any(inherits_wrongly(part, name) for part in parts_of(law) for name in ("mean", "variance")):
+    base = broadcast_core(distribution)
+    if any(
+        inherits_wrongly(part, name) for part in parts_of(base) for name in ("mean", "variance")
+    ):
         return None
     try:
-        mean, variance = law.mean, law.variance
+        mean, variance = base.mean, base.variance
     except NotImplementedError:
         return None
-    if isinstance(law, dist.StudentT):  # NumPyro calls this undefined mean infinite
-        mean = jnp.where(law.df <= 1, jnp.nan, mean)
+    if isinstance(base, dist.StudentT):  # NumPyro calls this undefined mean infinite
+        mean = jnp.where(base.df <= 1, jnp.nan, mean)
     shape = distribution.shape()
     return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
 
@@ -130,16 +128,16 @@ def first_fault(valid: Any, rows: int) -> jax.Array:
 
 def draw(distribution: Distribution, key: jax.Array) -> jax.Array:
     """One outcome for each row. Raises NotImplementedError where NumPyro cannot be relied on."""
-    law, shape = core(distribution), distribution.shape()
-    if any(inherits_wrongly(part, "sample") for part in parts_of(law)):
+    base, shape = broadcast_core(distribution), distribution.shape()
+    if any(inherits_wrongly(part, "sample") for part in parts_of(base)):
         raise NotImplementedError
-    batch_shape = shape[: len(shape) - law.event_dim]
+    batch_shape = shape[: len(shape) - base.event_dim]
     # NumPyro's multinomials cannot be sampled when their totals are traced.
-    if isinstance(law, dist.DirichletMultinomial):
+    if isinstance(base, dist.DirichletMultinomial):
         key, other = jax.random.split(key)
-        probs = jax.random.dirichlet(other, law.concentration, batch_shape)
-    elif isinstance(law, MULTINOMIAL):
-        probs = jnp.broadcast_to(law.probs, shape)
+        probs = jax.random.dirichlet(other, base.concentration, batch_shape)
+    elif isinstance(base, MULTINOMIAL):
+        probs = jnp.broadcast_to(base.probs, shape)
     else:
-        return law.expand(batch_shape).sample(key)
-    return jax.random.multinomial(key, jnp.broadcast_to(law.total_count, batch_shape), probs)
+        return base.expand(batch_shape).sample(key)
+    return jax.random.multinomial(key, jnp.broadcast_to(base.total_count, batch_shape), probs)

@@ -1,4 +1,4 @@
-"""Invert many CDFs at once, be they smooth, stepped or heavy-tailed."""
+"""The quantiles of many CDFs at once, be they smooth, stepped or heavy-tailed."""
 
 from collections.abc import Callable
 
@@ -30,7 +30,7 @@ def invert(
     Args:
         cdf: Maps y and a mask of the same shape to the CDF at `y[mask]`.
         q: The probabilities.
-        guess: A centre and a spread to start from. They affect only the speed.
+        guess: A mean and a variance to start from. They affect only the speed.
         bounds: The ends of the support, which give the result its shape.
         discrete: Whether the outcomes are whole numbers.
         tolerance: The error allowed in the normal score.
@@ -40,7 +40,7 @@ def invert(
         below = low - 1 if discrete else np.nextafter(low, -np.inf)
         target = ndtri(q)
         centre = np.where(np.isfinite(guess[0]), guess[0], np.clip(0.0, low, above))
-        reach = np.where(np.isfinite(guess[1]) & (guess[1] > 0), guess[1], 1.0)
+        reach = np.where(np.isfinite(guess[1]) & (guess[1] > 0), guess[1], 1.0) ** 0.5
         slope, proposal = reach, centre + reach * target
         result, active = above.copy(), low < above
         last_y, last_score = np.full((2, *low.shape), np.nan)

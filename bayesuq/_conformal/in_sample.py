@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from bayesuq._conformal.bands import tidy
 from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
-from bayesuq._conformal.scores import tidy
 from bayesuq._errors import DataError
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
 
 if TYPE_CHECKING:
     import xarray
 
 
-class FromTrainingRows(ABC):
+class InSampleConformal(ABC):
     """A conformal predictor that is a function of one posterior."""
 
     _kind: ClassVar[str]
@@ -42,12 +42,12 @@ class FromTrainingRows(ABC):
         warn_too_few(rows, level, "usable training rows", stacklevel=2)
         if predictive.kind == "categorical":
             return LabelSets(np.ones(predictive.probs.shape, bool))
-        endless = np.full(predictive._shape, np.inf)
+        endless = np.full(mixture_of(predictive).shape, np.inf)
         return tidy(predictive, -endless, endless)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `bq.load`. It holds the fit and its training data."""
-        save_tree(self._to_tree(), path, self._kind)
+        save_tree(posterior_tree(self._posterior), path, self._kind)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._posterior.method})"
@@ -63,9 +63,6 @@ class FromTrainingRows(ABC):
     def _on_training_rows(self) -> tuple[Predictive, np.ndarray]:
         data = training_data(self._posterior)
         return self._posterior.predict(data), self._posterior.observed(data)
-
-    def _to_tree(self) -> "xarray.DataTree":
-        return posterior_tree(self._posterior)
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:

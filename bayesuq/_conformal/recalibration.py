@@ -1,0 +1,180 @@
+"""Recalibration: one factor, fitted on held-out rows, that widens or sharpens predictions."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, warn_of_training_rows
+from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
+from bayesuq._model.arguments import Model
+from bayesuq._posterior.netcdf import save_tree
+from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
+from bayesuq._predictive.labels import normalise
+from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
+from bayesuq._predictive.regions import as_labels, pick
+
+if TYPE_CHECKING:
+    import xarray
+
+_RANGES = {"temperature": (0.02, 1000.0), "scale": (1e-4, 1e4)}
+
+
+class Recalibrated:
+    """A posterior whose predictions are widened or sharpened. Made by `recalibrate`.
+
+    Attributes:
+        method: `"temperature"` or `"scale"`.
+        factor: The temperature or scale. Above 1, the posterior was overconfident.
+    """
+
+    def __init__(
+        self, posterior: Posterior, method: str, factor: float, rows: Fingerprints
+    ) -> None:
+        self.method, self.factor = method, factor
+        self._posterior, self._rows = posterior, rows
+
+    def predict(self, data: Any) -> Predictive:
+        """The recalibrated distribution of the target on the rows of `data`."""
+        return _rescaled(self._posterior.predict(data), self.factor)
+
+    def observed(self, data: Any) -> np.ndarray:
+        """The target in `data` as its site sees it, (rows, ...)."""
+        return self._posterior.observed(data)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a netCDF file for `bq.load`. It holds the fit and its training data."""
+        save_tree(fitted_tree(self), path, "recalibrated")
+
+    def __repr__(self) -> str:
+        return f"Recalibrated({self._posterior.method}, {self.method}={self.factor:.4g})"
+
+    @classmethod
+    def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Any:
+        return read_fitted(tree, model, recalibrated=True)
+
+
+def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Recalibrated:
+    """Fit the one factor that gives held-out rows the highest predictive density.
+
+    Args:
+        posterior: A fit.
+        held_out: Rows with their targets, used neither in the fit nor later in `conformalize`.
+        method: `"temperature"` divides the log of the predictive probabilities, which changes no
+            row's likeliest label (Guo et al. 2017). `"scale"` stretches an unbounded continuous
+            predictive about its mean. `"auto"` takes the one that suits the target.
+    """
+    from scipy.optimize import minimize_scalar
+
+    if not isinstance(posterior, Posterior):
+        raise DataError(
+            f"recalibrate takes the result of bq.fit, not a {type(posterior).__name__}."
+        )
+    predictive, y = posterior.predict(held_out), posterior.observed(held_out)
+    suitable = "temperature" if predictive.kind == "categorical" else "scale"
+    if method not in ("auto", suitable):
+        raise DataError(
+            f"A {predictive.kind} target is recalibrated by {suitable!r}, not {method!r}."
+        )
+    if np.ma.getmaskarray(y).all():
+        raise DataError("Every held-out row is masked. Pass rows whose targets are observed.")
+    loss = _label_loss(predictive, y) if suitable == "temperature" else _number_loss(predictive, y)
+    if not np.isfinite(loss(1.0)):
+        raise InferenceError(
+            "The fit gives a held-out outcome no probability at all, which no factor can mend. "
+            "Check the fit and those outcomes, or use conformalize."
+        )
+    bounds = np.log(_RANGES[suitable])
+    best = minimize_scalar(
+        lambda log: loss(np.exp(log)), bounds=bounds, method="bounded", options={"xatol": 1e-6}
+    )
+    factor = float(np.exp(best.x))
+    if min(map(loss, _RANGES[suitable])) <= best.fun + 1e-9:
+        warnings.warn(
+            f"The held-out rows do not pin the {suitable} down, as when every label is predicted "
+            f"right; the search ended at {factor:.3g}. Use more held-out rows.",
+            InferenceWarning,
+            2,
+        )
+    rows = fingerprints(posterior, held_out)
+    warn_of_training_rows(
+        posterior, rows, f"the {suitable} is too small for new rows", stacklevel=2
+    )
+    return Recalibrated(posterior, suitable, factor, rows)
+
+
+def _label_loss(predictive: Predictive, y: np.ndarray) -> Callable[[float], float]:
+    log_probs = mixture_of(predictive).log_probs
+    labels, missing = as_labels(y, log_probs.shape)
+    log_probs, labels = log_probs[~missing], labels[~missing]
+    return lambda temperature: -pick(normalise(log_probs / temperature), labels).mean()
+
+
+def _number_loss(predictive: Predictive, y: np.ndarray) -> Callable[[float], float]:
+    if predictive.kind == "count" or np.isfinite(predictive.quantile([0, 1])).any():
+        raise UnsupportedModelError(
+            "A scale would move counts or bounded outcomes off their support. Use conformalize, "
+            "or observe the target on an unbounded scale, such as obs=jnp.log(y)."
+        )
+    return lambda scale: -_rescaled(predictive, scale).log_prob(y).mean()
+
+
+def _rescaled(predictive: Predictive, factor: float) -> Predictive:
+    return Predictive(replace(mixture_of(predictive), factor=factor))
+
+
+def _contents(recalibrated: Recalibrated) -> tuple[Posterior, Fingerprints]:
+    return recalibrated._posterior, recalibrated._rows  # noqa: SLF001 (the one way in)
+
+
+def posterior_of(fitted: Any) -> Posterior:
+    return _contents(fitted)[0] if isinstance(fitted, Recalibrated) else fitted
+
+
+def recalibration_rows(recalibrated: Recalibrated) -> Fingerprints:
+    return _contents(recalibrated)[1]
+
+
+def require_unused(predictor: Predictor, held_out: Any) -> None:
+    posterior = posterior_of(predictor)
+    if not isinstance(posterior, Posterior):
+        return
+    rows = fingerprints(posterior, held_out)
+    if isinstance(predictor, Recalibrated):
+        shared = overlap(recalibration_rows(predictor), rows)
+        message = (
+            f"{shared.rows} of the calibration rows equal rows that recalibrate used. Sharing rows "
+            "voids the guarantee: split the held-out rows in two, a part for each step."
+        )
+        if shared.certain:
+            raise DataError(message)
+        if shared.rows:
+            warnings.warn(message, InferenceWarning, 3)
+    warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
+
+
+def fitted_tree(fitted: Posterior | Recalibrated) -> "xarray.DataTree":
+    import xarray
+
+    tree = posterior_tree(posterior_of(fitted))
+    if isinstance(fitted, Recalibrated):
+        rows = recalibration_rows(fitted)
+        hashes = np.stack(list(rows.values())).view(np.int64)
+        tree["recalibration"] = xarray.Dataset({"row_hashes": (("argument", "held_out"), hashes)})
+        tree.attrs["recalibration"] = json.dumps([fitted.method, fitted.factor, list(rows)])
+    return tree
+
+
+def read_fitted(
+    tree: "xarray.DataTree", model: Model | None, *, recalibrated: bool
+) -> Posterior | Recalibrated:
+    posterior = read_posterior(tree, model)
+    if not recalibrated:
+        return posterior
+    method, factor, names = json.loads(tree.attrs["recalibration"])
+    hashes = np.asarray(tree["recalibration"]["row_hashes"]).view(np.uint64)
+    return Recalibrated(posterior, method, factor, dict(zip(names, hashes, strict=True)))

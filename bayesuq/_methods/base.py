@@ -27,6 +27,8 @@ class Approximation:
         num_draws: How many draws per chain to keep; the others only serve the checks.
         anchors: (anchors, problem.size) points at which to linearise predictions.
         anchor_index: (chains, draws) each draw's anchor; the first by default.
+        abandoned: (count, problem.size) places that the method reached and left, such as a stuck
+            chain's. `fit` looks there for mass that the draws miss.
         sample_stats: (chains, draws) arrays under ArviZ's names, such as `diverging`.
         checks: The method's own checks.
         notes: Sentences on what the method chose by itself.
@@ -40,6 +42,7 @@ class Approximation:
     num_draws: int | None = field(default=None, kw_only=True)
     anchors: np.ndarray | None = field(default=None, kw_only=True)
     anchor_index: np.ndarray | None = field(default=None, kw_only=True)
+    abandoned: np.ndarray | None = field(default=None, kw_only=True)
     sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
     checks: tuple[Check, ...] = field(default=(), kw_only=True)
     notes: tuple[str, ...] = field(default=(), kw_only=True)

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.dataflow import NETWORK
+from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.linearisation import free_parameters
-from bayesuq._model.sites import Site, per_row
+from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
 
 # Arrays with an entry per draw and row outgrow memory long before the fit does.
@@ -29,6 +31,7 @@ class Draws:
         anchors: (anchors, size) points at which predictions are linearised, if they are.
         anchor_index: (draws,) each draw's anchor.
         sample_stats: (draws,) arrays under ArviZ's names.
+        log_q: (draws,) the log density, up to a constant, of the approximation that gave them.
     """
 
     positions: np.ndarray
@@ -37,6 +40,13 @@ class Draws:
     anchors: np.ndarray | None = None
     anchor_index: np.ndarray | None = None
     sample_stats: Mapping[str, np.ndarray] = field(default_factory=dict)
+    log_q: np.ndarray | None = None
+
+    def points(self, indices: Any = slice(None)) -> Any:
+        """What `sites_at_draw` takes, stacked: positions, with their anchors if they have any."""
+        if self.anchors is None or self.anchor_index is None:
+            return self.positions[indices]
+        return self.positions[indices], self.anchors[self.anchor_index[indices]]
 
 
 def site_values(
@@ -66,10 +76,37 @@ def constrained_draws(
     return dict(zip(kept, values, strict=True)), omitted
 
 
-def _linearised_sites(
-    bound: BoundModel, position: Any, anchor: Any, data: Batch
-) -> dict[str, Site]:
-    """The sites at a position, with the rows' distributions linearised as predictions are."""
+def site_draws(bound: BoundModel, draws: Draws) -> tuple[dict[str, np.ndarray], list[str]]:
+    """What `Posterior.draws` holds, and a note on each kind of deterministic site left out."""
+    values, too_large = constrained_draws(bound, draws.positions)
+    computed = tuple(name for name in values if name not in bound.layout)
+    unmatched = []
+    if draws.anchors is not None and computed:
+        found = at_positions(bound, _as_predicted, draws.points(), sites=computed)
+        for name, (value, matches) in found.items():
+            if matches.all():
+                values[name] = value
+            elif NETWORK in bound.structure.sites[name].value_from:
+                unmatched.append(name)
+                del values[name]
+    reasons = (
+        (too_large, f"it would take over {MAX_VALUES:,} numbers. Use predict, or fewer draws"),
+        (unmatched, "the network is linearised only in the likelihood's parameters. Use predict"),
+    )
+    return values, [
+        f"The deterministic {' and '.join(map(repr, left_out))} is left out of the draws, since "
+        f"{reason}."
+        for left_out, reason in reasons
+        if left_out
+    ]
+
+
+def sites_at_draw(bound: BoundModel, point: Any, data: Batch) -> dict[str, Site]:
+    """The unweighted sites at one of `Draws.points`, linearised as predictions are."""
+    data = data.unweighted()
+    if not isinstance(point, tuple):
+        return bound.sites(point, data)
+    position, anchor = point
 
     def parameters(point: Any) -> list[Any]:
         sites = bound.sites(point, data)
@@ -85,51 +122,30 @@ def _linearised_sites(
     return sites
 
 
-def _log_likelihoods(bound: BoundModel, position: Any, data: Batch) -> dict[str, Any]:
-    if isinstance(position, tuple):
-        sites = _linearised_sites(bound, position[0], position[1], Batch(data.arguments))
-    else:
-        sites = bound.sites(position, Batch(data.arguments))
-    return {
-        name: per_row(site.log_prob, len(site.value))
-        if name in bound.structure.row_sites
-        else site.log_prob
-        for name, site in sites.items()
-        if site.role == "observed"
-    }
+def _as_predicted(
+    bound: BoundModel, point: Any, data: Batch, *, sites: tuple[str, ...]
+) -> dict[str, tuple[Any, Any]]:
+    """Each site's linearised value, and whether it has one: whether it is a row parameter."""
 
+    def parameters(point: Any) -> list[Any]:
+        found, forms = sites_at_draw(bound, point, data), []
+        for name in bound.structure.row_sites:
+            base = core(found[name].distribution)
+            forms += [base, free_parameters(base)[0], getattr(base, "probs", None)]
+        return jax.tree.leaves(forms)
 
-def _observations(bound: BoundModel, position: Any, data: Batch) -> dict[str, Any]:
-    return {
-        name: (site.value, jnp.broadcast_to(site.mask, site.log_prob.shape))
-        for name, site in bound.sites(position, data).items()
-        if site.role == "observed"
-    }
-
-
-def pointwise(
-    bound: BoundModel,
-    draws: Draws,
-    max_values: int,
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Each observed site's value, and its unweighted log likelihoods, (draws, ...), if few enough.
-
-    Masked rows are left out of both: a log likelihood of zero would pass for a perfect prediction.
-    """
-    positions: Any = draws.positions
-    inputs = (positions[0].astype(bound.dtype), bound.data)
-    found = bound.compile(_observations, *inputs, quick=True).numpy(*inputs)
-    observed = {name: value for name, (value, _) in found.items()}
-    num_values = len(positions) * sum(mask.size for _, mask in found.values())
-    fits = 0 < num_values <= max_values
-    if draws.anchors is not None:
-        positions = positions, draws.anchors[draws.anchor_index]
-    scores = at_positions(bound, _log_likelihoods, positions) if fits else {}
-    for name in bound.structure.row_sites:
-        value, mask = found[name]
-        counted = mask.reshape(len(value), -1).any(axis=1)
-        if not counted.all():
-            observed[name] = value[counted]
-            if scores:
-                scores[name] = scores[name][:, counted]
-    return observed, scores
+    # At the anchor no parameter is saturated, and linearising changes none of them.
+    at_anchor, raw = bound.constrain(point[1], data), bound.constrain(point[0], data)
+    pairs = list(zip(parameters((point[1], point[1])), parameters(point), strict=True))
+    found = {}
+    for name in sites:
+        value, matches = raw[name], jnp.array(False)
+        for before, after in pairs:
+            if jnp.size(before) == value.size and jnp.issubdtype(value.dtype, jnp.floating):
+                same = jnp.allclose(jnp.ravel(before), at_anchor[name].ravel())
+                value, matches = (
+                    jnp.where(same, jnp.reshape(after, value.shape), value),
+                    matches | same,
+                )
+        found[name] = value, matches
+    return found

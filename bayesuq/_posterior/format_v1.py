@@ -28,13 +28,19 @@ def to_tree(state: FitState) -> xarray.DataTree:
     if state.stored is not None:
         return state.stored.copy()
     tree = to_arviz(state, _MAX_LOG_LIKELIHOODS)
-    bound, draws = state.require_model(), state.draws
-    source = bound.source
+    bound, draws = state.bound, state.draws
+    assert bound is not None
+    source, identity, precision = bound.source, state.signature, bound.dtype.name
+    # Only float64 tells a small edit from rounding.
+    if precision != "float64" and state.unchanged_model():
+        identity, precision = signature(bound.astype("float64"), draws.positions), "float64"
     arrays = {
         "positions": draws.positions,
-        "signature": signature(bound.astype("float64"), draws.positions),
+        "signature": identity,
         "weights": source.weights,
     }
+    if draws.log_q is not None:
+        arrays["log_q"] = draws.log_q
     if draws.anchors is not None:
         arrays.update(anchors=draws.anchors, anchor_index=draws.anchor_index)
     record = {name: getattr(state, name) for name in _PLAIN_FIELDS}
@@ -48,6 +54,7 @@ def to_tree(state: FitState) -> xarray.DataTree:
         num_chains=draws.num_chains,
         markov=draws.markov,
         recipe=recipe,
+        signature_dtype=precision,
         diagnostics=asdict(state.diagnostics),
         sites=list(state.values),
         layout={name: block.shape for name, block in bound.layout.items()},
@@ -80,6 +87,7 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
             state.get("anchors"),
             state.get("anchor_index"),
             {str(name): flat(array) for name, array in stats.items()},
+            state.get("log_q"),
         ),
         latent_sites=tuple(record["layout"]),
         stored=tree.copy() if model is None else None,
@@ -115,10 +123,13 @@ def _verified(
     saved = [(name, tuple(shape)) for name, shape in record["layout"].items()]
     if (found := [(name, block.shape) for name, block in bound.layout.items()]) != saved:
         raise edited(f"its latent sites are {dict(found)}, and the fit's are {dict(saved)}")
-    if not same_signature(bound.astype("float64"), state["positions"], state["signature"]):
+    in_precision = bound.astype(record.get("signature_dtype", "float64"))
+    if not same_signature(in_precision, state["positions"], state["signature"]):
         raise edited("its log density differs, so a prior or the likelihood has changed")
+    # The saved values of linearised sites are not the model's own, and the density covers them.
+    linearised = record["sites"] if "anchors" in state else ()
     for name, first in constrained_draws(bound, state["positions"][:1])[0].items():
-        before = draws.get(name, first)[:1]
+        before = first if name in linearised else draws.get(name, first)[:1]
         if before.shape != first.shape or not np.allclose(
             first, before, 1e-3, 1e-4, equal_nan=True
         ):

@@ -9,7 +9,7 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.identity import require_unchanged
+from bayesuq._model.identity import require_unchanged, signature
 from bayesuq._posterior.call_cache import once
 from bayesuq._posterior.draws import Draws
 
@@ -27,6 +27,8 @@ class FitState:
         bound: `None` if the fit was loaded without its model.
         extras: JSON that the command keeps beside a fit.
         stored: The file's content, if there is no model, to export and save it whole.
+        signature: Log densities that identify the model. They are taken at once, since a global
+            that the model reads may have changed by the time the fit is saved.
     """
 
     values: dict[str, np.ndarray]
@@ -41,6 +43,18 @@ class FitState:
     latent_sites: tuple[str, ...]
     extras: Mapping[str, Any] = field(default_factory=dict)
     stored: "xarray.DataTree | None" = None
+    signature: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.signature is None and self.bound is not None:
+            object.__setattr__(self, "signature", signature(self.bound, self.draws.positions))
+
+    def unchanged_model(self) -> BoundModel | None:
+        """Like `require_model`, but `None` where that refuses."""
+        try:
+            return self.require_model()
+        except DataError:
+            return None
 
     def require_model(self) -> BoundModel:
         """The model, if the fit has one and it still computes what it did."""

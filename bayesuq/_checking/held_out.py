@@ -1,6 +1,8 @@
 """Each row's log density under a fit that did not see it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +22,8 @@ class HeldOutScores:
         scheme: How rows were left out, such as `"leave-one-out"`.
         notes: Sentences on how the scores were found, and what to do about unreliable ones.
         pareto_k: (rows,) the tail shape of each row's importance weights, if there were any.
+        groups: (rows,) each row's group, numbered from 0, if whole groups were left out.
+        get_posterior: Returns the fit to all the rows, for stacking. It may have to run that fit.
 
     Example:
         >>> scores = HeldOutScores(
@@ -38,6 +42,8 @@ class HeldOutScores:
     scheme: str
     notes: tuple[str, ...] = ()
     pareto_k: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    get_posterior: Callable[[], Any] | None = None
 
     @property
     def elpd(self) -> float:
@@ -46,10 +52,8 @@ class HeldOutScores:
 
     @property
     def se(self) -> float:
-        """The standard error of `elpd`, from the spread between rows."""
-        scores = np.ma.compressed(self.pointwise)
-        with np.errstate(invalid="ignore"):
-            return float(np.sqrt(len(scores) * scores.var(ddof=1))) if len(scores) > 1 else np.nan
+        """The standard error of `elpd`, from the spread between rows, or between `groups`."""
+        return error_of_sum(self.pointwise, self.groups)
 
     def __repr__(self) -> str:
         count, doubtful = np.ma.count(self.pointwise), int(np.sum(~self.reliable))
@@ -58,3 +62,14 @@ class HeldOutScores:
             f"({self.scheme}); {f'{doubtful:,} unreliable' if doubtful else 'all reliable'}"
         )
         return "\n".join([heading, *(f"- {note}" for note in self.notes)])
+
+
+def error_of_sum(pointwise: np.ndarray, groups: np.ndarray | None) -> float:
+    """The standard error of the sum of (rows,) values, if only different groups are independent."""
+    scores = np.ma.compressed(pointwise)
+    with np.errstate(invalid="ignore"):
+        gaps = scores - scores.mean()
+        if groups is not None:
+            codes = np.unique(groups[~np.ma.getmaskarray(pointwise)], return_inverse=True)[1]
+            gaps = np.bincount(codes, gaps)
+        return float(np.sqrt(len(gaps) * gaps.var(ddof=1))) if len(gaps) > 1 else np.nan

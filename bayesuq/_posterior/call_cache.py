@@ -12,11 +12,11 @@ from bayesuq._model.new_rows import NewRows, observed, read_new_rows
 
 Result = TypeVar("Result")
 
-_answers: ContextVar[dict[tuple[Any, ...], Any] | None] = ContextVar("answers", default=None)
+_answers: ContextVar[dict[tuple[Any, ...], Any] | None] = ContextVar("call_cache", default=None)
 
 
 @contextmanager
-def remembering() -> Iterator[None]:
+def call_cache() -> Iterator[None]:
     """Between a user's calls anything may be edited; within one call, answers can be kept."""
     outer = _answers.get()
     token = _answers.set({} if outer is None else outer)
@@ -27,7 +27,7 @@ def remembering() -> Iterator[None]:
 
 
 def once(name: str, subjects: tuple[Any, ...], work: Callable[[], Result]) -> Result:
-    """`work()`; inside `remembering`, its first answer under this name for these very objects."""
+    """`work()`; inside `call_cache`, its first answer under this name for these very objects."""
     answers = _answers.get()
     if answers is None:
         return work()

@@ -10,7 +10,7 @@ from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._report.figures import column, embedded, shown_elements
 from bayesuq._report.formatting import number
 from bayesuq._report.results import Results
-from bayesuq._report.tables import Table, plain
+from bayesuq._report.tables import TextTable, plain
 
 _MAX_TRACES = 3
 _CHAIN_COLORS = ("#0072B2", "#E69F00", "#CC79A7", "#56B4E9")
@@ -23,7 +23,7 @@ class FitDiagnostics:
     open: bool
     reasons: list[str]
     notes: tuple[str, ...] = ()
-    tables: list[Table] = field(default_factory=list)
+    tables: list[TextTable] = field(default_factory=list)
     trace: str = ""
 
 
@@ -74,7 +74,7 @@ def _chains(results: Results, posterior: Posterior) -> dict[str, np.ndarray]:
     }
 
 
-def _summary(chains: dict[str, np.ndarray]) -> Table:
+def _summary(chains: dict[str, np.ndarray]) -> TextTable:
     from arviz_stats.base import array_stats
 
     values = np.stack(list(chains.values()))

@@ -2,25 +2,26 @@
 
 import base64
 import io
-import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.figure import Figure
 
 from bayesuq import plots
 from bayesuq._report.formatting import filled, number
 from bayesuq._report.results import CURVE_LEVELS, Element, Results
-from bayesuq.plots._style import Style, sharing_styles, styles
+from bayesuq.plots._style import Style, styles
 
 _MAX_MARGINALS = 6
 _MAX_LINES = 5
 _MAX_TESTS = 4
+_STAMPS = {
+    "svg": ("Date", "Creator", "Format", "Type"),
+    "pdf": ("CreationDate", "Creator", "Producer"),
+}
 
 
 @dataclass(frozen=True)
@@ -38,27 +39,17 @@ class Gallery:
     heading: str = ""
 
 
-@contextmanager
-def drawing(results: Results) -> Iterator[None]:
-    """The same look whatever the user's Matplotlib settings, which are restored afterwards."""
-    # The browser sets the text, so it has glyphs that Matplotlib's font lacks.
-    settings = {"svg.fonttype": "none", "svg.hashsalt": "bayesuq", "text.parse_math": False}
-    with (
-        matplotlib.style.context(["default", settings]),
-        sharing_styles(results.fits),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        yield
-
-
 def embedded(figure: Figure, kind: str) -> str:
     """A figure as a data URI."""
-    buffer = io.BytesIO()
-    metadata = dict.fromkeys(("Date", "Creator", "Format", "Type") if kind == "svg" else ())
-    figure.savefig(buffer, format=kind, dpi=130, metadata=metadata)
     media = "svg+xml" if kind == "svg" else kind
-    return f"data:image/{media};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return f"data:image/{media};base64,{base64.b64encode(saved(figure, kind)).decode()}"
+
+
+def saved(figure: Figure, kind: str) -> bytes:
+    """A figure as a file's content. Without dates, the same results give the same bytes."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=130, metadata=dict.fromkeys(_STAMPS.get(kind, ())))
+    return buffer.getvalue()
 
 
 def shown_elements(results: Results, draws: Mapping[str, np.ndarray]) -> list[Element]:

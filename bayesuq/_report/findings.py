@@ -8,8 +8,8 @@ import numpy as np
 
 from bayesuq import metrics
 from bayesuq._report.formatting import number, seconds, with_error
-from bayesuq._report.judging import PARAMETERS, PREDICTIONS, joint_standing, standing
 from bayesuq._report.results import Results, paired_difference
+from bayesuq._report.tolerances import PARAMETERS, PREDICTIONS, joint_standing, standing
 
 Row = Mapping[str, Any]
 

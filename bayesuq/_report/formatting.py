@@ -6,15 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from bayesuq._report.columns import COLUMNS, COMPARISON_ORDER, COSTS
+
 if TYPE_CHECKING:
     import pandas as pd
 
 MISSING = "\N{EN DASH}"
-MAIN_COLUMNS = (
-    *("verdict", "matches_reference", "seconds", "mean_error", "sd_ratio", "predictive_w1"),
-    *("agreement", "total_variation", "nll", "rmse", "crps", "accuracy", "brier", "ece"),
-    *("coverage", "region_size", "conformal_coverage", "conformal_region_size"),
-)
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -50,7 +47,7 @@ def cell(row: Mapping[str, Any], name: str) -> tuple[str, str]:
     value = row[name]
     if isinstance(value, str):
         return value, ""
-    if name == "seconds":
+    if name in COSTS:
         return number(value, 2), ""
     if name == "calibration_p":
         return "< 0.001" if value < 0.001 else number(value, 2), ""
@@ -69,7 +66,8 @@ def filled(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
 
 def display_table(table: pd.DataFrame) -> pd.DataFrame:
     """The main columns as text, each with its standard error and floor."""
-    shown = table[filled(table, MAIN_COLUMNS)].astype(object)
+    names = ["verdict", *(name for name in COMPARISON_ORDER if COLUMNS[name].is_main)]
+    shown = table[filled(table, names)].astype(object)
     for name in shown.columns:
         cells = [cell(row, name) for row in table.to_dict("records")]
         shown[name] = [f"{text} (floor {floor})" if floor else text for text, floor in cells]

@@ -1,9 +1,7 @@
 """The HTML report: one file that needs nothing else."""
 
 from collections.abc import Mapping
-from importlib import resources
 
-import jinja2
 import numpy as np
 from matplotlib.markers import MarkerStyle
 
@@ -13,26 +11,23 @@ from bayesuq._report.diagnostics import fit_diagnostics
 from bayesuq._report.findings import doubt, find
 from bayesuq._report.results import Results
 from bayesuq._report.tables import result_tables
+from bayesuq._report.templates import templates
+from bayesuq.plots._style import document_style
 
-_BADGES = ("ok", "unchecked", "bad", "failed", "passed", "yes", "no", "undecided")
 _DASHES = {"-": "none", "--": "7 3", "-.": "8 2 2 2", ":": "2 2"}
 
 
 def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
     draws = {label: fit.draws for label, fit in posteriors.items() if results.describes(fit.draws)}
-    with figures.drawing(results):
+    with document_style(results.fits):
         drawn = {
             "costs": figures.cost_galleries(results),
             "marginals": figures.marginal_galleries(results, draws),
             "calibration": figures.calibration_galleries(results),
             "diagnostics": fit_diagnostics(results, posteriors),
         }
-    files = resources.files("bayesuq._report")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
-    )
-    return environment.from_string((files / "page.html.jinja").read_text("utf-8")).render(
-        css=(files / "page.css").read_text("utf-8"),
+    page = templates().get_template("page.html.jinja")
+    return page.render(
         title=results.presentation.title,
         findings=find(results),
         doubt=doubt(results),
@@ -43,7 +38,6 @@ def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
         scaled=results.presentation.target_scale != 1,
         categorical="ece" in results.table,
         settings=_settings(results),
-        badges=_BADGES,
         dashes=_DASHES,
         marker=_marker_points,
         **drawn,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from bayesuq._report.columns import COLUMNS
 from bayesuq._report.presentation import Presentation
 from bayesuq.plots._parameters import element_name
 
@@ -79,6 +80,11 @@ class Results:
     def tests(self) -> list[str]:
         return list(dict.fromkeys(self.table.index.get_level_values("test")))
 
+    @property
+    def baseline(self) -> str | None:
+        """Whom differences are taken from: the reference, or else the first that was scored."""
+        return next((label for label, _ in self.rows), None)
+
     def on(self, test: str) -> pd.DataFrame:
         """One test set's rows of the table, indexed by label, in the target's own units."""
         return self.in_units(self.table).xs(test, level="test")
@@ -102,12 +108,11 @@ class Results:
 def in_units(table: pd.DataFrame, scale: float) -> pd.DataFrame:
     """A copy of scores or their differences, for a target `scale` times as large."""
     table = table.copy()
+    scaled = tuple(name for name, column in COLUMNS.items() if column.scales)
     for name in table.columns:
         if name == "nll":
             table[name] += np.log(scale)
-        elif name.removeprefix("conformal_").startswith(
-            ("rmse", "crps", "region_size", "interval_score", "predictive_w1")
-        ):
+        elif name.startswith(scaled):
             table[name] *= scale
     return table
 

@@ -29,7 +29,7 @@ from bayesuq._studies.schema import (
     respell,
     under,
 )
-from bayesuq._studies.sources import Source, importing, load_source, locate, names_source
+from bayesuq._studies.user_code import UserCode, importing, load_code, locate, names_code
 from bayesuq._tabular.glm import GLM, glm_for
 from bayesuq._tabular.mlp import MLP
 from bayesuq._tabular.preparing import READY_MODELS, prepare
@@ -46,18 +46,17 @@ class StudyMethod:
 
     method: Method
     description: str
-    sources: list[Source]
+    sources: list[UserCode]
 
 
 @dataclass(frozen=True)
 class StudyModel:
-    """`kind` is glm, mlp, or the name of the function in `source`."""
+    """`kind` is glm, mlp, or the name of the function in `source`. `options` are `fit`'s."""
 
     kind: str
     settings: dict[str, Any]
-    source: Source | None
-    target: str | None
-    rows: list[str] | None
+    source: UserCode | None
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,8 @@ class Split:
 def read_method(label: str, entry: MethodEntry, folder: Path) -> StudyMethod:
     key, sources = f"methods.{label}", []
     with under(key):
-        if names_source(entry.method):
-            sources.append(load_source(entry.method, folder))
+        if names_code(entry.method):
+            sources.append(load_code(entry.method, folder))
             kind = sources[0].value
             if not (isinstance(kind, type) and issubclass(kind, Method)):
                 raise DataError(f"{entry.method} must be a subclass of bq.Method.")
@@ -85,9 +84,9 @@ def read_method(label: str, entry: MethodEntry, folder: Path) -> StudyMethod:
             kind = _named_method(entry.method, is_label=entry.method == label)
     given = _typed_settings(kind, entry.settings, key)
     settings = dict(given)
-    for name in (name for name, value in given.items() if names_source(value)):
+    for name in (name for name, value in given.items() if names_code(value)):
         with under(f"{key}.{name}"):
-            sources.append(load_source(given[name], folder))
+            sources.append(load_code(given[name], folder))
         settings[name], given[name] = sources[-1].value, Path(given[name]).name
     with under(key):
         try:
@@ -112,26 +111,26 @@ def _named_method(name: str, *, is_label: bool) -> type[Method]:
 
 
 def read_model(label: str, entry: ModelEntry, folder: Path) -> StudyModel:
-    key = f"models.{label}"
+    key, given = f"models.{label}", dict(entry.settings)
+    options: dict[str, Any] = {"target": entry.target, "rows": entry.rows}
     with under(key):
-        if names_source(entry.model):
-            source = load_source(entry.model, folder)
-            settings = respell(
-                entry.settings, inspect.signature(source.value).parameters, "setting"
-            )
-            digest(settings)
-            return StudyModel(
-                locate(entry.model, folder)[1], settings, source, entry.target, entry.rows
-            )
+        source = load_code(entry.model, folder) if names_code(entry.model) else None
+        taken = inspect.signature(source.value).parameters if source else {}
+        # A model's own argument of this name comes first.
+        for name in [name for name in given if plain(name) == "network" and name not in taken]:
+            options["network"] = given.pop(name)
+        if source:
+            digest(settings := respell(given, taken, "setting"))
+            return StudyModel(locate(entry.model, folder)[1], settings, source, options)
         kind = choose(entry.model, [*READY_MODELS, "file.py:function"], "model")
         if kind == "glm":
-            given = respell(entry.settings, ["likelihood"], "setting")
+            given = respell(given, ["likelihood"], "setting")
             settings = given and {"likelihood": _likelihood(given["likelihood"])}
     if kind == "mlp":
-        settings = _typed_settings(MLP, entry.settings, key)
+        settings = _typed_settings(MLP, given, key)
         with under(key):
             MLP(**settings)
-    return StudyModel(kind, settings, None, entry.target, entry.rows)
+    return StudyModel(kind, settings, None, options)
 
 
 def _likelihood(name: Any) -> str:
@@ -149,7 +148,7 @@ def _typed_settings(kind: type, given: Mapping[str, Any], key: str) -> dict[str,
         hints = {}
     config = ConfigDict(arbitrary_types_allowed=True)
     for name, value in settings.items():
-        if name not in hints or names_source(value):
+        if name not in hints or names_code(value):
             continue
         adapter = TypeAdapter(list[hints[name]], config=config)  # type: ignore[valid-type]
         other = tuple(value) if isinstance(value, list) else value
@@ -241,7 +240,7 @@ class LoadedData:
 
     def __init__(self, entry: DatasetEntry, folder: Path) -> None:
         assert entry.loader is not None
-        self.source, self._entry = load_source(entry.loader, folder), entry
+        self.source, self._entry = load_code(entry.loader, folder), entry
         arguments = "".join(f", {name}={value!r}" for name, value in entry.arguments.items())
         self.description = f"{Path(entry.loader).name}(split{arguments})"
         self._loaded: dict[int, dict[str, Any]] = {}

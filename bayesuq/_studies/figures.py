@@ -1,36 +1,22 @@
 """A study's figures, as SVG and PDF."""
 
-import io
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from bayesuq._studies.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT
-from bayesuq._studies.summarising import Entry, Summary
-from bayesuq.plots._style import BAND, GUIDE, name_axes, panels, sharing_styles, styles
+from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT
+from bayesuq._report.figures import saved
+from bayesuq._studies.summary import Entry, Summary
+from bayesuq.plots._style import BAND, GUIDE, document_style, name_axes, panels, styles
 
 _MOST_COLUMNS = 6
-_SETTINGS = {
-    # The viewer sets the text, so it has glyphs that Matplotlib's font lacks.
-    "svg.fonttype": "none",
-    "svg.hashsalt": "bayesuq",
-    "pdf.fonttype": 42,
-    "text.parse_math": False,
-}
-# Without dates, the same results give the same bytes.
-_METADATA: dict[str, dict[str, Any]] = {
-    "svg": dict.fromkeys(("Date", "Creator", "Format", "Type")),
-    "pdf": dict.fromkeys(("CreationDate", "Creator", "Producer")),
-}
 
 Panel = Callable[[Axes], None]
 
@@ -46,14 +32,9 @@ class Drawing:
 
 def draw_figures(summary: Summary) -> list[Drawing]:
     labels = dict.fromkeys(summary.label(entry) for entry in summary.table.index)
-    with (
-        matplotlib.style.context(["default", _SETTINGS]),
-        sharing_styles(labels),
-        warnings.catch_warnings(),
-    ):
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+    with document_style(labels):
         return [
-            Drawing(name, caption, {kind: _saved(figure, kind) for kind in _METADATA})
+            Drawing(name, caption, {kind: saved(figure, kind) for kind in ("svg", "pdf")})
             for name, caption, figure in _figures(summary, list(labels))
         ]
 
@@ -225,9 +206,3 @@ def _short(label: str) -> str:
     """A label on one line that leaves room for the plot. XML allows no control characters."""
     line = " ".join("".join(c if c.isprintable() else " " for c in label).split())
     return line if len(line) <= 32 else f"{line[:19]}…{line[-12:]}"
-
-
-def _saved(figure: Figure, kind: str) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=kind, metadata=_METADATA[kind])
-    return buffer.getvalue()

@@ -6,10 +6,9 @@ from itertools import takewhile
 
 import numpy as np
 
-from bayesuq._report.formatting import number
-from bayesuq._studies.columns import COLUMNS, DISTANCES, OF_THE_FIT
-from bayesuq._studies.summarising import Entry, Summary, is_near_floor
-from bayesuq._studies.tables import value
+from bayesuq._report.columns import COLUMNS, DISTANCES, OF_THE_FIT
+from bayesuq._report.formatting import cell, number
+from bayesuq._studies.summary import Entry, Summary, is_near_floor
 from bayesuq._tabular.table import listing
 
 _KINDS_OF_REGION = {
@@ -129,7 +128,7 @@ def _scored(summary: Summary, entry: Entry, name: str) -> str:
     row = summary.blocks[entry[:2]][entry]
     share = "" if row["bad"] == row["runs"] else f" in {row['bad']} of {row['runs']}"
     return (
-        f"{summary.label(entry)} ({value(row, name)}{f'; verdict bad{share}' * bool(row['bad'])})"
+        f"{summary.label(entry)} ({cell(row, name)[0]}{f'; verdict bad{share}' * bool(row['bad'])})"
     )
 
 
@@ -140,7 +139,7 @@ def _coverage(summary: Summary, dataset: str, test: str) -> Iterator[str]:
             continue
         rows = {e: row for e, row in summary.blocks[dataset, test].items() if row[f"{name}_runs"]}
         short = [
-            f"{summary.label(entry)} ({value(row, name)})"
+            f"{summary.label(entry)} ({cell(row, name)[0]})"
             for entry, row in rows.items()
             if row[name] + 2 * np.fmax(row[f"{name}_se"], _row_noise(summary, entry)) < level
         ]

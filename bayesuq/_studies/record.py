@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from bayesuq._studies.entries import LoadedData
-from bayesuq._studies.running import run_seed
 from bayesuq._studies.schema import DatasetEntry
-from bayesuq._studies.summarising import Summary
+from bayesuq._studies.summary import Summary
 
 FORMAT_VERSION = 1
 
@@ -31,8 +30,7 @@ def make_record(summary: Summary, out: Path) -> dict[str, Any]:
             label: {
                 "model": Path(file.models[label].model).name,
                 "settings": model.settings,
-                "target": model.target,
-                "rows": model.rows,
+                **model.options,
             }
             for label, model in plan.models.items()
         },
@@ -46,7 +44,7 @@ def make_record(summary: Summary, out: Path) -> dict[str, Any]:
                 "dataset": group.dataset,
                 "model": group.model,
                 plan.unit: group.run,
-                "run_seed": run_seed(plan, group.run),
+                "run_seed": group.seed,
                 "data_sha256": group.digest,
                 "sizes": summary.records[group, next(iter(group.keys))]["sizes"],
                 "cells": {method: key[:32] for method, key in group.keys.items()},

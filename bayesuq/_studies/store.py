@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CellFile:
     """What a task returns and the store keeps: JSON, and arrays by name."""
 
     record: dict[str, Any]
@@ -52,7 +52,7 @@ class Store:
             return False
         return header["record"].get("verdict") == "failed" or set(arrays) <= set(header["arrays"])
 
-    def read(self, key: str, *prefixes: str) -> Outcome:
+    def read(self, key: str, *prefixes: str) -> CellFile:
         """The record, with the arrays whose names start with one of `prefixes`."""
         header = self._header(key)
         with np.load(self._path(key)) as file:
@@ -61,9 +61,9 @@ class Store:
                 for number, name in enumerate(header["arrays"])
                 if name.startswith(prefixes)
             }
-        return Outcome(header["record"], arrays)
+        return CellFile(header["record"], arrays)
 
-    def write(self, key: str, outcome: Outcome) -> None:
+    def write(self, key: str, outcome: CellFile) -> None:
         # Names hold the user's text, so the archive's members are numbered instead.
         header = {"format": FORMAT_VERSION, "key": key, "arrays": list(outcome.arrays)}
         text = json.dumps(header | {"record": outcome.record}, default=float)

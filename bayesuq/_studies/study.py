@@ -14,12 +14,12 @@ from bayesuq._errors import DataError
 from bayesuq._progress import bar, showing
 from bayesuq._studies.findings import findings
 from bayesuq._studies.folder import check_folder, write_folder
-from bayesuq._studies.planning import read_plan
-from bayesuq._studies.rendering import TEXT_FILES, render
-from bayesuq._studies.running import Cell, missing_cells, run_cells, run_distances
+from bayesuq._studies.outputs import TEXT_FILES, render
+from bayesuq._studies.plan import read_plan
+from bayesuq._studies.schedule import Cell, missing_cells, run_cells, run_distances
 from bayesuq._studies.store import Store
-from bayesuq._studies.summarising import Summary
-from bayesuq._workbench.shipping import check_executor
+from bayesuq._studies.summary import Summary
+from bayesuq._workbench.executors import check_executor
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,36 +1,17 @@
 """A study's tables as text, before they are set in Markdown, HTML or LaTeX."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from bayesuq._report.formatting import MISSING, cell, number
-from bayesuq._studies.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT, REGIONS
-from bayesuq._studies.summarising import VERDICTS, WRONG_MEAN, WRONG_SD, Entry, Summary
+from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT, explain, of_kind
+from bayesuq._report.formatting import MISSING, cell
+from bayesuq._report.tables import Text, TextTable
+from bayesuq._studies.summary import VERDICTS, WRONG_MEAN, WRONG_SD, Entry, Summary
 
 
-class Text(NamedTuple):
-    """A table's cell. `aside` is set smaller: a floor, or how many runs have the value."""
-
-    text: str
-    aside: str = ""
-    bold: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    """The first `fixed` columns are words, and the others numbers."""
-
-    heading: str
-    caption: str
-    header: list[str]
-    rows: list[list[Text]]
-    fixed: int = 1
-
-
-def result_tables(summary: Summary) -> list[Table]:
+def result_tables(summary: Summary) -> list[TextTable]:
     tables = [*_audit(summary), *_overview(summary)]
     return tables + [_block_table(summary, *block) for block in summary.blocks]
 
@@ -45,42 +26,23 @@ def legend(summary: Summary) -> list[str]:
         "out of the means."
     ]
     meanings = {
-        "NLL and log likelihood are in nats per test row.": {"nll", "log_likelihood"},
-        "Distances are from the reference, "
-        f"{plan.reference or 'the stored draws'}; a floor is what an exact method with as many "
-        "draws would show.": set(DISTANCES),
-        "Mean error is the largest gap between posterior means, in the reference's sds. Sd ratio "
-        "is the ratio of sds that is furthest from 1, in the worst run.": {
-            "mean_error",
-            "sd_ratio",
-        },
-        "Agreement is the share of test rows with the same top class.": {"agreement"},
-        "ECE's floor is that of a calibrated forecaster on as many rows.": {"ece"},
-        "OOD AUROC is how well epistemic uncertainty tells a test set from the first.": {
-            "ood_auroc"
-        },
-        f"Regions aim at {100 * plan.file.level:g}%; size is an interval's width or a set's number "
-        "of labels.": set(REGIONS),
-        "Costs are per fit, with the compilation of all code that the fit used.": set(COSTS),
+        f"Distances are from the reference, {plan.reference or 'the stored draws'}.": DISTANCES,
+        explain(summary.shown): shown,
+        "Of several runs, sd ratio is that of the worst.": ["sd_ratio"],
+        f"Regions aim at {100 * plan.file.level:g}%.": of_kind("region"),
+        "Costs are per fit, with the compilation of all code that the fit used.": COSTS,
     }
-    sentences.append(" ".join(text for text, names in meanings.items() if names & shown))
+    sentences.append(" ".join(text for text, names in meanings.items() if shown & set(names)))
     sentences += [f"† {row.label}: {row.source}" for row in plan.published]
     return [sentence for sentence in sentences if sentence]
 
 
-def value(row: Mapping[str, Any], name: str) -> str:
-    """A mean with its standard error."""
-    if name in COSTS:
-        return number(row[name], 2)
-    return cell(row, name)[0]
-
-
 def _text(summary: Summary, entry: Entry, name: str) -> Text:
     row = summary.blocks[entry[:2]][entry]
-    floor, count = cell(row, name)[1], row[f"{name}_runs"]
+    (text, floor), count = cell(row, name), row[f"{name}_runs"]
     asides = [f"floor {floor}"] * bool(floor)
     asides += [f"{count} of {row['runs']}"] * (0 < count < row["runs"])
-    return Text(value(row, name), "; ".join(asides), (entry, name) in summary.bold)
+    return Text(text, "; ".join(asides), (entry, name) in summary.bold)
 
 
 def _verdicts(rows: Sequence[Mapping[str, Any]]) -> Text:
@@ -109,7 +71,7 @@ def _published(summary: Summary, places: Sequence[tuple[str, str]]) -> Iterator[
             yield [Text(f"{row.label} †"), Text("published"), *map(Text, texts)]
 
 
-def _block_table(summary: Summary, dataset: str, test: str) -> Table:
+def _block_table(summary: Summary, dataset: str, test: str) -> TextTable:
     block = summary.blocks[dataset, test]
     is_first = test == summary.tests(dataset)[0]
     names = [
@@ -124,8 +86,10 @@ def _block_table(summary: Summary, dataset: str, test: str) -> Table:
     ]
     rows += _published(summary, [(dataset, name) for name in names] * is_first)
     is_of_models = len(block) > 1 and len({entry[3] for entry in block}) == 1
-    has_errors = any(np.isfinite(row[f"{name}_se"]) for row in block.values() for name in names)
-    return Table(
+    has_errors = any(
+        np.isfinite(row.get(f"{name}_se", np.nan)) for row in block.values() for name in names
+    )
+    return TextTable(
         f"{dataset}, {test}" if test else dataset,
         _spread(summary, {row["runs"] for row in block.values()}) if has_errors else "",
         [
@@ -138,9 +102,9 @@ def _block_table(summary: Summary, dataset: str, test: str) -> Table:
     )
 
 
-def _overview(summary: Summary) -> Iterator[Table]:
+def _overview(summary: Summary) -> Iterator[TextTable]:
     """The first score of each method, with data sets across."""
-    name = next((name for name in summary.shown if name not in COSTS), None)
+    name = next(iter(summary.measures), None)
     datasets = [dataset for dataset in summary.plan.datasets if name in summary.scores(dataset)]
     if name is None or len(datasets) < 2:
         return
@@ -162,10 +126,10 @@ def _overview(summary: Summary) -> Iterator[Table]:
     runs = {row["runs"] for dataset in datasets for row in summary.first_block(dataset).values()}
     caption = _spread(summary, runs) if summary.table[f"{name}_se"].notna().any() else ""
     heading = f"{COLUMNS[name].heading} on each data set"
-    yield Table(heading, caption, ["Method", "All verdicts", *datasets], rows, fixed=2)
+    yield TextTable(heading, caption, ["Method", "All verdicts", *datasets], rows, fixed=2)
 
 
-def _audit(summary: Summary) -> Iterator[Table]:
+def _audit(summary: Summary) -> Iterator[TextTable]:
     """Each method's verdicts against its actual errors."""
     fits = summary.fits
     if "wrong" not in fits:
@@ -178,7 +142,7 @@ def _audit(summary: Summary) -> Iterator[Table]:
         counts.append((own["verdict"] == "failed").sum())
         rows.append([Text(str(method)), *(Text(str(count)) for count in counts)])
     header = [f"{verdict}, {'wrong' if wrong else 'close'}" for verdict, wrong in kinds]
-    yield Table(
+    yield TextTable(
         "Verdicts against actual errors",
         f"Numbers of fits. A fit is wrong if some mean is off by over {WRONG_MEAN} of the "
         f"reference's sd, or some sd by over a factor of {WRONG_SD}; otherwise it is close.",

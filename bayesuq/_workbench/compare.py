@@ -9,29 +9,30 @@ from functools import partial
 from importlib import metadata
 from typing import Any
 
-from bayesuq._conformal.recalibrating import posterior_of
-from bayesuq._errors import BayesuqError, DataError, InferenceWarning
+from bayesuq._conformal.recalibration import posterior_of
+from bayesuq._errors import DataError, InferenceWarning
 from bayesuq._methods.base import Method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
-from bayesuq._posterior.call_cache import once, remembering
+from bayesuq._posterior.call_cache import call_cache, once
 from bayesuq._posterior.posterior import as_posterior, fit_state
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.regions import check_level
 from bayesuq._progress import showing
 from bayesuq._report.findings import doubt
 from bayesuq._seeds import derive_key
+from bayesuq._workbench.analysis import Analysis, failure_reason
+from bayesuq._workbench.candidates import Candidate, read_candidates
 from bayesuq._workbench.comparison import Comparison, Fitted
-from bayesuq._workbench.entrants import Entrant, HeldOut, read_entrants, read_held_out
-from bayesuq._workbench.scoring import unmasked_rows
-from bayesuq._workbench.sharing import Analysis
-from bayesuq._workbench.shipping import check_executor, ship
-from bayesuq._workbench.tabulating import Tabulator
+from bayesuq._workbench.executors import as_finished, check_executor
+from bayesuq._workbench.held_out import read_held_out
+from bayesuq._workbench.results_table import tabulate
+from bayesuq._workbench.scorer import Scorer
 
-Given = str | Entrant
+Given = str | Candidate
 
-PACKAGES = ("bayesuq", "jax", "numpyro", "blackjax", "optax", "arviz-stats", "numpy", "scipy")
+_PACKAGES = ("bayesuq", "jax", "numpyro", "blackjax", "optax", "arviz-stats", "numpy", "scipy")
 
 
 def compare(
@@ -46,6 +47,7 @@ def compare(
     *,
     reference: Given | Mapping[str, Given] | None = "nuts",
     calibration_data: Any = None,
+    conformal_bayes: bool = False,
     level: float = 0.9,
     seed: int = 0,
     executor: Executor | None = None,
@@ -53,6 +55,7 @@ def compare(
     rows: str | Sequence[str] | None = None,
     weights: Any = None,
     dtype: Any = None,
+    network: bool | None = None,
     progress: bool | None = None,
 ) -> Comparison:
     """Fit a model with several methods; measure each against a reference and on held-out rows.
@@ -69,6 +72,7 @@ def compare(
         methods: Names, `Method`s, fitted posteriors or recalibrated ones; or `{label: those}`.
         reference: One of those, a label in `methods`, one `{label: method}`, or `None`.
         calibration_data: Further held-out rows, for the conformal columns.
+        conformal_bayes: Whether to add the columns of `bq.conformal_bayes`, which needs none.
         level: Of the credible and conformal regions.
         seed: With each label, this decides that label's results.
         executor: Runs the fits. The model is sent to its workers, even from a notebook.
@@ -76,85 +80,72 @@ def compare(
         rows: As in `fit`.
         weights: As in `fit`; for the training rows only.
         dtype: As in `fit`.
+        network: As in `fit`.
         progress: As in `fit`.
     """
     check_level(level)
     derive_key(seed)
     check_executor(executor)
-    entrants, base = read_entrants(methods, reference)
+    candidates, base = read_candidates(methods, reference)
     analysis = Analysis.of(
-        read_source(model, train, target=target, rows=rows, weights=weights, dtype=dtype)
+        read_source(
+            model, train, target=target, rows=rows, weights=weights, dtype=dtype, network=network
+        )
     )
     bound = analysis.fresh()
-    with remembering():
+    given = {label: item for label, item in candidates.items() if not isinstance(item, Method)}
+    pending = {label: item for label, item in candidates.items() if isinstance(item, Method)}
+    with call_cache():
         once("unchanged", (bound,), lambda: None)  # It has only just been analysed.
-        held_out = read_held_out(bound, test, calibration_data, entrants)
-        tabulator = Tabulator(bound, held_out, base, float(level), seed)
-        pending: dict[str, Method] = {}
-        foreign: set[str] = set()
-        for label, entrant in entrants.items():
-            if isinstance(entrant, Method):
-                pending[label] = entrant
-                continue
-            tabulator.add_fit(label, _describe(entrant), entrant)
-            tabulator.calibrate(label, entrant)
-            if not _is_fit_of(entrant, model):
-                foreign.add(label)
-        for label, outcome in _fit_all(analysis, pending, seed, executor, progress):
-            if isinstance(outcome, str):
-                tabulator.add_failure(label, repr(pending[label]), outcome)
-            else:
-                tabulator.add_fit(
-                    label, repr(pending[label]), as_posterior(replace(outcome, bound=bound))
-                )
+        held_out = read_held_out(bound, test, calibration_data, level)
+        for label, fitted in given.items():
+            held_out.check(label, fitted)
+        found = given | dict(_fit_all(analysis, bound, pending, seed, executor, progress))
+        fits = {label: found[label] for label in candidates}
+        scorer = Scorer(held_out, float(level), seed, conformal_bayes)
+        descriptions = {label: _describe(item) for label, item in candidates.items()}
         with showing(progress, "compare"):
-            results = tabulator.results(list(entrants), _settings(bound, held_out, level, seed))
+            results = tabulate(bound, scorer, fits, base, descriptions, _settings(bound, scorer))
     if message := doubt(results):
         reason = results.on(results.tests[0]).loc[base, "reason"]
         warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
-    return Comparison(results, tabulator.fitted, frozenset(foreign))
+    return Comparison(
+        results,
+        {label: item for label, item in fits.items() if not isinstance(item, str)},
+        frozenset(label for label, item in given.items() if not _is_fit_of(item, model)),
+    )
 
 
 def _fit_all(
     analysis: Analysis,
+    bound: BoundModel,
     methods: Mapping[str, Method],
     seed: int,
     executor: Executor | None,
     progress: bool | None,
-) -> Iterator[tuple[str, FitState | str]]:
+) -> Iterator[tuple[str, Fitted | str]]:
     """Each label's posterior, or why there is none."""
     # Bars drawn by several workers at once would overwrite each other.
     shown = progress if executor is None else False
-    jobs = {
-        label: partial(_attempt, analysis, method, seed=seed, label=label, progress=shown)
+    jobs = (
+        (label, partial(_attempt, analysis, method, seed=seed, label=label, progress=shown))
         for label, method in methods.items()
-    }
-    if executor is None:
-        yield from ((label, job()) for label, job in jobs.items())
-        return
-    futures = {}
-    try:
-        for label, job in jobs.items():
-            futures[label] = ship(executor, job)
-        for label, future in futures.items():
-            try:
-                yield label, future.result()
-            except DataError:  # The model could not be shipped, so no method can run.
-                raise
-            except Exception as error:  # A worker died, and each executor has its own word for it.
-                yield label, f"{type(error).__name__}: {error}"
-    finally:
-        for future in futures.values():
-            future.cancel()
+    )
+    for label, result in as_finished(jobs, executor):
+        try:
+            state = result()
+        except DataError:  # The model could not be sent, so no method can run.
+            raise
+        except Exception as error:  # A worker died, and each executor has its own word for it.
+            state = failure_reason(error)
+        yield label, state if isinstance(state, str) else as_posterior(replace(state, bound=bound))
 
 
 def _attempt(analysis: Analysis, method: Method, **settings: Any) -> FitState | str:
     try:
-        return analysis.fit(method, **settings)
-    except BayesuqError as error:
-        return str(error)
-    except Exception as error:  # A method may be the user's own, and raise anything.
-        return f"{type(error).__name__}: {error}"
+        return analysis.fit(method, **settings)[0]
+    except Exception as error:
+        return failure_reason(error)
 
 
 def _is_fit_of(fitted: Fitted, model: Model) -> bool:
@@ -162,29 +153,30 @@ def _is_fit_of(fitted: Fitted, model: Model) -> bool:
     return bound is not None and bound.source.function == model
 
 
-def _describe(fitted: Fitted) -> str:
-    posterior = posterior_of(fitted)
-    text = (
-        f"{fit_state(posterior).settings}, fitted beforehand with seed {fit_state(posterior).seed}"
-    )
-    return text if fitted is posterior else f"{text}; {fitted!r}"
+def _describe(candidate: Candidate) -> str:
+    if isinstance(candidate, Method):
+        return repr(candidate)
+    state = fit_state(posterior := posterior_of(candidate))
+    text = f"{state.settings}, fitted beforehand with seed {state.seed}"
+    return text if candidate is posterior else f"{text}; {candidate!r}"
 
 
-def _settings(bound: BoundModel, held_out: HeldOut, level: float, seed: int) -> dict[str, str]:
-    model = bound.source.function
+def versions() -> dict[str, str]:
+    packages = {name: metadata.version(name) for name in _PACKAGES}
+    return {"Python": platform.python_version()} | packages
+
+
+def _settings(bound: BoundModel, scorer: Scorer) -> dict[str, str]:
+    model, held_out = bound.source.function, scorer.held_out
     sizes = [f"{bound.num_rows:,} training"] if bound.num_rows else []
-    sizes += [
-        f"{unmasked_rows(y).sum():,} test" + (f" ({name})" if name else "")
-        for name, (_, y) in held_out.tests.items()
-    ]
+    sizes += [f"{n:,} test{name and f' ({name})'}" for name, n in held_out.test_sizes.items()]
     sizes += [f"{held_out.num_calibration:,} calibration"] if held_out.num_calibration else []
-    versions = [f"{name} {metadata.version(name)}" for name in PACKAGES]
     return {
         "Model": f"{getattr(model, '__name__', None) or repr(model)}, with {bound.size:,} "
         f"parameters in {bound.dtype}",
         "Rows": ", ".join(sizes) or "none that can be told apart",
-        "Level": f"{level:g}",
-        "Seed": f"{seed}; each fit's randomness derives from it and the fit's label",
-        "Versions": ", ".join([*versions, f"Python {platform.python_version()}"]),
+        "Level": f"{scorer.level:g}",
+        "Seed": f"{scorer.seed}; each fit's randomness derives from it and the fit's label",
+        "Versions": ", ".join(f"{name} {number}" for name, number in versions().items()),
         "Machine": f"{platform.system()} on {platform.machine()}",
     }

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bayesuq._conformal.recalibrating import Recalibrated, fitted_tree, posterior_of, read_fitted
+from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, posterior_of, read_fitted
 from bayesuq._errors import DataError
 from bayesuq._posterior.netcdf import save_tree, writing
 from bayesuq._posterior.posterior import Posterior
@@ -19,7 +19,6 @@ from bayesuq._report.findings import find
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
 from bayesuq._report.results import PAIRED, Element, FitRecord, Results, paired_difference
-from bayesuq._report.tables import baseline as default_baseline
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -66,7 +65,7 @@ class Comparison:
 
         rows = self._results.rows
         scored = list(dict.fromkeys(label for label, _ in rows))
-        baseline = default_baseline(self._results) if baseline is None else baseline
+        baseline = self._results.baseline if baseline is None else baseline
         if baseline is None or baseline not in scored:
             raise DataError(
                 f"baseline must be a label that was scored on test rows, one of {scored}; got "
@@ -96,7 +95,7 @@ class Comparison:
         save_tree(self._to_tree(), path, "comparison")
 
     def __repr__(self) -> str:
-        return f"{self.findings[0]}\n{self._display_table().to_string()}"
+        return f"{self.findings[0]}\n{display_table(self.table).to_string()}"
 
     def _repr_html_(self) -> str:
         headline, *rest = (html.escape(text) for text in self.findings)
@@ -104,7 +103,7 @@ class Comparison:
         # The classes keep a notebook's MathJax away from dollar signs in users' names.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{headline}</strong></p>'
-            f"{self._display_table().to_html()}<ul>{items}</ul></div>"
+            f"{display_table(self.table).to_html()}<ul>{items}</ul></div>"
         )
 
     def _presented(self, presentation: Presentation) -> Self:
@@ -190,3 +189,7 @@ class Comparison:
                 recalibrated=recalibrated,
             )
         return cls(results, posteriors, frozenset(record["foreign"]))
+
+
+def presented(comparison: Comparison, presentation: Presentation) -> Comparison:
+    return comparison._presented(presentation)  # noqa: SLF001 (the one way in)

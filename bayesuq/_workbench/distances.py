@@ -6,20 +6,74 @@ draws; halving both sides raises the noise by a factor of sqrt(2), which is divi
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bayesuq._predictive.predictive import Predictive, under_draws
-from bayesuq._report.judging import differs
 from bayesuq._report.results import Element, mean_and_error
+from bayesuq._report.tolerances import differs
 from bayesuq._seeds import derive_key, generator
-from bayesuq._workbench.scoring import NUM_SAMPLES, Scores, outline
+from bayesuq._workbench.held_out import HeldOut
+from bayesuq._workbench.scores import NUM_SAMPLES, outline, unmasked_rows
 
 MIN_DRAWS = 16
 _BLOCKS = 8
 # Past this kurtosis a few draws decide the sd, and no floor could be trusted.
 _MAX_KURTOSIS = 10
+
+
+class Likeness(NamedTuple):
+    """As much of a fit as distances need.
+
+    Attributes:
+        draws: Of the sites to compare; none for a network.
+        outlines: Of its predictions, by test set.
+    """
+
+    num_draws: int
+    draws: Mapping[str, np.ndarray]
+    outlines: Mapping[str, np.ndarray]
+
+
+class Yardstick:
+    """Measures fits against the reference. `notes` say what it measures differently, or cannot."""
+
+    def __init__(self, reference: Likeness, predictor: Any, held_out: HeldOut, seed: int) -> None:
+        self._tests, self._parameters, self._predictions = held_out.names, None, {}
+        self.notes: list[str] = []
+        if reference.draws:
+            found = ParameterYardstick(reference.draws, list(reference.draws), seed)
+            if reference.num_draws < MIN_DRAWS or not found.elements:
+                self.notes.append("The reference has too few distinct draws to compare parameters.")
+            else:
+                self._parameters = found
+                if sites := sorted({found.elements[i].site for i in np.flatnonzero(found.heavy)}):
+                    self.notes.append(
+                        f"Tails in {', '.join(sites)} are too heavy for a steady mean and sd, so "
+                        "there the median and half the width of the central 68% stand in for them."
+                    )
+        for test, base in reference.outlines.items():
+            data, y = held_out.tests[test]
+            keep = unmasked_rows(y)
+            self._predictions[test] = PredictionYardstick(
+                predictor.predict(data), base, keep, reference.num_draws, seed
+            )
+            if keep.sum() > len(base):
+                self.notes.append(
+                    f"Distances between predictions are measured on a random {len(base):,} of the "
+                    "test rows. Scores use all of them."
+                )
+
+    def measure(self, fit: Likeness) -> tuple[dict[str, dict[str, float]], dict[str, Any]]:
+        """The columns by test set, and the fields of a `FitRecord` that say what is off."""
+        shared, details = (
+            self._parameters.measure(fit.draws) if self._parameters and fit.draws else ({}, {})
+        )
+        columns = {test: dict(shared) for test in self._tests}
+        for test in self._predictions.keys() & fit.outlines.keys():
+            columns[test] |= self._predictions[test].measure(fit.outlines[test], fit.num_draws)
+        return columns, details
 
 
 def _halves(
@@ -112,15 +166,17 @@ class ParameterYardstick:
 class PredictionYardstick:
     """Measures predictions on one test set against the reference's."""
 
-    def __init__(self, predictive: Predictive, scores: Scores, num_draws: int, seed: int) -> None:
-        self._predictive, self._scores, self._num_draws = predictive, scores, num_draws
-        self._seed = seed
+    def __init__(
+        self, predictive: Predictive, base: np.ndarray, keep: np.ndarray, num_draws: int, seed: int
+    ) -> None:
+        self._predictive, self._base, self._keep = predictive, base, keep
+        self._num_draws, self._seed = num_draws, seed
         self._floors: dict[int, dict[str, float]] = {}
-        self._bases: dict[int, np.ndarray] = {}
+        self._halves: dict[int, np.ndarray] = {}
 
-    def measure(self, scores: Scores, num_draws: int) -> dict[str, float]:
+    def measure(self, other: np.ndarray, num_draws: int) -> dict[str, float]:
         columns = self._floor(min(num_draws, self._num_draws)).copy()
-        for name, values in self._gaps(scores.outline, self._scores.outline).items():
+        for name, values in self._gaps(other, self._base).items():
             columns[name], columns[f"{name}_se"] = mean_and_error(values)
             # A reference with very few draws cannot be halved.
             columns.setdefault(f"{name}_floor", np.nan)
@@ -131,9 +187,9 @@ class PredictionYardstick:
             found: dict[str, list[float]] = {}
             halves = _halves(self._num_draws, num_draws, self._seed, 4)
             for repeat, (first, second) in enumerate(halves):
-                if repeat not in self._bases:
-                    self._bases[repeat] = self._outline(second, 2 * repeat)
-                gaps = self._gaps(self._outline(first, 2 * repeat + 1), self._bases[repeat])
+                if repeat not in self._halves:
+                    self._halves[repeat] = self._outline(second, 2 * repeat)
+                gaps = self._gaps(self._outline(first, 2 * repeat + 1), self._halves[repeat])
                 for name, values in gaps.items():
                     best = float(name == "agreement")
                     found.setdefault(name, []).append(best + (values.mean() - best) / np.sqrt(2))
@@ -144,9 +200,7 @@ class PredictionYardstick:
 
     def _outline(self, draws: np.ndarray, number: int) -> np.ndarray:
         seed = int(derive_key(self._seed, "floor", number)[0])
-        return outline(
-            under_draws(self._predictive, draws), self._scores.keep, NUM_SAMPLES // 2, seed
-        )
+        return outline(under_draws(self._predictive, draws), self._keep, NUM_SAMPLES // 2, seed)
 
     def _gaps(self, first: np.ndarray, second: np.ndarray) -> dict[str, np.ndarray]:
         """Each distance per row, between two outlines."""
@@ -158,5 +212,5 @@ class PredictionYardstick:
             }
         w1 = gaps.mean(axis=-1)
         # One scale per entry, not per row: a count that is all but certain has no spread.
-        spread = np.maximum(self._scores.outline.std(axis=-1).mean(axis=0), 1e-300)
+        spread = np.maximum(self._base.std(axis=-1).mean(axis=0), 1e-300)
         return {"predictive_w1": w1.mean(axis=1), "relative_w1": (w1 / spread).mean(axis=1)}

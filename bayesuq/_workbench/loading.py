@@ -14,7 +14,7 @@ _KINDS = {
     "conformal": ("bayesuq._conformal.split", "SplitConformal"),
     "conformal_bayes": ("bayesuq._conformal.bayes", "ConformalBayes"),
     "jackknife_plus": ("bayesuq._conformal.jackknife", "JackknifePlus"),
-    "recalibrated": ("bayesuq._conformal.recalibrating", "Recalibrated"),
+    "recalibrated": ("bayesuq._conformal.recalibration", "Recalibrated"),
     "comparison": ("bayesuq._workbench.comparison", "Comparison"),
 }
 

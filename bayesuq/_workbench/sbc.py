@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,7 +31,7 @@ from bayesuq._model.source import Batch, read_source
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._progress import bar, showing
 from bayesuq._seeds import derive_key, generator
-from bayesuq._workbench.shipping import check_executor, ship
+from bayesuq._workbench.executors import as_finished, check_executor
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -156,11 +156,15 @@ def sbc(
     bound = bind_checked(read_source(model, data))
     require_generative(bound)
 
-    outcomes = []
+    step = 1 if executor is None else _SIMULATIONS_PER_TASK
+    tasks = (range(num_simulations)[at : at + step] for at in range(0, num_simulations, step))
+    jobs = ((numbers, partial(_run, bound, method, seed, numbers)) for numbers in tasks)
+    found: dict[int, _Simulation] = {}
     with showing(progress, method.name), bar("simulations", num_simulations) as advance:
-        for outcome in _run_all(partial(_run, bound, method, seed), num_simulations, executor):
-            outcomes.append(outcome)
-            advance(1)
+        for numbers, result in as_finished(jobs, executor):
+            found.update(zip(numbers, result(), strict=True))
+            advance(len(numbers))
+    outcomes = [found[number] for number in range(num_simulations)]
     failures = {number: o.failure for number, o in enumerate(outcomes) if o.ranks is None}
     if len(failures) == num_simulations:
         raise InferenceError(f"{method.name} failed on every simulation. The first: {failures[0]}")
@@ -175,29 +179,13 @@ def sbc(
     return SBCResult(method.name, ranks, diagnostics, verdicts, failures)
 
 
-class _Outcome(NamedTuple):
+class _Simulation(NamedTuple):
     verdict: str
     ranks: np.ndarray | None = None
     failure: str = ""
 
 
-def _run_all(run: Any, count: int, executor: Executor | None) -> Iterator[_Outcome]:
-    if executor is None:
-        for number in range(count):
-            yield from run([number])
-        return
-    starts = range(0, count, _SIMULATIONS_PER_TASK)
-    tasks = [list(range(start, min(count, start + _SIMULATIONS_PER_TASK))) for start in starts]
-    futures = [ship(executor, partial(run, numbers)) for numbers in tasks]
-    try:
-        for future in futures:
-            yield from future.result()
-    finally:
-        for future in futures:
-            future.cancel()
-
-
-def _run(bound: BoundModel, method: Method, seed: int, numbers: list[int]) -> list[_Outcome]:
+def _run(bound: BoundModel, method: Method, seed: int, numbers: range) -> list[_Simulation]:
     outcomes = []
     for number in numbers:
         try:
@@ -205,11 +193,11 @@ def _run(bound: BoundModel, method: Method, seed: int, numbers: list[int]) -> li
         except UnsupportedModelError:
             raise
         except Exception as error:  # A method may be the user's own, and raise anything.
-            outcomes.append(_Outcome("failed", failure=f"{type(error).__name__}: {error}"))
+            outcomes.append(_Simulation("failed", failure=f"{type(error).__name__}: {error}"))
     return outcomes
 
 
-def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Outcome:
+def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Simulation:
     # The data sets do not depend on the method, so that methods meet the same ones.
     truth, simulated = simulate(bound, derive_key(seed, "simulation", number))
     label = f"{method.name} {number}"
@@ -228,7 +216,7 @@ def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Outc
     tied = np.isclose(draws, true, rtol=1e-14, atol=0)
     jitter = generator(derive_key(seed, label, "ties")).random(len(true))
     ranks = ((draws < true) & ~tied).sum(axis=0) + jitter * (1 + tied.sum(axis=0))
-    return _Outcome(fitted.diagnostics.verdict, ranks / (count + 1))
+    return _Simulation(fitted.diagnostics.verdict, ranks / (count + 1))
 
 
 def _effective_draws(draws: np.ndarray, num_chains: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,12 +51,13 @@ _METHODS = {
     "hmc": Style("#666666", "o", "--"),
     "nuts": Style("#000000", "o", "-"),
 }
-_assigned: ContextVar[Mapping[str, Style]] = ContextVar("plot_styles", default=_METHODS)
+# Like Matplotlib's own settings, it reaches the public plots without an argument of theirs.
+_document_styles: ContextVar[Mapping[str, Style]] = ContextVar("plot_styles", default=_METHODS)
 
 
 def styles(labels: Iterable[str]) -> dict[str, Style]:
     """A style per label: its own for a method's name, otherwise the first that is free."""
-    labels, known = list(labels), _assigned.get()
+    labels, known = list(labels), _document_styles.get()
     taken = [known[label] for label in labels if label in known]
     free = [style for style in _METHODS.values() if style not in taken] or list(_METHODS.values())
     others = [label for label in labels if label not in known]
@@ -64,13 +66,22 @@ def styles(labels: Iterable[str]) -> dict[str, Style]:
 
 
 @contextmanager
-def sharing_styles(labels: Iterable[str]) -> Iterator[None]:
-    """Keep each of `labels` in one style through several figures."""
-    token = _assigned.set(styles(labels))
+def document_style(labels: Iterable[str]) -> Iterator[None]:
+    """One look for a document's figures, whatever the user's settings, and a style per label."""
+    import matplotlib.style
+
+    # The viewer sets the text, so it has glyphs that Matplotlib's font lacks.
+    text = {"svg.fonttype": "none", "pdf.fonttype": 42, "text.parse_math": False}
+    token = _document_styles.set(styles(labels))
     try:
-        yield
+        with (
+            matplotlib.style.context(["default", text | {"svg.hashsalt": "bayesuq"}]),
+            warnings.catch_warnings(),
+        ):
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            yield
     finally:
-        _assigned.reset(token)
+        _document_styles.reset(token)
 
 
 def series(name: str, given: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ DATA = {"x": np.linspace(0, 1, 40), "y": np.cos(np.arange(40))}
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("bayesuq._studies.rendering.draw_figures", lambda summary: [])
+    monkeypatch.setattr("bayesuq._studies.outputs.draw_figures", lambda summary: [])
 
 
 @pytest.fixture(scope="module")

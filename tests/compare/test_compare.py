@@ -13,7 +13,7 @@ from scipy import stats
 from sklearn import metrics as sklearn
 
 import bayesuq as bq
-from bayesuq._workbench import scoring
+from bayesuq._workbench import scores
 from tests.compare.cases import (
     CALIBRATION,
     COVARIANCE,
@@ -72,6 +72,23 @@ def test_conformal_columns_are_those_of_conformalize(result):
     row = result.table.loc["moved"]
     assert row.conformal_coverage == region.contains(TEST["y"]).mean()
     assert row.conformal_region_size == pytest.approx(region.sizes.mean())
+
+
+def test_conformal_bayes_columns_are_those_of_conformal_bayes():
+    result = run(
+        {"same": Exact(), "few": Exact(num_draws=10)}, reference=None, conformal_bayes=True
+    )
+    region = bq.conformal_bayes(result.posteriors["same"]).region(TEST, level=0.9)
+    row = result.table.loc["same"]
+    assert row.conformal_bayes_coverage == region.contains(TEST["y"]).mean()
+    assert row.conformal_bayes_region_size == pytest.approx(region.sizes.mean())
+    assert result.findings[-1].startswith("few: No conformal Bayes regions")
+
+
+def test_the_user_may_say_that_the_model_is_a_network():
+    table = run({"same": Exact()}, network=True).table
+    assert table.mean_error.isna().all()
+    assert table.matches_reference["same"] == "yes"
 
 
 def test_distances_recover_known_faults(result):
@@ -348,7 +365,7 @@ def test_a_further_method_does_not_trace_the_model_again():
 
 
 def test_many_rows_are_all_scored_and_some_measured(result, monkeypatch):
-    monkeypatch.setattr(scoring, "MANY_ROWS", 40)
+    monkeypatch.setattr(scores, "MANY_ROWS", 40)
     thinned = run({"moved": METHODS["moved"]})
     row, whole = thinned.table.loc["moved"], result.table.loc["moved"]
     assert row.nll == whole.nll

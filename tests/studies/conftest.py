@@ -11,4 +11,4 @@ def example(tmp_path):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing is most of what a tiny study costs."""
-    monkeypatch.setattr("bayesuq._studies.rendering.draw_figures", lambda summary: [])
+    monkeypatch.setattr("bayesuq._studies.outputs.draw_figures", lambda summary: [])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import bayesuq as bq
-from bayesuq._studies.planning import read_plan
+from bayesuq._studies.plan import read_plan
 
 TABLE = 'file = "rows.csv"\ntarget = "y"'
 LOADER = 'loader = "data.py:load"'

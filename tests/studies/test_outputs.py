@@ -11,8 +11,8 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._studies.planning import read_plan
-from bayesuq._studies.summarising import _is_positive, is_near_floor
+from bayesuq._studies.plan import read_plan
+from bayesuq._studies.summary import _is_positive, is_near_floor
 from tests.studies.example import Example
 
 HOSTILE = "[1]<b>&_%#|$x^$\\{~ é α 中"  # noqa: RUF001
@@ -105,6 +105,17 @@ def test_equal_methods_get_no_bold(example, runs, caption):
     page = (example.out / "README.md").read_text("utf-8")
     assert "**" not in page
     assert caption in page
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_matching_is_judged_as_in_a_comparison(example):
+    example.edit("splits = 2", 'splits = 2\nreference = "truth"')
+    example.edit("num_draws: int = 64", "num_draws: int = 1000", "method.py")
+    example.add('truth = "method.py:Exact"')
+    result = bq.study(example.path)
+    assert result.cells["matches_reference"].fillna("").tolist() == ["", "yes", "no"] * 2
+    assert result.table["matches_reference"].tolist()[1:] == ["yes", "no"]
+    assert "| Matches |" in (example.out / "README.md").read_text("utf-8")
 
 
 def test_a_distance_is_near_its_floor_on_either_scale():

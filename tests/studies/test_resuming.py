@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import bayesuq as bq
-from bayesuq._studies.planning import read_plan
+from bayesuq._studies.plan import read_plan
 from bayesuq._studies.store import Store
 from tests.studies.example import Example, numbers
 

@@ -13,7 +13,8 @@ from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.registry import METHODS
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
-from bayesuq._studies.columns import COLUMNS
+from bayesuq._report.columns import COLUMNS
+from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
 from bayesuq._studies.entries import (
     LoadedData,
@@ -24,7 +25,6 @@ from bayesuq._studies.entries import (
     read_method,
     read_model,
 )
-from bayesuq._studies.measuring import cpu_clock
 from bayesuq._studies.schema import (
     MethodEntry,
     StudyFile,
@@ -34,9 +34,10 @@ from bayesuq._studies.schema import (
     respell,
     under,
 )
+from bayesuq._workbench.analysis import Analysis
 from bayesuq._workbench.distances import MIN_DRAWS
-from bayesuq._workbench.entrants import HeldOut, read_held_out
-from bayesuq._workbench.sharing import Analysis
+from bayesuq._workbench.held_out import read_held_out
+from bayesuq._workbench.scorer import Scorer
 
 
 @dataclass(eq=False)
@@ -50,6 +51,7 @@ class Group:
         distance_keys: Each cell's distances from the reference, if there is one.
     """
 
+    file: StudyFile
     dataset: str
     model: str
     run: int
@@ -59,23 +61,26 @@ class Group:
     keys: dict[str, str] = field(default_factory=dict)
     distance_keys: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def seed(self) -> int:
+        return int(derive_key(self.file.seed, "run", self.run)[0])
+
     @cached_property
-    def bound(self) -> tuple[Analysis, float, HeldOut]:
-        """The model analysed on these rows, and its CPU seconds. Raises what is wrong."""
-        split = self.split
+    def bench(self) -> tuple[Analysis, Scorer]:
+        """The model analysed on these rows, and how to score it. Raises what is wrong."""
+        split, file = self.split, self.file
         with under(f"models.{self.model} on datasets.{self.dataset}"):
             try:
-                with cpu_clock() as elapsed:
-                    analysis = Analysis.of(read_source(split.model, split.train, **self.options))
-                cpu_seconds, bound = elapsed(), analysis.fresh()
-                held_out = read_held_out(bound, split.test, split.calibration, {})
+                analysis = Analysis.of(read_source(split.model, split.train, **self.options))
+                bound = analysis.fresh()
+                held_out = read_held_out(bound, split.test, split.calibration, file.level)
             except (BayesuqError, MemoryError):
                 raise
             except Exception as error:  # The model is the user's, and may raise anything.
                 raise DataError(f"The model raised {type(error).__name__}: {error}") from error
             for site, draws in (split.reference or {}).items():
                 _check_reference(bound, site, np.asarray(draws))
-        return analysis, cpu_seconds, held_out
+        return analysis, Scorer(held_out, file.level, self.seed, file.conformal_bayes)
 
 
 @dataclass(frozen=True)
@@ -88,7 +93,7 @@ class Published:
 
 
 @dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """A study file with every name in it resolved. `reference` is a label of `methods`."""
 
     path: Path
@@ -108,7 +113,7 @@ class Plan:
         return "seed" if self.file.seeds else "split"
 
 
-def read_plan(path: Path) -> Plan:
+def read_plan(path: Path) -> StudyPlan:
     (text, file), folder = read_study_file(path), path.parent
     entries, reference = dict(file.methods), None
     if file.reference and plain(file.reference) != "none":
@@ -120,7 +125,7 @@ def read_plan(path: Path) -> Plan:
     published = list(_published(file))
     methods = {label: read_method(label, entry, folder) for label, entry in entries.items()}
     models = {label: read_model(label, entry, folder) for label, entry in file.models.items()}
-    plan = Plan(path, text, file, models, methods, {}, reference, columns, published)
+    plan = StudyPlan(path, text, file, models, methods, {}, reference, columns, published)
     for label, entry in file.datasets.items():
         with under(f"datasets.{label}"):
             plan.datasets[label] = (
@@ -130,7 +135,7 @@ def read_plan(path: Path) -> Plan:
     return plan
 
 
-def _groups(plan: Plan, dataset: str) -> Iterator[Group]:
+def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
     file, entry = plan.file, plan.file.datasets[dataset]
     with under(f"datasets.{dataset}.models"):
         models = {choose(name, plan.models, "model") for name in entry.models or plan.models}
@@ -140,7 +145,7 @@ def _groups(plan: Plan, dataset: str) -> Iterator[Group]:
         raise DataError(f"datasets.{dataset}.likelihood: It is for glm and mlp. Remove it.")
     labels = [label for label in plan.methods if label in {plan.reference, *methods}]
     for label, model in ((label, model) for label, model in plan.models.items() if label in models):
-        options = {"target": model.target, "rows": model.rows, "dtype": file.dtype}
+        options = model.options | {"dtype": file.dtype}
         for run in file.seeds or entry.splits or file.splits or [0]:
             with under(f"datasets.{dataset}"):
                 split = plan.datasets[dataset].split(model, 0 if file.seeds else run)
@@ -148,7 +153,7 @@ def _groups(plan: Plan, dataset: str) -> Iterator[Group]:
                 order = list(split.test) if isinstance(split.test, Mapping) else []
                 data = digest(split.train, split.test, order, split.calibration, split.target_scale)
                 stored = split.reference and digest(split.reference)
-            group = Group(dataset, label, run, split, options, data)
+            group = Group(file, dataset, label, run, split, options, data)
             shared = digest(
                 metadata.version("bayesuq"),
                 model.source.digest if model.source else repr(split.model),

@@ -3,8 +3,8 @@
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, as_completed
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +14,7 @@ import cloudpickle
 
 from bayesuq._errors import DataError
 
+Tag = TypeVar("Tag")
 Result = TypeVar("Result")
 
 # cloudpickle keeps one list of the modules to pickle by value for the whole process.
@@ -31,10 +32,35 @@ def check_executor(executor: object) -> None:
         )
 
 
-def ship(executor: Executor, job: Callable[[], Result]) -> Future[Result]:
-    """Submit a job together with the user's code that it needs. Its result must hold no model."""
+def as_finished(
+    jobs: Iterable[tuple[Tag, Callable[[], Result]]], executor: Executor | None
+) -> Iterator[tuple[Tag, Callable[[], Result]]]:
+    """Each job's tag, and a function that returns its result or raises its error, as jobs end.
+
+    A job travels with the user's code that it needs. Its result must hold no model.
+    """
+    if executor is None:
+        yield from jobs
+        return
+    futures = {}
+    try:
+        for tag, job in jobs:
+            futures[_submit(executor, job)] = tag
+        for future in as_completed(futures):
+            # Forgetting a future frees its arrays.
+            yield futures.pop(future), future.result
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _submit(executor: Executor, job: Callable[[], Result]) -> Future[Result]:
     try:
         return executor.submit(_Parcel(job))
+    except BrokenExecutor as error:  # What it has finished still counts.
+        lost: Future[Result] = Future()
+        lost.set_exception(error)
+        return lost
     except TypeError as error:
         # Dask pickles at once, and wraps the refusal.
         if isinstance(error.__cause__, DataError):

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, of_kind, with_errors
 from bayesuq._report.results import in_units, influence, mean_and_error
-from bayesuq._studies.columns import COLUMNS, COSTS, DEFAULT_COLUMNS, DISTANCES
-from bayesuq._studies.planning import Group, Plan
+from bayesuq._report.tolerances import matches_reference, worst_standing
+from bayesuq._studies.plan import Group, StudyPlan
 from bayesuq._studies.store import Store
 
 INDEX = ["dataset", "test", "model", "method"]
@@ -27,7 +28,7 @@ Entry = tuple[str, str, str, str]
 class Summary:
     """A finished study. An entry is one value of `INDEX`."""
 
-    plan: Plan
+    plan: StudyPlan
     store: Store
 
     @cached_property
@@ -50,8 +51,7 @@ class Summary:
         table = pd.concat(map(self._group_table, self.plan.groups), ignore_index=True)
         if "nll" in table:
             table["log_likelihood"], table["log_likelihood_se"] = -table["nll"], table["nll_se"]
-        names = [name + suffix for name in COLUMNS for suffix in ("", "_se", "_floor")]
-        names = [*INDEX, self.plan.unit, "verdict", *names, "wrong", "reason"]
+        names = [*INDEX, self.plan.unit, "verdict", *with_errors(COLUMNS), "wrong", "reason"]
         return table[[name for name in names if name in table]]
 
     @cached_property
@@ -63,6 +63,10 @@ class Summary:
             row |= {verdict: int((runs["verdict"] == verdict).sum()) for verdict in VERDICTS}
             for name in (name for name in COLUMNS if name in runs):
                 values = runs[name].dropna().to_numpy()
+                if name == "matches_reference":
+                    word = worst_standing(values) or np.nan
+                    row |= {name: word, f"{name}_runs": int((values == word).sum())}
+                    continue
                 mean, error = mean_and_error(values) if len(values) else (np.nan, np.nan)
                 if len(runs) == 1 and f"{name}_se" in runs:
                     error = runs[f"{name}_se"].iloc[0]
@@ -80,8 +84,13 @@ class Summary:
     @cached_property
     def shown(self) -> list[str]:
         """The columns to show: those asked for that have a value."""
-        names = dict.fromkeys(self.plan.columns or DEFAULT_COLUMNS)
+        names = dict.fromkeys(self.plan.columns or (n for n in COLUMNS if COLUMNS[n].is_main))
         return [name for name in names if name in self.table and self.table[name].notna().any()]
+
+    @cached_property
+    def measures(self) -> list[str]:
+        """The shown columns that are numbers, costs aside."""
+        return [name for name in self.shown if name not in of_kind("verdict", "cost")]
 
     @cached_property
     def blocks(self) -> dict[tuple[str, str], dict[Entry, dict[str, Any]]]:
@@ -98,10 +107,9 @@ class Summary:
         return self.blocks[dataset, self.tests(dataset)[0]]
 
     def scores(self, dataset: str) -> list[str]:
-        """The shown columns, costs aside, that have a value on a data set."""
+        """The measures that have a value on a data set."""
         rows = [row for test in self.tests(dataset) for row in self.blocks[dataset, test].values()]
-        names = (name for name in self.shown if name not in COSTS)
-        return [name for name in names if any(row[f"{name}_runs"] for row in rows)]
+        return [name for name in self.measures if any(row[f"{name}_runs"] for row in rows)]
 
     def sizes(self, entry: Entry) -> dict[str, Any]:
         """The numbers of rows in an entry's first run."""
@@ -166,7 +174,7 @@ class Summary:
 
     def _group_table(self, group: Group) -> pd.DataFrame:
         reference, rows = self.plan.reference, []
-        is_trusted = not reference or self.records[group, reference]["verdict"] == "ok"
+        trust = self.records[group, reference]["verdict"] if reference else "ok"
         for method in group.keys:
             record = self.records[group, method]
             for test, columns in record["tests"].items():
@@ -175,13 +183,13 @@ class Summary:
                 row |= {name: record[name] for name in ("verdict", "reason")}
                 if record["verdict"] != "failed":
                     row |= {name: record[name] for name in COSTS}
-                if "mean_error" in columns and is_trusted and method != reference:
+                if group.distance_keys and method != reference:
+                    row["matches_reference"] = matches_reference(row | {"reference_verdict": trust})
+                if "mean_error" in columns and trust == "ok" and method != reference:
                     is_close = 1 / WRONG_SD <= columns["sd_ratio"] <= WRONG_SD
                     row["wrong"] = not (is_close and columns["mean_error"] <= WRONG_MEAN)
                 rows.append(row)
-        table, scale = pd.DataFrame(rows), group.split.target_scale
-        sizes = table.filter(like="conformal_bayes_region_size") * scale
-        return in_units(table, scale).assign(**sizes)
+        return in_units(pd.DataFrame(rows), group.split.target_scale)
 
     def _beats(self, best: Entry, other: Entry, name: str) -> bool:
         """Whether a paired t test finds `best` better: over runs, and over rows of a lone split."""

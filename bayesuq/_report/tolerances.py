@@ -1,6 +1,6 @@
 """When a method may be said to match the reference."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,7 +29,10 @@ def differs(name: str, values: Any, floor: float) -> np.ndarray:
 
 def joint_standing(row: Mapping[str, Any], names: Iterable[str]) -> str | None:
     """The worst standing among the distances that were measured."""
-    found = {standing(row, name) for name in names}
+    return worst_standing([standing(row, name) for name in names])
+
+
+def worst_standing(found: Collection[str | None]) -> str | None:
     return next((word for word in ("no", "undecided", "yes") if word in found), None)
 
 

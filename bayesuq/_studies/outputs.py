@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import jinja2
-
-from bayesuq._studies.escaping import for_spreadsheets, latex, markdown
+from bayesuq._report.tables import Text, TextTable
+from bayesuq._report.templates import templates
 from bayesuq._studies.figures import draw_figures
 from bayesuq._studies.findings import findings, remarks
+from bayesuq._studies.markup import for_spreadsheets, latex, markdown
 from bayesuq._studies.record import make_record, record_lines
-from bayesuq._studies.summarising import Summary
-from bayesuq._studies.tables import Table, Text, legend, result_tables
+from bayesuq._studies.summary import Summary
+from bayesuq._studies.tables import legend, result_tables
 
 TEXT_FILES = ("report.html", "README.md", "tables.tex", "cells.csv", "summary.csv", "record.json")
 # About how many characters fit across an article's page, in the sizes to try.
@@ -36,15 +36,7 @@ def render(summary: Summary, out: Path) -> dict[str, bytes]:
         "unit": summary.plan.unit,
         "sources": record["sources"],
     }
-    environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(
-            [jinja2.PackageLoader(f"bayesuq.{name}", "") for name in ("_studies", "_report")]
-        ),
-        autoescape=lambda name: ".html" in str(name),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates("bayesuq._studies")
     environment.filters |= {"md": markdown, "base64": lambda data: base64.b64encode(data).decode()}
     texts = {
         name: environment.get_template(f"{name}.jinja").render(content) for name in TEXT_FILES[:2]
@@ -59,7 +51,7 @@ def render(summary: Summary, out: Path) -> dict[str, bytes]:
     return files
 
 
-def _latex(tables: Sequence[Table], legend: Sequence[str], study: str) -> Iterator[str]:
+def _latex(tables: Sequence[TextTable], legend: Sequence[str], study: str) -> Iterator[str]:
     yield r"% Written by bayesuq. \input this file; it needs \usepackage{booktabs}."
     for number, table in enumerate(tables, 1):
         layouts = {size: _divided(table, across) for size, across in _CHARACTERS_ACROSS.items()}
@@ -84,7 +76,7 @@ def _latex(tables: Sequence[Table], legend: Sequence[str], study: str) -> Iterat
     yield from (f"\n{{\\footnotesize\\noindent {latex(text)}\\par}}" for text in legend)
 
 
-def _divided(table: Table, across: int) -> list[list[int]]:
+def _divided(table: TextTable, across: int) -> list[list[int]]:
     """The columns of each part of a table that is too wide for a page."""
     widths = [
         2

@@ -13,11 +13,11 @@ from typing import Any
 from bayesuq._errors import DataError
 from bayesuq._studies.digests import digest
 from bayesuq._tabular.user_model import load_model, model_file
-from bayesuq._workbench.shipping import is_users
+from bayesuq._workbench.executors import is_users
 
 
 @dataclass(frozen=True)
-class Source:
+class UserCode:
     """A function or class from the user's file.
 
     Attributes:
@@ -33,13 +33,13 @@ class Source:
     texts: dict[str, str]
 
 
-def names_source(text: Any) -> bool:
+def names_code(text: Any) -> bool:
     return isinstance(text, str) and (".py:" in text or text.strip().endswith(".py"))
 
 
 def locate(reference: str, folder: Path) -> tuple[Path, str]:
     """The file and the name in `file.py:name`."""
-    if not names_source(reference):
+    if not names_code(reference):
         raise DataError(f"Give file.py:name; got {reference!r}.")
     file, name = model_file(reference.strip())
     path = folder / file.expanduser()
@@ -48,7 +48,7 @@ def locate(reference: str, folder: Path) -> tuple[Path, str]:
     return path, name
 
 
-def load_source(reference: str, folder: Path) -> Source:
+def load_code(reference: str, folder: Path) -> UserCode:
     path, name = locate(reference, folder)
     with importing(path):
         value = load_model(f"{path}:{name}")
@@ -56,7 +56,7 @@ def load_source(reference: str, folder: Path) -> Source:
         imported = _imported_files(path)
         modules = [sys.modules.get(module) for module in (f"bayesuq_model_{path.stem}", *imported)]
     others = {module: ast.unparse(_parse(file)) for module, file in imported.items()}
-    return Source(
+    return UserCode(
         value,
         path,
         digest(name, _statements_behind(name, path), others, [*map(_constants, modules)]),

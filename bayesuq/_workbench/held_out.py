@@ -1,6 +1,6 @@
-"""Reading `compare`'s arguments, so that every mistake in them shows before the first fit."""
+"""Test and calibration rows, read so that every mistake in them shows before the first fit."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
@@ -8,18 +8,13 @@ from typing import Any
 import numpy as np
 
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
-from bayesuq._conformal.recalibrating import Recalibrated, posterior_of, recalibration_rows
+from bayesuq._conformal.recalibration import Recalibrated, posterior_of, recalibration_rows
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._methods.base import Method
-from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import is_frame, parameters
 from bayesuq._model.bound import BoundModel
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
-from bayesuq._posterior.posterior import Posterior
 from bayesuq._workbench.comparison import Fitted
-from bayesuq._workbench.scoring import unmasked_rows
-
-Entrant = Method | Fitted
+from bayesuq._workbench.scores import unmasked_rows
 
 
 @dataclass
@@ -40,6 +35,22 @@ class HeldOut:
     num_calibration: int = 0
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def test_sizes(self) -> dict[str, int]:
+        return {name: int(unmasked_rows(y).sum()) for name, (_, y) in self.tests.items()}
+
+    def check(self, label: str, fitted: Fitted) -> None:
+        """Refuse a fit made beforehand that these rows cannot score."""
+        for data, y in self.tests.values():
+            _require_same_outcomes(label, fitted, data, y)
+        if isinstance(fitted, Recalibrated) and self.calibration is not None:
+            rows = fingerprints(posterior_of(fitted), self.calibration)
+            if overlap(recalibration_rows(fitted), rows).certain:
+                raise DataError(
+                    f"{label!r} was recalibrated on calibration_data, which voids the conformal "
+                    "guarantee. Split the held-out rows in two, a part for each step."
+                )
+
     def reuse_notes(self, fitted: Fitted, test: str) -> list[str]:
         """Notes on rows that serve twice for a fit, and so flatter it."""
         posterior = posterior_of(fitted)
@@ -58,34 +69,8 @@ class HeldOut:
         ]
 
 
-def read_entrants(methods: Any, reference: Any) -> tuple[dict[str, Entrant], str | None]:
-    """Every method or fit by label, the reference first, and the reference's label."""
-    entrants = _labelled(methods)
-    if reference is None:
-        if not entrants:
-            raise DataError('There is nothing to compare. Pass methods, such as ["laplace"].')
-        return entrants, None
-    if isinstance(reference, str) and reference in entrants:
-        label, entrant = reference, entrants[reference]
-    else:
-        given = _labelled(reference if isinstance(reference, Mapping) else [reference])
-        if len(given) != 1:
-            raise DataError("reference must be one method or fit, or one {label: method}.")
-        ((label, entrant),) = given.items()
-        same = [name for name, other in entrants.items() if other is entrant]
-        if same and not isinstance(reference, Mapping):
-            label = same[0]
-        elif label in entrants and entrants[label] != entrant:
-            if isinstance(reference, Mapping) or "reference" in entrants:
-                raise DataError(f"{label!r} labels both a method and the reference. Rename one.")
-            label = "reference"
-    return {label: entrant} | entrants, label
-
-
-def read_held_out(
-    bound: BoundModel, test: Any, calibration_data: Any, entrants: Mapping[str, Entrant]
-) -> HeldOut:
-    """Validate the test and calibration rows against the model, and against each given fit."""
+def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: float) -> HeldOut:
+    """Validate the test and calibration rows against the model."""
     if test is None:
         if calibration_data is not None:
             raise DataError("calibration_data needs test rows to measure coverage on. Pass test.")
@@ -106,9 +91,6 @@ def read_held_out(
                 f"{masked:,} of the {len(y):,} rows in {where} are masked or censored, and are "
                 "left out of the scores."
             )
-        for label, entrant in entrants.items():
-            if not isinstance(entrant, Method):
-                _require_same_outcomes(label, entrant, data, y)
     if calibration_data is not None and held_out.tests:
         if any(calibration_data is data for data in sets.values()):
             raise DataError(
@@ -117,36 +99,13 @@ def read_held_out(
             )
         y = _outcomes(bound, calibration_data, "calibration_data")
         held_out.calibration = calibration_data
-        held_out.num_calibration = int(unmasked_rows(y).sum())
-    return held_out
-
-
-def _labelled(methods: Any) -> dict[str, Entrant]:
-    if isinstance(methods, Mapping):
-        if not all(isinstance(label, str) and label for label in methods):
-            raise DataError(f"Labels must be text that is not empty; got {list(methods)}.")
-        return {label: _entrant(item) for label, item in methods.items()}
-    several = isinstance(methods, Iterable) and not isinstance(methods, str)
-    entrants: dict[str, Entrant] = {}
-    for entrant in map(_entrant, methods if several else [methods]):
-        label = _name(entrant)
-        if label in entrants:
-            raise DataError(
-                f"Two of the methods are named {label!r}. Label them: "
-                'methods={"first": ..., "second": ...}.'
+        count = held_out.num_calibration = int(unmasked_rows(y).sum())
+        if count < level * (count + 1):
+            held_out.notes.append(
+                f"{count} calibration rows are too few for level {level:g}, so every conformal "
+                "region holds everything. Add rows, or lower the level."
             )
-        entrants[label] = entrant
-    return entrants
-
-
-def _entrant(item: Any) -> Entrant:
-    return item if isinstance(item, Posterior | Recalibrated) else resolve_method(item)
-
-
-def _name(entrant: Entrant) -> str:
-    if isinstance(entrant, Recalibrated):
-        return f"{_name(posterior_of(entrant))}_recalibrated"
-    return entrant.name if isinstance(entrant, Method) else entrant.method
+    return held_out
 
 
 def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:

@@ -1,0 +1,65 @@
+"""The methods and fits that `compare` is given, by label."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from bayesuq._conformal.recalibration import Recalibrated, posterior_of
+from bayesuq._errors import DataError
+from bayesuq._methods.base import Method
+from bayesuq._methods.registry import resolve_method
+from bayesuq._posterior.posterior import Posterior
+from bayesuq._workbench.comparison import Fitted
+
+Candidate = Method | Fitted
+
+
+def read_candidates(methods: Any, reference: Any) -> tuple[dict[str, Candidate], str | None]:
+    """Every method or fit by label, the reference first, and the reference's label."""
+    candidates = _labelled(methods)
+    if reference is None:
+        if not candidates:
+            raise DataError('There is nothing to compare. Pass methods, such as ["laplace"].')
+        return candidates, None
+    if isinstance(reference, str) and reference in candidates:
+        label, candidate = reference, candidates[reference]
+    else:
+        given = _labelled(reference if isinstance(reference, Mapping) else [reference])
+        if len(given) != 1:
+            raise DataError("reference must be one method or fit, or one {label: method}.")
+        ((label, candidate),) = given.items()
+        same = [name for name, other in candidates.items() if other is candidate]
+        if same and not isinstance(reference, Mapping):
+            label = same[0]
+        elif label in candidates and candidates[label] != candidate:
+            if isinstance(reference, Mapping) or "reference" in candidates:
+                raise DataError(f"{label!r} labels both a method and the reference. Rename one.")
+            label = "reference"
+    return {label: candidate} | candidates, label
+
+
+def _labelled(methods: Any) -> dict[str, Candidate]:
+    if isinstance(methods, Mapping):
+        if not all(isinstance(label, str) and label for label in methods):
+            raise DataError(f"Labels must be text that is not empty; got {list(methods)}.")
+        return {label: _candidate(item) for label, item in methods.items()}
+    several = isinstance(methods, Iterable) and not isinstance(methods, str)
+    candidates: dict[str, Candidate] = {}
+    for candidate in map(_candidate, methods if several else [methods]):
+        label = _name(candidate)
+        if label in candidates:
+            raise DataError(
+                f"Two of the methods are named {label!r}. Label them: "
+                'methods={"first": ..., "second": ...}.'
+            )
+        candidates[label] = candidate
+    return candidates
+
+
+def _candidate(item: Any) -> Candidate:
+    return item if isinstance(item, Posterior | Recalibrated) else resolve_method(item)
+
+
+def _name(candidate: Candidate) -> str:
+    if isinstance(candidate, Recalibrated):
+        return f"{_name(posterior_of(candidate))}_recalibrated"
+    return candidate.name if isinstance(candidate, Method) else candidate.method

@@ -1,0 +1,119 @@
+"""From fits to a comparison's `Results`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bayesuq._conformal.recalibration import posterior_of
+from bayesuq._model.bound import BoundModel
+from bayesuq._posterior.posterior import fit_state
+from bayesuq._progress import bar
+from bayesuq._report.columns import COMPARISON_ORDER, with_errors
+from bayesuq._report.results import FitRecord, Results, has_sites, paired_difference
+from bayesuq._report.tolerances import matches_reference
+from bayesuq._workbench.comparison import Fitted
+from bayesuq._workbench.distances import Likeness, Yardstick
+from bayesuq._workbench.scorer import Scorer
+
+
+def tabulate(
+    bound: BoundModel,
+    scorer: Scorer,
+    fits: Mapping[str, Fitted | str],
+    reference: str | None,
+    descriptions: Mapping[str, str],
+    settings: dict[str, str],
+) -> Results:
+    """Score and measure each label's fit, or note why it failed. The reference comes first."""
+    import pandas as pd
+
+    held_out, notes = scorer.held_out, list(scorer.held_out.notes)
+    shapes, is_network = _shapes(bound, fits), not bound.treatment.interpret_parameters
+    table: dict[tuple[str, str], dict[str, Any]] = {}
+    rows, records, yardstick = {}, {}, None
+    with bar("scoring", len(fits)) as advance:
+        for label, fitted in fits.items():
+            advance(1)
+            own: dict[str, dict[str, Any]] = {test: {} for test in held_out.names}
+            table |= {(label, test): columns for test, columns in own.items()}
+            for columns in own.values():
+                columns |= _status(fitted)
+                columns |= dict.fromkeys(("mean_error", "sd_ratio") if reference else (), np.nan)
+            if isinstance(fitted, str):
+                records[label] = FitRecord(descriptions[label])
+                continue
+            card, state = scorer.score(label, fitted), fit_state(posterior_of(fitted))
+            notes += [f"{label}: {note}" for note in card.notes]
+            for test, reason in card.failures.items():
+                own[test] |= {"verdict": "failed", "reason": reason}
+            for test, scores in card.tests.items():
+                own[test] |= scores.columns
+                rows[label, test] = scores.rows
+                notes += held_out.reuse_notes(fitted, test)
+            is_alike = has_sites(state.values, shapes) and not is_network
+            likeness = Likeness(
+                len(state.draws.positions),
+                {site: state.values[site] for site in shapes if is_alike},
+                {test: scores.outline for test, scores in card.tests.items()},
+            )
+            if label == reference:
+                yardstick = Yardstick(likeness, fitted, held_out, scorer.seed)
+                notes += yardstick.notes + [_network_note(scorer)] * is_network
+            distances, details = yardstick.measure(likeness) if yardstick else ({}, {})
+            for test, columns in distances.items():
+                own[test] |= columns
+            if yardstick and not (is_alike or is_network):
+                notes.append(f"{label} has other parameters than the model; none are compared.")
+            details = {} if label == reference else details
+            records[label] = FitRecord(descriptions[label], likeness.num_draws, **details)
+    _relate(table, rows, reference)
+    index = pd.MultiIndex.from_tuples(list(table), names=["method", "test"])
+    frame = pd.DataFrame(list(table.values()), index)
+    names = ["verdict", *with_errors(COMPARISON_ORDER), "reference_verdict", "reason"]
+    return Results(
+        frame[[name for name in names if name in frame]],
+        records,
+        rows,
+        reference,
+        scorer.level,
+        is_network,
+        shapes,
+        tuple(dict.fromkeys(notes)),
+        settings,
+    )
+
+
+def _status(fitted: Fitted | str) -> dict[str, Any]:
+    if isinstance(fitted, str):
+        return {"verdict": "failed", "seconds": np.nan, "reason": fitted}
+    posterior = posterior_of(fitted)
+    verdict, reason = posterior.diagnostics.verdict, " ".join(posterior.diagnostics.reasons)
+    return {"verdict": verdict, "seconds": posterior.seconds, "reason": reason}
+
+
+def _shapes(bound: BoundModel, fits: Mapping[str, Fitted | str]) -> dict[str, tuple[int, ...]]:
+    """The model's latent sites, with their constrained shapes, from the first fit with all."""
+    for draws in (posterior_of(fit).draws for fit in fits.values() if not isinstance(fit, str)):
+        if all(site in draws for site in bound.layout):
+            return {site: draws[site].shape[1:] for site in bound.layout}
+    return {}
+
+
+def _network_note(scorer: Scorer) -> str:
+    return (
+        "The model is a network: many settings of its weights give the same function, so they are "
+        "not compared, and predictions decide."
+    ) + " Pass test rows to compare those." * (not scorer.held_out.tests)
+
+
+def _relate(table: dict[tuple[str, str], dict[str, Any]], rows: Any, reference: str | None) -> None:
+    """Add the columns that set one row against another."""
+    baseline = next((label for label, _ in rows), "")
+    for (label, test), columns in table.items():
+        if (label, test) in rows and (baseline, test) in rows:
+            pair = paired_difference("nll", rows[label, test], rows[baseline, test])
+            columns["nll_diff"], columns["nll_diff_se"] = pair
+        if reference is not None:
+            columns["reference_verdict"] = table[reference, test]["verdict"]
+            columns["matches_reference"] = "" if label == reference else matches_reference(columns)

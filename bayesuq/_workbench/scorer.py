@@ -1,0 +1,88 @@
+"""One fit scored on all the held-out rows, for a comparison or a study."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bayesuq import metrics
+from bayesuq._conformal.bayes import conformal_bayes
+from bayesuq._conformal.recalibration import Recalibrated
+from bayesuq._conformal.split import conformalize
+from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._seeds import derive_key
+from bayesuq._workbench.comparison import Fitted
+from bayesuq._workbench.held_out import HeldOut
+from bayesuq._workbench.scores import Scores, epistemic, score, score_conformal
+
+
+@dataclass(frozen=True)
+class Scorecard:
+    """What one fit earned.
+
+    Attributes:
+        tests: By test set.
+        failures: Why its predictions failed, by test set.
+        notes: What else it has no columns for, and why.
+    """
+
+    tests: dict[str, Scores] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """The rows and settings by which every fit of a model is scored."""
+
+    held_out: HeldOut
+    level: float
+    seed: int
+    conformal_bayes: bool
+
+    def score(self, label: str, fitted: Fitted) -> Scorecard:
+        """Every column that needs no reference."""
+        held_out, level, card = self.held_out, self.level, Scorecard()
+        split = full = familiar = None
+        if held_out.calibration is not None:
+            with _optional("split conformal", card.notes):
+                split = conformalize(fitted, held_out.calibration, seed=self.seed)
+        if self.conformal_bayes and held_out.tests:
+            with _optional("conformal Bayes", card.notes):
+                if isinstance(fitted, Recalibrated):
+                    raise UnsupportedModelError("They need the posterior as it was fitted.")
+                full = conformal_bayes(fitted)
+        for name, (data, y) in held_out.tests.items():
+            try:
+                predictive = fitted.predict(data)
+                scores = score(predictive, y, level, int(derive_key(self.seed, label)[0]))
+            except UnsupportedModelError as error:
+                card.notes.append(f"Not scored on test rows. {error}")
+                continue
+            except (InferenceError, DataError) as error:
+                # The data passed for the model, so what is left is this fit's own draws.
+                card.failures[name] = f"Its predictions failed. {error}"
+                continue
+            card.tests[name] = scores
+            if split:
+                with _optional("split conformal", card.notes):
+                    score_conformal(scores, split, predictive, y, level, held_out.num_calibration)
+            if full:
+                with _optional("conformal Bayes", card.notes):
+                    scores.add_region("conformal_bayes_", full.region(data, level), y)
+            if len(held_out.tests) > 1:
+                doubts = epistemic(predictive, scores.keep)
+                if name == held_out.names[0]:
+                    familiar = doubts
+                elif familiar is not None and not np.isnan([*familiar, *doubts]).any():
+                    scores.columns["ood_auroc"] = metrics.ood_auroc(familiar, doubts)
+        return card
+
+
+@contextmanager
+def _optional(kind: str, notes: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedModelError, InferenceError, DataError) as error:
+        notes.append(f"No {kind} regions. {error}")

@@ -4,8 +4,8 @@ from ._conformal.bayes import ConformalBayes as ConformalBayes
 from ._conformal.bayes import conformal_bayes as conformal_bayes
 from ._conformal.jackknife import JackknifePlus as JackknifePlus
 from ._conformal.jackknife import jackknife_plus as jackknife_plus
-from ._conformal.recalibrating import Recalibrated as Recalibrated
-from ._conformal.recalibrating import recalibrate as recalibrate
+from ._conformal.recalibration import Recalibrated as Recalibrated
+from ._conformal.recalibration import recalibrate as recalibrate
 from ._conformal.scores import APS as APS
 from ._conformal.scores import CQR as CQR
 from ._conformal.scores import LAC as LAC

@@ -19,7 +19,7 @@ from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
 from bayesuq._model.problem import as_problem, validate
 from bayesuq._model.source import read_source
-from bayesuq._posterior.draws import MAX_VALUES, Draws, constrained_draws, kept_sites, site_values
+from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
@@ -107,8 +107,9 @@ def fit_bound(
     positions = _validated_positions(bound, method, answer)
     num_chains = len(answer.positions)
     kept = _kept_indices(answer, derive_key(seed, label, "resample"))
-    draws, omitted = constrained_draws(bound, positions[kept])
-    latents = {name: draws[name] for name in bound.layout}
+    draws = _kept_draws(answer, positions, kept)
+    values, omissions = site_draws(bound, draws)
+    latents = {name: values[name] for name in bound.layout}
     checks = (*answer.checks, *_overflow_checks(latents))
     if answer.markov:
         checks += _mixing(bound, positions[kept], latents, num_chains)
@@ -117,27 +118,30 @@ def fit_bound(
         checks += _importance(bound, positions, np.ravel(answer.log_q))
     notes = [*answer.notes]
     notes += [bound.treatment.reason] if bound.treatment.reason else []
-    if omitted:
-        notes.append(
-            f"The deterministic {' and '.join(map(repr, omitted))} is left out of the draws, since "
-            f"it would take over {MAX_VALUES:,} numbers. Use predict, or fewer draws."
-        )
-    anchors = index = None
-    if answer.anchors is not None:
-        anchors, index = np.asarray(answer.anchors), np.zeros(len(kept), int)
-        index = index if answer.anchor_index is None else np.ravel(answer.anchor_index)[kept]
-    stats = {name: np.ravel(stat)[kept] for name, stat in answer.sample_stats.items()}
     return FitState(
-        values=draws,
-        diagnostics=Diagnostics(checks, tuple(notes)),
+        values=values,
+        diagnostics=Diagnostics(checks, (*notes, *omissions)),
         info=dict(answer.info),
         method=method.name,
         seconds=time.perf_counter() - started,
         settings=repr(method),
         seed=int(seed),
         bound=bound,
-        draws=Draws(positions[kept], num_chains, answer.markov, anchors, index, stats),
+        draws=draws,
         latent_sites=tuple(bound.layout),
+    )
+
+
+def _kept_draws(answer: Approximation, positions: np.ndarray, kept: np.ndarray) -> Draws:
+    anchors = index = log_q = None
+    if answer.anchors is not None:
+        anchors, index = np.asarray(answer.anchors), np.zeros(len(kept), int)
+        index = index if answer.anchor_index is None else np.ravel(answer.anchor_index)[kept]
+    elif answer.log_q is not None and answer.log_weights is None:
+        log_q = np.ravel(answer.log_q)[kept]
+    stats = {name: np.ravel(stat)[kept] for name, stat in answer.sample_stats.items()}
+    return Draws(
+        positions[kept], len(answer.positions), answer.markov, anchors, index, stats, log_q
     )
 
 

@@ -11,6 +11,7 @@ from bayesuq._commands.settings import Cluster, Modelling, Reading
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.registry import resolve_method
+from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
 from bayesuq._workbench.compare import compare
 
@@ -79,7 +80,7 @@ def run(
     )
 
     # Methods go across and scores down: there are many scores, and terminals are narrow.
-    shown = result._display_table().T
+    shown = display_table(result.table).T
     show_table(["", *shown.columns], _with_floors_beneath(shown.itertuples(name=None)))
     headline, *rest = result.findings
     say(headline, "bold")

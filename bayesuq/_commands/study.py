@@ -10,8 +10,7 @@ from bayesuq._commands.terminal import say
 from bayesuq._errors import InferenceError
 from bayesuq._report.formatting import seconds
 from bayesuq._studies.findings import findings
-from bayesuq._studies.running import Cell
-from bayesuq._studies.study import CheckedStudy
+from bayesuq._studies.study import Cell, CheckedStudy
 
 
 def run(file: Path, *, out: Path | None, check: bool, cluster: Cluster) -> None:

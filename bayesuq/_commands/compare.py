@@ -14,6 +14,7 @@ from bayesuq._methods.registry import resolve_method
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
 from bayesuq._workbench.compare import compare
+from bayesuq._workbench.comparison import presented
 
 _METHODS = ["laplace", "mean_field", "sample_then_optimize"]
 _NETWORK_METHODS = ["laplace", "deep_ensemble", "mean_field", "map"]
@@ -69,14 +70,15 @@ def run(
         settings["Parameters"] = (
             "For standardised inputs, and a standardised target if it is normal."
         )
-    result = result._presented(
+    result = presented(
+        result,
         Presentation(
             title=f"Predicting {target.name} in {source.name}",
             settings=settings,
             parameter_names=parameter_names(prepared),
             class_names=target.class_names,
             target_name=target.name,
-        )
+        ),
     )
 
     # Methods go across and scores down: there are many scores, and terminals are narrow.

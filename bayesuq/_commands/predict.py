@@ -17,9 +17,9 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.netcdf import writing
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import Intervals, Region
-from bayesuq._studies.escaping import for_spreadsheets
 from bayesuq._tabular.parsing import parse
 from bayesuq._tabular.screening import complete_rows
+from bayesuq._tabular.spreadsheets import for_spreadsheets
 from bayesuq._tabular.table import Table, listing
 
 

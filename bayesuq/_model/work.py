@@ -2,8 +2,7 @@
 
 import math
 
-from jax.core import jaxprs_in_params
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 _FACTORISATIONS = ("cholesky", "eigh", "lu", "qr", "svd")
 # Matrix kernels do about this many operations in the time of an elementwise one.

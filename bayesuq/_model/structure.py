@@ -19,6 +19,7 @@ from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
 from bayesuq._model.fingerprint import constants, transcript
 from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site
+from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
 
@@ -64,6 +65,7 @@ class Structure:
         fingerprint: A hash of the traced program with its constants, so it changes with the
             model's code, globals and shapes, but not with the values of traced arguments.
         used: The traced arguments that the density depends on.
+        work: Roughly the operations in one evaluation; infinite if that depends on the position.
         target: The observed site to predict, if there is one.
         row_sites: The observed sites that score each of the `num_rows` rows.
     """
@@ -74,6 +76,7 @@ class Structure:
     used: frozenset[str]
     fingerprint: str
     uses_float32: bool
+    work: float
     target: str | None = None
     row_sites: tuple[str, ...] = ()
     num_rows: int | None = None
@@ -208,7 +211,8 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     _refuse_unsampled(names(density, "tag"), layout)
     _refuse_obs_mask(facts)
     used = names(density, "argument")
-    structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), "f32>" in text)
+    work = count_work(traced.jaxpr.jaxpr)
+    structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), "f32>" in text, work)
     return _with_static_origins(model, arguments, structure, dtype)
 
 

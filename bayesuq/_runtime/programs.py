@@ -15,14 +15,17 @@ from typing import Any
 import jax
 import numpy as np
 import numpyro
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun, subjaxprs
 
+from bayesuq._errors import UnsupportedModelError
 from bayesuq._runtime.threads import is_vectorising, joint_call, thread_map
 
 _MAX_PROGRAMS = 256
 _programs: OrderedDict[Hashable, "Program"] = OrderedDict()
 # NumPyro keeps one handler stack for the whole process.
 _trace_lock = threading.RLock()
+# Part of the key of JAX's own caches of traced functions, within `tracing`.
+_trace_context, _generation = jax.make_user_context(), 0
 _reuses: ContextVar[tuple["Reuse", ...]] = ContextVar("reuses", default=())
 
 
@@ -37,8 +40,15 @@ def tracing(dtype: np.dtype) -> Iterator[None]:
     # A GPU would round float32 products to 10 bits, which is too coarse for a sampler's energy.
     products = jax.default_matmul_precision("highest") if is_vectorising() else nullcontext()
     # Without validation NumPyro gives a finite density to values outside a support.
-    with _trace_lock, precision(dtype), products, numpyro.validation_enabled(True):
+    validation = numpyro.validation_enabled(True)
+    with _trace_lock, precision(dtype), products, validation, _trace_context(_generation):
         yield
+
+
+def forget_traces() -> None:
+    """Have `jit`, `scan` and the like trace their functions again, since what they read changed."""
+    global _generation
+    _generation += 1
 
 
 class Shared:
@@ -71,6 +81,7 @@ class Program:
             traced = jax.jit(lambda *arguments: function(*arguments)).trace(*examples)
             self._lowered = traced.lower()
         self.outputs = self._lowered.out_tree
+        self._calls_python = dtype == np.float64 and _calls_python(traced.jaxpr.jaxpr)
         self._executable: Future = Future()
         self._vectorised = _vectorise(traced.jaxpr, examples) if is_vectorising() else None
         # On a thread of its own, Ctrl-C cannot leave a program in the cache half made.
@@ -82,6 +93,8 @@ class Program:
         if self._vectorised and (join := joint_call.get()):
             return join(self._call_lanes, arguments)
         with precision(self._dtype):
+            if self._calls_python:
+                return _call_with_callbacks(self._executable.result(), arguments)
             return self._executable.result()(*arguments)
 
     def numpy(self, *arguments: Any) -> Any:
@@ -132,6 +145,24 @@ class Program:
         yield
         self.compile_seconds += time.perf_counter() - wall
         self.compile_cpu_seconds += time.process_time() - cpu
+
+
+def _calls_python(jaxpr: Any) -> bool:
+    own = any(equation.primitive.name.endswith("_callback") for equation in jaxpr.eqns)
+    return own or any(map(_calls_python, subjaxprs(jaxpr)))
+
+
+def _call_with_callbacks(executable: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        return jax.block_until_ready(executable(*arguments))
+    except jax.errors.JaxRuntimeError as error:
+        if "Expected: float64, Actual: float32" not in str(error):
+            raise
+        raise UnsupportedModelError(
+            "A callback in the model gave float32 where float64 is due. On large data JAX runs "
+            "callbacks on its own threads, which follow the process's precision. Call "
+            "numpyro.enable_x64() before fitting, or fit with dtype='float32'."
+        ) from error
 
 
 def stack(trees: Sequence[Any]) -> Any:

@@ -53,8 +53,8 @@ class Method(ABC):
     """A way to approximate a posterior: a frozen dataclass of settings with a `run`."""
 
     name: ClassVar[str] = ""
-    # Whether `run` usually gives `log_q`, so that its check is worth compiling ahead.
-    _has_density: ClassVar[bool] = False
+    # Whether its fits can earn "ok", so that the last checks are worth compiling ahead.
+    _can_be_ok: ClassVar[bool] = True
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

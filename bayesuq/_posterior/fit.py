@@ -87,7 +87,7 @@ def _compile_ahead(method: Method, bound: BoundModel) -> None:
     method._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
     bound.density  # noqa: B018
     compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
-    if method._has_density and bound.treatment.interpret_parameters:  # noqa: SLF001
+    if method._can_be_ok and bound.treatment.interpret_parameters:  # noqa: SLF001
         compile_at_positions(bound, _density_and_latents)
 
 

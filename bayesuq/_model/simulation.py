@@ -1,4 +1,4 @@
-"""Data sets drawn from a model's own prior, as bound models that share its compiled code."""
+"""Draws from a model's own prior: of its parameters, and of whole data sets."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._model.arguments import parameters
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import core
@@ -16,6 +17,46 @@ from bayesuq._model.source import Batch
 from bayesuq._model.starts import prior_positions
 from bayesuq._runtime.programs import tracing
 from bayesuq._seeds import split_key
+
+
+def exact_prior_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:
+    """Draws from the prior, (count, size), or a refusal if sampling site by site is not exact."""
+    if reason := bound.derived(_why_no_prior):
+        raise UnsupportedModelError(f"Cannot draw from the prior, since {reason}.")
+    # Vague priors give draws that round to the edge of their support, which has no position.
+    edge = np.log(np.finfo(bound.dtype).max) - 10
+    return np.nan_to_num(prior_positions(bound, key, count), nan=np.nan, posinf=edge, neginf=-edge)
+
+
+def _why_no_prior(bound: BoundModel) -> str | None:
+    structure, scaled = bound.structure, set()
+
+    def find_scaled(position: Any, data: Batch) -> None:
+        scaled.update(n for n, site in bound.sites(position, data).items() if _is_scaled(site))
+
+    with tracing(bound.dtype):
+        jax.eval_shape(find_scaled, np.zeros(bound.size, bound.dtype), bound.data.unweighted())
+    optional = {n for n, p in parameters(bound.source.function).items() if p.default is None}
+    data = optional | structure.observed_arguments(structure.row_sites)
+    for name, site in structure.sites.items():
+        if site.role == "latent" and (site.masked or not site.can_sample):
+            return f"the prior of {name!r} is improper or cannot be sampled. Give it a proper one"
+        if site.role == "latent" and name in scaled:
+            return f"the prior of {name!r} is scaled, so it is no distribution. Remove the scale"
+        # A factor that reads the target is a likelihood; any other may be part of the prior.
+        is_factor = site.family == "Unit" and not names(site.distribution_from, "argument") & data
+        if (is_factor and site.parents) or (
+            site.role == "observed" and names(site.value_from, "latent")
+        ):
+            return (
+                f"site {name!r} adds a term to it that cannot be sampled. Write that term as a "
+                "latent site's distribution"
+            )
+    return None
+
+
+def _is_scaled(site: Site) -> bool:
+    return not (isinstance(site.scale, float | int) and site.scale == 1)
 
 
 def require_generative(bound: BoundModel) -> None:
@@ -106,7 +147,7 @@ def _require_plain(name: str, site: Site) -> None:
     distribution = core(site.distribution)
     if isinstance(distribution, dist.Unit):
         raise _refusal(f"the factor {name!r} cannot be sampled. Write it as a distribution")
-    if not (isinstance(site.scale, float | int) and site.scale == 1):
+    if _is_scaled(site):
         raise _refusal(f"site {name!r} is scaled, so it is no distribution. Remove the scale")
     if "Censored" in type(distribution).__name__:
         raise _refusal(f"which values of {name!r} are censored depends on the data. Drop that")

@@ -26,6 +26,9 @@ class Source:
         dtype: The name of the precision; `None` until `bind` has chosen one.
         network: Whether the user says that the model is a network; `None` leaves it to a guess.
         ignored: The entries of the data that the model does not take, for messages.
+        coords: The labels that the user gave to each plate's members.
+        categories: The labels of each argument that now holds their numbers in this list.
+        placeholders: The arguments that stand in for a target that was not given.
     """
 
     function: Model
@@ -37,6 +40,9 @@ class Source:
     dtype: str | None = None
     network: bool | None = None
     ignored: tuple[str, ...] = ()
+    coords: Mapping[str, list[Any]] = field(default_factory=dict)
+    categories: Mapping[str, list[Any]] = field(default_factory=dict)
+    placeholders: tuple[str, ...] = ()
 
 
 def read_source(
@@ -48,6 +54,7 @@ def read_source(
     weights: Any = None,
     dtype: Any = None,
     network: bool | None = None,
+    coords: Mapping[str, Any] | None = None,
 ) -> Source:
     """The arguments of `fit`, checked as far as they can be without running the model."""
     if dtype is not None:
@@ -72,7 +79,34 @@ def read_source(
         dtype=dtype,
         network=network,
         ignored=tuple(ignored),
+        coords={} if coords is None else _read_coords(coords),
     )
+
+
+def _read_coords(coords: Any) -> dict[str, list[Any]]:
+    """Labels as plain numbers or text, which a file can hold."""
+    if not isinstance(coords, Mapping):
+        raise DataError(f"coords must be a dict of labels by plate; got a {type(coords).__name__}.")
+    found = {}
+    for plate, given in coords.items():
+        labels = list(given) if np.ndim(given) == 1 else []
+        labels = [item.item() if isinstance(item, np.number) else item for item in labels]
+        if not all(isinstance(label, int | float) for label in labels):
+            labels = [str(label) for label in labels]
+        if not labels or len(set(labels)) < len(labels):
+            raise DataError(f"coords= must give {plate!r} a list of labels that all differ.")
+        found[plate] = labels
+    return found
+
+
+def is_text(value: Any) -> bool:
+    """Whether it is a list, array or column of strings, some of which may be missing."""
+    if not (isinstance(value, list | tuple) or hasattr(value, "dtype")) or isinstance(value, str):
+        return False
+    if getattr(getattr(value, "dtype", None), "kind", "O") not in "OUT":
+        return False
+    items = value if isinstance(value, list | tuple) else np.asarray(value, object).flat
+    return any(isinstance(item, str) for item in items)
 
 
 @jax.tree_util.register_dataclass

@@ -3,8 +3,7 @@
 from html import escape
 from itertools import islice
 
-import numpy as np
-
+from bayesuq._posterior.estimates import elements, estimate
 from bayesuq._posterior.record import FitState
 
 _MAX_ROWS = 20
@@ -17,19 +16,16 @@ def _heading(state: FitState) -> str:
     count = len(state.draws.positions)
     chains = f" in {state.draws.num_chains} chains" if state.draws.num_chains > 1 else ""
     draws = "1 draw" if count == 1 else f"{count:,} draws"
-    return f"Posterior by {state.method}: {draws}{chains}, {state.seconds:.1f} s"
+    kind = "Prior" if state.method == "prior" else f"Posterior by {state.method}"
+    return f"{kind}: {draws}{chains}, {state.seconds:.1f} s"
 
 
 def _rows(state: FitState) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = []
-    for name, values in sorted(state.values.items(), key=lambda item: item[1].size > 1e5):
-        for index in islice(np.ndindex(values.shape[1:]), _MAX_PER_SITE):
-            element = values[(slice(None), *index)].astype(float)
-            with np.errstate(invalid="ignore", over="ignore"):
-                figures = (element.mean(), element.std(), *np.quantile(element, (0.05, 0.95)))
-            label = f"{name}{list(index)}" if index else name
-            rows.append((label, *(f"{figure:.4g}" for figure in figures)))
-    return rows[:_MAX_ROWS]
+    sites = sorted(state.values, key=lambda name: state.values[name].size > 1e5)
+    return [
+        (name, *(f"{figure:.4g}" for figure in estimate(draws)))
+        for name, draws in islice(elements(state, sites, _MAX_PER_SITE), _MAX_ROWS)
+    ]
 
 
 def _remarks(state: FitState, num_shown: int) -> list[str]:

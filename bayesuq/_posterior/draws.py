@@ -76,6 +76,16 @@ def constrained_draws(
     return dict(zip(kept, values, strict=True)), omitted
 
 
+def log_priors(bound: BoundModel, positions: np.ndarray) -> dict[str, np.ndarray]:
+    """The log prior density of each latent site's constrained value, (draws, ...)."""
+    return at_positions(bound, _log_priors, positions)
+
+
+def _log_priors(bound: BoundModel, position: Any, data: Batch) -> dict[str, Any]:
+    sites = bound.sites(position, data)
+    return {name: sites[name].log_prob for name in bound.layout}
+
+
 def site_draws(bound: BoundModel, draws: Draws) -> tuple[dict[str, np.ndarray], list[str]]:
     """What `Posterior.draws` holds, and a note on each kind of deterministic site left out."""
     values, too_large = constrained_draws(bound, draws.positions)

@@ -15,19 +15,22 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.identity import same_signature, signature
 from bayesuq._model.problem import bind_checked
 from bayesuq._model.source import read_source
-from bayesuq._posterior.arviz import to_arviz, variable_names
+from bayesuq._posterior.arviz import saved_groups, variable_names
+from bayesuq._posterior.dimensions import Dimensions
 from bayesuq._posterior.draws import Draws, constrained_draws
 from bayesuq._posterior.packing import pack, unpack
 from bayesuq._posterior.record import FitState
 
 _MAX_LOG_LIKELIHOODS = 20_000_000
 _PLAIN_FIELDS = ("method", "seconds", "settings", "seed", "extras")
+# Outside the recipe, whose every entry the first readers of this format pass on to `fit`.
+_SOURCE_FIELDS = ("coords", "categories", "placeholders")
 
 
 def to_tree(state: FitState) -> xarray.DataTree:
     if state.stored is not None:
         return state.stored.copy()
-    tree = to_arviz(state, _MAX_LOG_LIKELIHOODS)
+    tree = saved_groups(state, _MAX_LOG_LIKELIHOODS)
     bound, draws = state.bound, state.draws
     assert bound is not None
     source, identity, precision = bound.source, state.signature, bound.dtype.name
@@ -55,6 +58,8 @@ def to_tree(state: FitState) -> xarray.DataTree:
         markov=draws.markov,
         recipe=recipe,
         signature_dtype=precision,
+        dimensions=asdict(state.dimensions),
+        **{name: getattr(source, name) for name in _SOURCE_FIELDS},
         diagnostics=asdict(state.diagnostics),
         sites=list(state.values),
         layout={name: block.shape for name, block in bound.layout.items()},
@@ -89,6 +94,7 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
             {str(name): flat(array) for name, array in stats.items()},
             state.get("log_q"),
         ),
+        dimensions=Dimensions(**record.get("dimensions", {})),
         latent_sites=tuple(record["layout"]),
         stored=tree.copy() if model is None else None,
     )
@@ -117,7 +123,8 @@ def _verified(
     columns = recipe.pop("columns")
     try:
         source = read_source(model, nest(values), weights=state["weights"], **recipe)
-        bound = bind_checked(replace(source, columns=columns))
+        later = {name: record[name] for name in _SOURCE_FIELDS if name in record}
+        bound = bind_checked(replace(source, columns=columns, **later))
     except BayesuqError as error:
         raise edited(f"it fails on the saved data ({error})") from error
     saved = [(name, tuple(shape)) for name, shape in record["layout"].items()]

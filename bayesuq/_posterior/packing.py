@@ -7,6 +7,7 @@ import numpy as np
 import xarray
 
 from bayesuq._model.arguments import is_numbers
+from bayesuq._model.source import is_text
 from bayesuq._posterior.arviz import as_dataset, variable_names
 
 
@@ -25,6 +26,8 @@ def pack(values: Mapping[str, Any]) -> tuple[xarray.Dataset, dict[str, Any]]:
 
     def entry(name: str, value: Any) -> dict[str, Any]:
         value = value.item() if isinstance(value, np.generic) else value
+        if is_text(value) and not _is_plain(value):
+            return {"value": np.asarray(value, str).tolist(), "tuple": False, "array": True}
         if name in arrays:
             return {"variable": safe[name]}
         return {"value": value, "tuple": isinstance(value, tuple)} if _is_plain(value) else {}
@@ -40,6 +43,8 @@ def unpack(tree: xarray.DataTree, group: str, record: Mapping[str, Any]) -> dict
     def value(entry: Mapping[str, Any]) -> Any:
         if "variable" in entry:
             return tree[group][entry["variable"]].values
+        if entry.get("array"):
+            return np.array(entry["value"])
         return tuple(entry["value"]) if entry["tuple"] else entry["value"]
 
     return {name: value(entry) for name, entry in record.items() if entry}

@@ -62,9 +62,11 @@ class Posterior:
         return observed_once(self._state.require_model(), data)
 
     def to_arviz(self) -> "xarray.DataTree":
-        """The draws, sampler statistics, observations and pointwise log likelihoods, for ArviZ.
+        """The fit in ArviZ's layout, with prior, predictive and log density groups.
 
-        A `/` in a site's name becomes `.`. Independent draws form one chain.
+        Plates become labelled dimensions, and a `/` in a name becomes `.`. Independent draws form
+        one chain. Masked rows are left out, and the others keep their numbers. Predictive groups
+        are thinned where they would pass 25 million values.
         """
         from bayesuq._posterior.arviz import to_arviz
 

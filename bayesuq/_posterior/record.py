@@ -11,6 +11,7 @@ from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.identity import require_unchanged, signature
 from bayesuq._posterior.call_cache import once
+from bayesuq._posterior.dimensions import Dimensions, dimensions_of
 from bayesuq._posterior.draws import Draws
 
 if TYPE_CHECKING:
@@ -27,8 +28,8 @@ class FitState:
         bound: `None` if the fit was loaded without its model.
         extras: JSON that the command keeps beside a fit.
         stored: The file's content, if there is no model, to export and save it whole.
-        signature: Log densities that identify the model. They are taken at once, since a global
-            that the model reads may have changed by the time the fit is saved.
+        signature: Log densities that identify the model.
+        dimensions: The sites' plates and their labels.
     """
 
     values: dict[str, np.ndarray]
@@ -44,10 +45,13 @@ class FitState:
     extras: Mapping[str, Any] = field(default_factory=dict)
     stored: "xarray.DataTree | None" = None
     signature: np.ndarray | None = None
+    dimensions: Dimensions = field(default_factory=Dimensions)
 
     def __post_init__(self) -> None:
-        if self.signature is None and self.bound is not None:
-            object.__setattr__(self, "signature", signature(self.bound, self.draws.positions))
+        # These are found at once, since a global that the model reads may change at any time.
+        if self.signature is None and (bound := self.bound) is not None:
+            object.__setattr__(self, "signature", signature(bound, self.draws.positions))
+            object.__setattr__(self, "dimensions", dimensions_of(bound, self.draws.positions[0]))
 
     def unchanged_model(self) -> BoundModel | None:
         """Like `require_model`, but `None` where that refuses."""

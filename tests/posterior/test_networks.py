@@ -1,11 +1,14 @@
 """What being taken for a network may change, and what it may not."""
 
+from dataclasses import dataclass
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pytest
-from scipy.special import logsumexp
+from scipy.special import expit, logsumexp
 
 import bayesuq as bq
 from bayesuq._methods.registry import METHODS
@@ -45,3 +48,31 @@ def test_arviz_scores_the_distributions_that_predict_uses(method):
     scores = posterior.to_arviz()["log_likelihood"]["obs"].values.reshape(-1, len(X))
     mixture = logsumexp(scores, axis=0) - np.log(len(scores))
     np.testing.assert_allclose(mixture, posterior.predict(DATA).log_prob(DATA["y"]), atol=1e-8)
+
+
+@dataclass(frozen=True)
+class Linearised(bq.Method):
+    def run(self, problem, key):
+        draws = np.random.default_rng(key).normal(size=(1, 20, problem.size))
+        return bq.Approximation(draws, anchors=np.full((1, problem.size), 0.3))
+
+
+def test_deterministic_sites_are_linearised_as_predictions_are(tmp_path):
+    def model(x, y=None):
+        first = numpyro.sample("first", dist.Normal().expand([3, 4]))
+        second = numpyro.sample("second", dist.Normal().expand([4, 1]))
+        numpyro.deterministic("size", jnp.abs(first).sum())
+        logits = numpyro.deterministic("logits", jnp.tanh(x @ first) @ second)
+        numpyro.deterministic("chance", jax.nn.sigmoid(logits[:, 0]))
+        numpyro.deterministic("odds", jnp.exp(logits))
+        numpyro.sample("obs", dist.Bernoulli(logits=logits[:, 0]), obs=y)
+
+    posterior = bq.fit(model, {"x": X, "y": DATA["y"] > 0}, Linearised())
+    draws, means = posterior.draws, posterior.predict({"x": X}).means
+    np.testing.assert_allclose(draws["chance"], means)
+    np.testing.assert_allclose(expit(draws["logits"][..., 0]), means)
+    np.testing.assert_allclose(draws["size"], np.abs(draws["first"]).sum(axis=(1, 2)))
+    assert "odds" not in draws
+    assert any("'odds' is left out" in note for note in posterior.diagnostics.notes)
+    posterior.save(tmp_path / "fit.nc")
+    np.testing.assert_equal(bq.load(tmp_path / "fit.nc", model).draws, draws)

@@ -42,7 +42,9 @@ def test_without_its_model_a_file_gives_draws_and_is_saved_again_whole(posterior
     loaded = bq.load(path)
     np.testing.assert_equal(loaded.draws, posterior.draws)
     assert loaded.diagnostics == posterior.diagnostics
-    assert loaded.to_arviz().equals(posterior.to_arviz())
+    whole, stored = posterior.to_arviz(), loaded.to_arviz()
+    assert set(stored) == {"posterior", "sample_stats", "observed_data", "log_likelihood"}
+    assert all(stored[group].equals(whole[group]) for group in stored)
     with pytest.raises(bq.DataError, match=r"bq.load\(path, model\)"):
         loaded.predict(HELD_OUT)
     loaded.save(path)

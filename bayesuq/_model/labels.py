@@ -1,0 +1,212 @@
+"""Text and categorical columns as group numbers, and the labels of a plate's members."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import jax
+import numpy as np
+
+from bayesuq._errors import BayesuqError, DataError
+from bayesuq._model.arguments import Arguments, as_numbers
+from bayesuq._model.coordinates import discover_layout
+from bayesuq._model.dataflow import names
+from bayesuq._model.source import Source, is_text
+from bayesuq._model.structure import Structure, analyse, trace_arguments
+from bayesuq._runtime.programs import tracing
+
+
+def _categorical(value: Any) -> Any:
+    """The dtype of a pandas categorical of text or whole numbers, or `None`."""
+    dtype = getattr(value, "dtype", None)
+    return dtype if hasattr(dtype, "categories") and dtype.categories.dtype.kind in "OUi" else None
+
+
+def _labels(name: str, value: Any, coords: Mapping[str, list[Any]]) -> list[Any]:
+    """A column's labels: in the order of `coords` if it lists them, else in pandas' order."""
+    import pandas
+
+    column = value if _categorical(value) is not None else np.asarray(value, object).ravel()
+    own = pandas.Categorical(column).categories.tolist()
+    listing = [plate for plate, labels in coords.items() if set(own) <= set(labels)]
+    if is_text(own) and listing:
+        return coords[min(listing, key=lambda plate: (plate != name, len(coords[plate])))]
+    return coords[name] if name in listing else own
+
+
+def _codes(name: str, value: Any, labels: list[Any]) -> np.ndarray:
+    import pandas
+
+    column = np.asarray(value, object)
+    if (missing := pandas.isna(column)).any():
+        raise DataError(
+            f"Argument {name!r} has no label in row {np.argwhere(missing)[0, 0]} (counting from "
+            "0). Drop such rows, or give them a label of their own."
+        )
+    return pandas.Index(labels, object).get_indexer(column.ravel()).reshape(column.shape)
+
+
+def with_codes(source: Source) -> Source:
+    """The source with group numbers in place of the labels that the model cannot take as text."""
+    columns = {n: v for n, v in source.values.items() if is_text(v) or _categorical(v) is not None}
+    if not columns:
+        return source
+
+    def coded(chosen: Iterable[str]) -> Source:
+        labels = {name: _labels(name, columns[name], source.coords) for name in chosen}
+        codes = {name: _codes(name, columns[name], labels[name]) for name in labels}
+        values, categories = {**source.values, **codes}, {**source.categories, **labels}
+        return replace(source, values=values, categories=categories)
+
+    # A model may read text itself, so only what it fails on is coded. Columns are tried first.
+    text = sorted((n for n, v in columns.items() if is_text(v)), key=lambda n: -len(columns[n]))
+    chosen, failure = [], None
+    for count in range(len(text) + 1):
+        try:
+            arguments, structure = _trace(coded(chosen := text[:count]))
+            break
+        except BayesuqError as error:
+            failure = error
+    else:
+        assert failure is not None
+        raise failure
+    for name in chosen[:-1]:
+        with suppress(BayesuqError):
+            fewer = [other for other in chosen if other != name]
+            (arguments, structure), chosen = _trace(coded(fewer)), fewer
+    for name in chosen:
+        ordered = getattr(_categorical(columns[name]), "ordered", False)
+        _require_groups(name, ordered, arguments, structure)
+        _refuse_comparison(name, source, arguments)
+    # A categorical of whole numbers stays those numbers, unless the model indexes with it.
+    numbered = sorted((columns.keys() - text) & structure.dataflow.index_arguments)
+    return coded([*chosen, *numbered])
+
+
+def _trace(source: Source) -> tuple[Arguments, Structure]:
+    model, dtype = source.function, np.dtype(source.dtype or "float64")
+    values = {name: as_numbers(value) for name, value in source.values.items()}
+    arguments, layout = trace_arguments(model, source.values, values, dtype)
+    return arguments, analyse(model, arguments, layout, dtype)
+
+
+def _require_groups(name: str, ordered: bool, arguments: Arguments, structure: Structure) -> None:
+    """A label's number means nothing, except as an index or a class."""
+    families = [s.family for s in structure.sites.values() if name in _observed_by(s)]
+    classes = ("Bernoulli", "Categorical", *(("Ordered",) if ordered else ()))
+    if families:
+        allowed = all(family.startswith(classes) for family in families)
+    else:
+        allowed = name not in arguments.arrays or name in structure.dataflow.index_arguments
+    if not allowed:
+        raise DataError(
+            f"Argument {name!r} holds labels, not numbers, and the model computes with it. Labels "
+            f"can index a site, as in effect[{name}], or be observed as classes (ordered ones "
+            "from an ordered pandas categorical). Otherwise convert them to numbers yourself."
+        )
+
+
+def _observed_by(site: Any) -> frozenset[str]:
+    return names(site.value_from, "argument") if site.role == "observed" else frozenset()
+
+
+def _refuse_comparison(name: str, source: Source, arguments: Arguments) -> None:
+    """Once a column is coded, `column == "label"` would be false in every row, silently."""
+    compared = []
+
+    class Watched(np.ndarray):
+        def __eq__(self, other: Any) -> Any:
+            compared.extend([other] if isinstance(other, str) else [])
+            return np.asarray(self) == other
+
+        def __ne__(self, other: Any) -> Any:
+            return ~(self == other)
+
+    def run(arrays: dict[str, Any]) -> None:
+        others = {key: array for key, array in arrays.items() if key != name}
+        watched = {name: arguments.values[name].view(Watched)}
+        discover_layout(source.function, replace(arguments, arrays=others).updated(watched))
+
+    # The model ran with a traced array, and need not with a NumPy one.
+    with suppress(Exception), tracing(np.dtype(source.dtype or "float64")):
+        jax.eval_shape(run, arguments.arrays)
+    if compared:
+        raise DataError(
+            f"The model sees argument {name!r} as group numbers, so it cannot compare it with "
+            f"{compared[0]!r}. Pass that comparison as an argument of its own."
+        )
+
+
+def require_plates(source: Source, structure: Structure) -> None:
+    """Refuse `coords` that do not label the members of a plate, or of a site's axis."""
+    sites = structure.sites
+    plates = {plate: size for site in sites.values() for plate, size in site.plates.items()}
+    axes = {
+        f"{name}_dim_{axis}": size
+        for name, site in sites.items()
+        for axis, size in enumerate(site.shape)
+    }
+    for name, labels in source.coords.items():
+        size = {**axes, **plates}.get(name)
+        if size is None:
+            raise DataError(
+                f"coords= names {name!r}, which is not one of the model's plates "
+                f"({', '.join(map(repr, plates)) or 'it has none'}). Name a plate, or a site's "
+                f"axis as in {next(iter(axes), 'beta_dim_0')!r}."
+            )
+        if size != len(labels):
+            raise DataError(
+                f"coords= gives {len(labels)} labels for {name!r}, which has {size} members. "
+                "Give one for each."
+            )
+
+
+def coded_like_training(
+    source: Source, structure: Structure, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """New data with the fit's group numbers. New labels follow the known ones, in their order."""
+    values, training = dict(given), source.values
+    observed = frozenset().union(*map(_observed_by, structure.sites.values()))
+    has_more_groups = any(_has_grown(training.get(n), v, structure) for n, v in given.items())
+    for name, labels in source.categories.items():
+        value = given.get(name)
+        value = [value] if isinstance(value, str) else value
+        is_plain = _categorical(value) is None and not is_text(value)
+        if value is None or (is_plain and _are_codes(name, value, labels)):
+            continue
+        if name in observed and is_text(labels):
+            # Predictions never read a target; where it is scored, -1 is refused as no class.
+            values[name] = _codes(name, np.asarray(value, object).astype(str), labels)
+            continue
+        codes = _codes(name, value, labels)
+        unseen = set(np.asarray(value, object)[codes < 0])
+        new = [label for label in _labels(name, value, {}) if label in unseen] if unseen else []
+        if new and not (has_more_groups and name in structure.dataflow.index_arguments):
+            raise DataError(
+                f"Argument {name!r} has the label {new[0]!r}, which the fit did not see. If it is "
+                "a new group, also pass the larger number of groups, "
+                f"{len(labels) + len(new)}, or list it among the categories when fitting."
+            )
+        values[name] = _codes(name, value, labels + new) if new else codes
+    return values
+
+
+def _has_grown(old: Any, new: Any, structure: Structure) -> bool:
+    """Whether a count, or an array that describes groups, is larger than in the fit."""
+    if isinstance(old, np.ndarray) and old.ndim and np.ndim(new):
+        old, new = len(old), len(new)
+    return type(old) is int and isinstance(new, Integral) and new > old != structure.num_rows
+
+
+def _are_codes(name: str, value: Any, labels: list[Any]) -> bool:
+    """Whether plain numbers are group numbers. They may be labels, if those are numbers too."""
+    if is_text(labels) or labels == list(range(len(labels))):
+        return True
+    if np.isin(value, range(len(labels))).all():
+        raise DataError(
+            f"Argument {name!r} was a categorical in the fit, and these numbers could be either "
+            "its labels or its codes. Pass the labels as a pandas.Categorical."
+        )
+    return False

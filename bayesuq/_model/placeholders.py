@@ -1,0 +1,94 @@
+"""A stand-in for a target that was not given, so that a prior predicts as any posterior does."""
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.primitives import Messenger
+
+from bayesuq._errors import BayesuqError, DataError
+from bayesuq._model.arguments import Model, nest, parameters
+from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.sites import Message
+from bayesuq._model.source import Batch, Source
+
+
+class _CountsObserved(Messenger):
+    """Observes every discrete site that has no value, so that a model of counts can be traced."""
+
+    def __init__(self, filled: set[str]) -> None:
+        super().__init__()
+        self.filled = filled
+
+    def process_message(self, message: Message) -> None:
+        if message["type"] == "sample" and message["value"] is None and message["fn"].is_discrete:
+            self.filled.add(message["name"])
+            value = jnp.zeros(message["fn"].shape(message["kwargs"]["sample_shape"]), int)
+            message.update(value=value, is_observed=True)
+
+
+def _observing_counts(model: Model, filled: set[str]) -> Model:
+    @wraps(model)
+    def wrapped(*arguments: Any, **keywords: Any) -> Any:
+        with _CountsObserved(filled):
+            return model(*arguments, **keywords)
+
+    return wrapped
+
+
+def with_placeholders(source: Source, *, always: bool) -> Source:
+    """The source with a stand-in for each target that is `None` or absent.
+
+    Unless `always`, a model that observes something without them is left as it is.
+    """
+    given = nest(source.values)
+    empty = [
+        name
+        for name, parameter in parameters(source.function).items()
+        if given.get(name, parameter.default) is None
+    ]
+    if not empty:
+        return source
+    filled: set[str] = set()
+    values = {**source.values, **dict.fromkeys(empty)}
+    lenient = _observing_counts(source.function, filled)
+    unset = replace(source, function=lenient, values=values, target=None, rows=None, weights=None)
+    bound = bind(unset)
+    sites = bound.structure.sites
+    if not always and any(s.role == "observed" and n not in filled for n, s in sites.items()):
+        return source
+    parents = frozenset().union(*(s.parents - {name} for name, s in sites.items()))
+    leaves = tuple(name for name in sites if name in (filled | set(bound.layout)) - parents)
+    inputs = (np.zeros(bound.size, bound.dtype), bound.data)
+    stand_ins = bound.compile(_stand_ins, *inputs, quick=True, sites=leaves).numpy(*inputs)
+    found = {}
+    for argument in empty:
+        for name in reversed(leaves):
+            # An argument that is no target may well fail with such a value.
+            with suppress(BayesuqError):
+                trial = {**bound.source.values, argument: stand_ins[name]}
+                structure = bind(replace(bound.source, values=trial)).structure
+                if name in structure.sites and argument in structure.observed_arguments([name]):
+                    found[argument] = stand_ins[name]
+                    break
+    if found and bound.arguments.units is not None:
+        raise DataError(f"This model takes its units from {min(found)!r}. Add it to the data.")
+    kept = {**source.values, **found} if found else values
+    return replace(source, values=kept, placeholders=tuple(found))
+
+
+def _stand_ins(
+    bound: BoundModel, position: Any, data: Batch, *, sites: tuple[str, ...]
+) -> dict[str, Any]:
+    """A value in each site's support, with an axis of rows: ones, which have a log, if possible."""
+    found = {}
+    for name, site in bound.sites(position, data).items():
+        if name in sites:
+            support, ones = site.distribution.support, jnp.ones_like(site.value)
+            value = support.feasible_like(ones).astype(ones.dtype)
+            value = jnp.where(jnp.all(support(ones)), ones, value)
+            found[name] = value if value.ndim > site.distribution.event_dim else value[None]
+    return found

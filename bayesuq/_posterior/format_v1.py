@@ -97,6 +97,7 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
         dimensions=Dimensions(**record.get("dimensions", {})),
         latent_sites=tuple(record["layout"]),
         stored=tree.copy() if model is None else None,
+        signature=state["signature"] if model is None else None,
     )
 
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.primitives import Messenger
 
-from bayesuq._errors import BayesuqError, DataError
-from bayesuq._model.arguments import Model, nest, parameters
+from bayesuq._errors import BayesuqError
+from bayesuq._model.arguments import Model, nest, parameters, units_of
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.sites import Message
 from bayesuq._model.source import Batch, Source
@@ -50,7 +50,8 @@ def with_placeholders(source: Source, *, always: bool) -> Source:
         for name, parameter in parameters(source.function).items()
         if given.get(name, parameter.default) is None
     ]
-    if not empty:
+    # A ready model takes its units from the target, so it has no prior without one.
+    if not empty or units_of.dispatch(type(source.function)) is not units_of.dispatch(object):
         return source
     filled: set[str] = set()
     values = {**source.values, **dict.fromkeys(empty)}
@@ -74,8 +75,6 @@ def with_placeholders(source: Source, *, always: bool) -> Source:
                 if name in structure.sites and argument in structure.observed_arguments([name]):
                     found[argument] = stand_ins[name]
                     break
-    if found and bound.arguments.units is not None:
-        raise DataError(f"This model takes its units from {min(found)!r}. Add it to the data.")
     kept = {**source.values, **found} if found else values
     return replace(source, values=kept, placeholders=tuple(found))
 

@@ -1,7 +1,6 @@
 """A user's data as a model's arguments: arrays that are traced, and values that are static."""
 
 import difflib
-import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping
@@ -14,6 +13,7 @@ import jax
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.closures import digest
 
 Model = Callable[..., Any]
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -29,15 +29,24 @@ class Static:
         values: Arguments that the model sees as they are.
         positional: The names of the model's positional-only parameters.
         plates: Sizes to impose on plates, by name, whatever size the model declares.
+        identities: Each value with what tells it from another, as it was when it was given.
     """
 
     values: Mapping[str, Any]
     positional: tuple[str, ...] = ()
     plates: Mapping[str, int] = field(default_factory=dict)
+    identities: Mapping[str, tuple[Any, Hashable]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        identities = {}
+        for name, value in self.values.items():
+            known = self.identities.get(name)
+            identities[name] = known if known and known[0] is value else (value, _identify(value))
+        object.__setattr__(self, "identities", identities)
 
     @cached_property
     def _key(self) -> Hashable:
-        values = tuple((name, _identify(self.values[name])) for name in sorted(self.values))
+        values = tuple((name, self.identities[name][1]) for name in sorted(self.values))
         return values, self.positional, tuple(sorted(self.plates.items()))
 
     def __hash__(self) -> int:
@@ -48,13 +57,12 @@ class Static:
 
 
 def _identify(value: Any) -> Hashable:
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype.str, hashlib.sha256(value.tobytes()).digest()
     if isinstance(value, list | tuple):
         return type(value), tuple(_identify(item) for item in value)
     if value is None or isinstance(value, int | float | str):
         return type(value).__name__, repr(value)
-    return id(value)
+    # An object may have been changed in place, and a model may ask which object it is.
+    return None if isinstance(value, np.ndarray) else id(value), digest(value).text
 
 
 @jax.tree_util.register_dataclass
@@ -91,6 +99,7 @@ class Arguments:
             self.static,
             values={**self.static.values, **fixed},
             plates=self.static.plates if plates is None else plates,
+            identities={n: kept for n, kept in self.static.identities.items() if n not in fixed},
         )
         return replace(self, arrays=arrays, static=static)
 

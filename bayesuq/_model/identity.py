@@ -4,6 +4,7 @@ import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.closures import notice_changes
 from bayesuq._model.structure import analyse
 
 
@@ -22,20 +23,27 @@ def same_signature(bound: BoundModel, positions: np.ndarray, expected: np.ndarra
     return np.allclose(found, expected, rtol=tolerance, atol=1e-4, equal_nan=True)
 
 
-def require_unchanged(bound: BoundModel, positions: np.ndarray) -> None:
-    """Refuse a model that reads something which has changed since the fit, as in a notebook."""
+def require_unchanged(
+    bound: BoundModel, positions: np.ndarray, expected: np.ndarray | None = None
+) -> BoundModel:
+    """The model as it now is, or a refusal if its density has changed, as it may in a notebook.
+
+    `expected` is the signature that was taken when it was fitted.
+    """
     try:
+        notice_changes(bound.source.function, bound.arguments.static.values)
         now = analyse(bound.source.function, bound.arguments, bound.layout, bound.dtype)
         if now.fingerprint == bound.structure.fingerprint:
-            return
+            return bound
+        # Programs that were compiled before the change must not be mixed with new ones.
         fresh = bind(bound.source)
-        if fresh.layout == bound.layout and same_signature(
-            fresh, positions, signature(bound, positions)
-        ):
-            return
+        expected = signature(bound, positions) if expected is None else expected
+        if fresh.layout == bound.layout and same_signature(fresh, positions, expected):
+            return fresh
     except BayesuqError:
         pass
     raise DataError(
-        "The model has changed since the fit: a global variable or a function that it reads is "
-        "now different. Restore it, or fit again. To vary a setting, make it an argument."
+        "The model has changed since the fit: a global variable, a function or an object that it "
+        "reads is now different. Restore it, or fit again. To vary a setting, make it an argument, "
+        "and pass predict a new value."
     )

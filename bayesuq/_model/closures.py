@@ -22,10 +22,12 @@ from uuid import uuid4
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from bayesuq._runtime.programs import forget_traces
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
+_IMMUTABLE = (type, ModuleType, tuple, frozenset, CodeType, PyTreeDef, jax.Array, np.generic)
 _LIBRARY_ROOTS = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1] / "_"), "<frozen ")
 _INSTALLED = re.compile(r"[\\/](site|dist)-packages[\\/]")
 _last_seen: weakref.WeakKeyDictionary[FunctionType, str] = weakref.WeakKeyDictionary()
@@ -167,9 +169,11 @@ def _state(value: Any) -> Iterator[Any]:
         yield value.fget if isinstance(value, property) else value.func
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
+    elif isinstance(value, PyTreeDef):
+        yield str(value)
     elif kind.__name__ in ("PjitFunction", "_lru_cache_wrapper"):
         yield value.__wrapped__
-    elif dataclasses.is_dataclass(value) and kind.__module__.startswith("bayesuq."):
+    elif dataclasses.is_dataclass(value) and kind.__module__.startswith(("bayesuq.", "jax.")):
         yield from (getattr(value, part.name) for part in dataclasses.fields(value) if part.compare)
     else:
         try:
@@ -186,7 +190,7 @@ def _state(value: Any) -> Iterator[Any]:
 
 def _is_mutable(value: Any) -> bool:
     """Whether a change to it would reach code that holds it. Wrappers are made afresh each time."""
-    if isinstance(value, type | ModuleType | tuple | frozenset | CodeType | jax.Array | np.generic):
+    if isinstance(value, _IMMUTABLE):
         return False
     return not (callable(value) and _is_library(type(value)))
 

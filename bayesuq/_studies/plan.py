@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +33,7 @@ from bayesuq._studies.schema import (
     respell,
     under,
 )
+from bayesuq._studies.user_code import own_code
 from bayesuq._workbench.analysis import Analysis
 from bayesuq._workbench.distances import MIN_DRAWS
 from bayesuq._workbench.held_out import read_held_out
@@ -143,6 +143,7 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
         methods = {choose(name, plan.methods, "method") for name in entry.methods or plan.methods}
     if entry.likelihood and all(plan.models[label].source for label in models):
         raise DataError(f"datasets.{dataset}.likelihood: It is for glm and mlp. Remove it.")
+    code = own_code()
     labels = [label for label in plan.methods if label in {plan.reference, *methods}]
     for label, model in ((label, model) for label, model in plan.models.items() if label in models):
         options = model.options | {"dtype": file.dtype}
@@ -155,7 +156,7 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
                 stored = split.reference and digest(split.reference)
             group = Group(file, dataset, label, run, split, options, data)
             shared = digest(
-                metadata.version("bayesuq"),
+                code,
                 model.source.digest if model.source else repr(split.model),
                 [options, data, file.seed, run, file.level, file.conformal_bayes],
             )

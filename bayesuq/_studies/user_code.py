@@ -1,10 +1,10 @@
-"""The user's Python files: running them afresh, and telling when they have changed."""
+"""The user's Python files: running them afresh, and telling when any code has changed."""
 
 import ast
 import importlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,8 @@ from bayesuq._errors import DataError
 from bayesuq._studies.digests import digest
 from bayesuq._tabular.user_model import load_model, model_file
 from bayesuq._workbench.executors import is_users
+
+_first_seen: dict[Path, str] = {}
 
 
 @dataclass(frozen=True)
@@ -54,12 +56,13 @@ def load_code(reference: str, folder: Path) -> UserCode:
         value = load_model(f"{path}:{name}")
         # Only now, since the file may have added to sys.path.
         imported = _imported_files(path)
+        packages = _packages_behind(value, [path, *imported.values()], imported)
         modules = [sys.modules.get(module) for module in (f"bayesuq_model_{path.stem}", *imported)]
     others = {module: ast.unparse(_parse(file)) for module, file in imported.items()}
     return UserCode(
         value,
         path,
-        digest(name, _statements_behind(name, path), others, [*map(_constants, modules)]),
+        digest(name, _statements_behind(name, path), others, [*map(_constants, modules)], packages),
         {
             Path(os.path.relpath(file, folder)).as_posix(): file.read_text("utf-8-sig", "replace")
             for file in (path, *imported.values())
@@ -83,6 +86,39 @@ def importing(path: Path) -> Iterator[None]:
     finally:
         sys.dont_write_bytecode = wrote_none
         sys.path.remove(folder)
+
+
+def own_code() -> str:
+    """A digest of bayesuq's source, which may change while its version does not."""
+    return _package_digest(Path(__file__).parents[1])
+
+
+def _packages_behind(value: Any, files: list[Path], own: Collection[str]) -> dict[str, str]:
+    """Digests of the package that defines `value`, and of imported ones that are being edited."""
+    defining = {getattr(item, "__module__", "") for item in getattr(value, "__mro__", [value])}
+    imported = {name for file in files for name in _imported_names(_parse(file), "")}
+    found = {}
+    for name in {name.partition(".")[0] for name in defining | imported}:
+        file = getattr(sys.modules.get(name), "__file__", None)
+        if (
+            file
+            and name not in {"bayesuq", *own, *sys.stdlib_module_names}
+            and Path(file) not in files
+        ):
+            path = Path(file).parent if Path(file).stem == "__init__" else Path(file)
+            is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+            if not is_installed or any(other.partition(".")[0] == name for other in defining):
+                found[name] = _package_digest(path)
+    return found
+
+
+def _package_digest(path: Path) -> str:
+    files = [file for file in (path, *path.rglob("*.py")) if file.is_file()]
+    # Git may change line endings at checkout.
+    texts = {f.relative_to(path).as_posix(): f.read_bytes().replace(b"\r\n", b"\n") for f in files}
+    # After an edit this process may run the old code or the new, so its cells are neither's.
+    now = digest(texts)
+    return digest(_first_seen.setdefault(path, now), now)
 
 
 def _parse(path: Path) -> ast.Module:

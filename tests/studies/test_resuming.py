@@ -14,9 +14,10 @@ import pandas as pd
 import pytest
 
 import bayesuq as bq
+from bayesuq._studies import user_code
 from bayesuq._studies.plan import read_plan
 from bayesuq._studies.store import Store
-from tests.studies.example import Example, numbers
+from tests.studies.example import FILES, Example, numbers
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -56,6 +57,32 @@ def test_a_file_that_the_model_reads_at_import_counts(example):
     for text in ("1", "2"):
         (example.folder / "prior.py.txt").write_text(text)
         found.append(keys(example))
+    assert not found[0] & found[1]
+
+
+def test_an_edit_of_bayesuq_itself_redoes_every_cell(example, tmp_path, monkeypatch):
+    before = keys(example)
+    for name, edit, redone in (("moved", "", 0), ("edited", "\nSTEP = 2\n", 4)):
+        copy = tmp_path / name / "bayesuq"
+        shutil.copytree(Path(bq.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
+        with (copy / "_methods" / "laplace.py").open("a") as file:
+            file.write(edit)
+        monkeypatch.setattr(user_code, "__file__", str(copy / "_studies" / "user_code.py"))
+        assert len(keys(example) - before) == redone
+
+
+def test_an_edit_of_an_installed_method_redoes_its_cells(example, tmp_path, monkeypatch):
+    found = []
+    for power in ("0.5", "0.4"):
+        package = tmp_path / power / "site-packages" / "their_methods"
+        package.mkdir(parents=True)
+        (package / "__init__.py").write_text("from .exact import Exact")
+        (package / "exact.py").write_text(FILES["method.py"].replace("0.5", power))
+        (example.folder / "method.py").write_text("from their_methods import Exact")
+        monkeypatch.syspath_prepend(package.parent)
+        found.append(keys(example))
+        assert keys(example) == found[-1]
+        del sys.modules["their_methods"], sys.modules["their_methods.exact"]
     assert not found[0] & found[1]
 
 

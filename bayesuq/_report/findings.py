@@ -129,7 +129,9 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
     sentences = [f"{label} took {cost}."]
     if results.fits[label].num_draws == 1:
         sentences.append("It is a point estimate, with no uncertainty in the parameters.")
-    if row.get("reference_verdict") == "ok":
+    if not all(results.fits[name].same_posterior for name in (label, results.reference) if name):
+        sentences += ["It and the reference may not share a posterior."] * bool(results.reference)
+    elif row.get("reference_verdict") == "ok":
         sentences += _parameters(results, label, row) + _predictions(row)
     elif row.get("reference_verdict") not in (None, "failed"):
         sentences.append("Its distances are to an unreliable reference, and decide nothing.")

@@ -38,6 +38,8 @@ class FitRecord:
         worst_sd: The element behind `sd_ratio`.
         num_compared: How many elements were held against the reference's.
         num_wrong: How many of them are off by more than tolerance and noise.
+        same_posterior: Whether it aims at the model's posterior on the training data; `None` if
+            that cannot be told.
     """
 
     settings: str
@@ -46,6 +48,7 @@ class FitRecord:
     worst_sd: Element | None = None
     num_compared: int = 0
     num_wrong: int = 0
+    same_posterior: bool | None = True
 
 
 @dataclass(frozen=True, eq=False)

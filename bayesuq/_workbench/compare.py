@@ -21,6 +21,7 @@ from bayesuq._posterior.record import FitState
 from bayesuq._predictive.regions import check_level
 from bayesuq._progress import showing
 from bayesuq._report.findings import doubt
+from bayesuq._report.results import FitRecord
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.analysis import Analysis, failure_reason
 from bayesuq._workbench.candidates import Candidate, read_candidates
@@ -28,6 +29,7 @@ from bayesuq._workbench.comparison import Comparison, Fitted
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.held_out import read_held_out
 from bayesuq._workbench.results_table import tabulate
+from bayesuq._workbench.same_posterior import has_same_posterior
 from bayesuq._workbench.scorer import Scorer
 
 Given = str | Candidate
@@ -100,12 +102,18 @@ def compare(
         held_out = read_held_out(bound, test, calibration_data, level)
         for label, fitted in given.items():
             held_out.check(label, fitted)
+        records = {label: _record(bound, item) for label, item in candidates.items()}
+        if base is not None and records[base].same_posterior is False:
+            raise DataError(
+                f"The reference, {base}, was fitted to other data, or under another prior or "
+                "likelihood, so even an exact method would not match it. Fit it to this model and "
+                "train; or, to compare held-out scores, put it in methods with reference=None."
+            )
         found = given | dict(_fit_all(analysis, bound, pending, seed, executor, progress))
         fits = {label: found[label] for label in candidates}
         scorer = Scorer(held_out, float(level), seed, conformal_bayes)
-        descriptions = {label: _describe(item) for label, item in candidates.items()}
         with showing(progress, "compare"):
-            results = tabulate(bound, scorer, fits, base, descriptions, _settings(bound, scorer))
+            results = tabulate(bound, scorer, fits, base, records, _settings(bound, scorer))
     if message := doubt(results):
         reason = results.on(results.tests[0]).loc[base, "reason"]
         warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
@@ -153,12 +161,13 @@ def _is_fit_of(fitted: Fitted, model: Model) -> bool:
     return bound is not None and bound.source.function == model
 
 
-def _describe(candidate: Candidate) -> str:
+def _record(bound: BoundModel, candidate: Candidate) -> FitRecord:
     if isinstance(candidate, Method):
-        return repr(candidate)
+        return FitRecord(repr(candidate))
     state = fit_state(posterior := posterior_of(candidate))
     text = f"{state.settings}, fitted beforehand with seed {state.seed}"
-    return text if candidate is posterior else f"{text}; {candidate!r}"
+    text += "" if candidate is posterior else f"; {candidate!r}"
+    return FitRecord(text, same_posterior=has_same_posterior(bound, state))
 
 
 def versions() -> dict[str, str]:

@@ -1,6 +1,7 @@
 """From fits to a comparison's `Results`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ def tabulate(
     scorer: Scorer,
     fits: Mapping[str, Fitted | str],
     reference: str | None,
-    descriptions: Mapping[str, str],
+    records: dict[str, FitRecord],
     settings: dict[str, str],
 ) -> Results:
     """Score and measure each label's fit, or note why it failed. The reference comes first."""
@@ -31,7 +32,7 @@ def tabulate(
     held_out, notes = scorer.held_out, list(scorer.held_out.notes)
     shapes, is_network = _shapes(bound, fits), not bound.treatment.interpret_parameters
     table: dict[tuple[str, str], dict[str, Any]] = {}
-    rows, records, yardstick = {}, {}, None
+    rows, yardstick = {}, None
     with bar("scoring", len(fits)) as advance:
         for label, fitted in fits.items():
             advance(1)
@@ -41,7 +42,6 @@ def tabulate(
                 columns |= _status(fitted)
                 columns |= dict.fromkeys(("mean_error", "sd_ratio") if reference else (), np.nan)
             if isinstance(fitted, str):
-                records[label] = FitRecord(descriptions[label])
                 continue
             card, state = scorer.score(label, fitted), fit_state(posterior_of(fitted))
             notes += [f"{label}: {note}" for note in card.notes]
@@ -63,11 +63,13 @@ def tabulate(
             distances, details = yardstick.measure(likeness) if yardstick else ({}, {})
             for test, columns in distances.items():
                 own[test] |= columns
+            if reference and not records[label].same_posterior:
+                notes.append(_other_posterior_note(label, records[label]))
             if yardstick and not (is_alike or is_network):
                 notes.append(f"{label} has other parameters than the model; none are compared.")
             details = {} if label == reference else details
-            records[label] = FitRecord(descriptions[label], likeness.num_draws, **details)
-    _relate(table, rows, reference)
+            records[label] = replace(records[label], num_draws=likeness.num_draws, **details)
+    _relate(table, rows, records, reference)
     index = pd.MultiIndex.from_tuples(list(table), names=["method", "test"])
     frame = pd.DataFrame(list(table.values()), index)
     names = ["verdict", *with_errors(COMPARISON_ORDER), "reference_verdict", "reason"]
@@ -100,6 +102,15 @@ def _shapes(bound: BoundModel, fits: Mapping[str, Fitted | str]) -> dict[str, tu
     return {}
 
 
+def _other_posterior_note(label: str, record: FitRecord) -> str:
+    how = (
+        "cannot be shown to be a fit of this model to these data"
+        if record.same_posterior is None
+        else "was fitted to other data, or under another prior or likelihood"
+    )
+    return f"{label} {how}, so a distance between it and another fit is no fault of a method."
+
+
 def _network_note(scorer: Scorer) -> str:
     return (
         "The model is a network: many settings of its weights give the same function, so they are "
@@ -107,7 +118,12 @@ def _network_note(scorer: Scorer) -> str:
     ) + " Pass test rows to compare those." * (not scorer.held_out.tests)
 
 
-def _relate(table: dict[tuple[str, str], dict[str, Any]], rows: Any, reference: str | None) -> None:
+def _relate(
+    table: dict[tuple[str, str], dict[str, Any]],
+    rows: Any,
+    records: dict[str, FitRecord],
+    reference: str | None,
+) -> None:
     """Add the columns that set one row against another."""
     baseline = next((label for label, _ in rows), "")
     for (label, test), columns in table.items():
@@ -116,4 +132,6 @@ def _relate(table: dict[tuple[str, str], dict[str, Any]], rows: Any, reference: 
             columns["nll_diff"], columns["nll_diff_se"] = pair
         if reference is not None:
             columns["reference_verdict"] = table[reference, test]["verdict"]
-            columns["matches_reference"] = "" if label == reference else matches_reference(columns)
+            is_fair = records[label].same_posterior and records[reference].same_posterior
+            word = matches_reference(columns) if is_fair else "undecided"
+            columns["matches_reference"] = "" if label == reference else word

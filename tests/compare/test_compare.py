@@ -184,6 +184,51 @@ def test_a_fit_of_another_scale_is_refused():
         run({"doubled": bq.fit(doubled, TRAIN, Exact()), "late": MustNotRun()})
 
 
+def tight(x, y=None):
+    beta = numpyro.sample("beta", dist.Normal(0, 5).expand([2]).to_event(1))
+    numpyro.sample("obs", dist.Normal(beta[0] + beta[1] * x, NOISE), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "data"), [(line, line_rows(40, 5)), (line, line_rows(39, 0)), (tight, TRAIN)]
+)
+def test_a_fit_of_another_posterior_is_scored_but_is_no_reference(model, data):
+    fitted = bq.fit(model, data, Exact())
+    with pytest.raises(bq.DataError, match="other data, or under another prior"):
+        run([MustNotRun()], reference=fitted)
+    result = run({"other": fitted})
+    assert result.table.matches_reference["other"] == "undecided"
+    assert result.table.nll["other"] == -fitted.predict(TEST).log_prob(TEST["y"]).mean()
+    assert any(text.startswith("other was fitted to other data") for text in result.findings)
+    assert "nll" in run({"other": fitted, "same": Exact()}, reference=None).table
+
+
+def test_rows_in_another_order_give_the_same_posterior(tmp_path):
+    bq.fit(line, {name: rows[::-1] for name, rows in TRAIN.items()}, Exact()).save(
+        tmp_path / "a.nc"
+    )
+    for model in (line, None):
+        table = run({"same": Exact()}, None, reference=bq.load(tmp_path / "a.nc", model)).table
+        assert table.matches_reference["same"] == "yes"
+
+
+def test_a_reference_may_be_written_in_other_coordinates():
+    def centred():
+        scale = numpyro.sample("scale", dist.HalfNormal(1))
+        numpyro.sample("effect", dist.Normal(0, scale).expand([2]))
+
+    def standard(spread):
+        scale = numpyro.sample("scale", dist.HalfNormal(1))
+        z = numpyro.sample("z", dist.Normal(0, spread).expand([2]))
+        numpyro.deterministic("effect", scale * z)
+
+    same, other = (bq.fit(standard, {"spread": np.array([s])}, Ball()) for s in (1.0, 1.1))
+    table = bq.compare(centred, methods={"ball": Ball()}, reference=same).table
+    assert table.matches_reference["ball"] == "yes"
+    with pytest.raises(bq.DataError, match="another prior"):
+        bq.compare(centred, methods=[MustNotRun()], reference=other)
+
+
 @pytest.mark.parametrize("reference", [Exact(passes=False), Broken()])
 def test_nothing_matches_an_unsound_reference(reference):
     with pytest.warns(bq.InferenceWarning, match="The reference, truth"):

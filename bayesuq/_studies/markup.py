@@ -1,13 +1,8 @@
-"""Keeping the user's text as text in Markdown, LaTeX and CSV."""
+"""Keeping the user's text as text in Markdown and LaTeX."""
 
 import re
 import unicodedata
-from typing import Any
 
-import pandas as pd
-
-# What a spreadsheet would run: a cell that starts like a formula, and is no mere number.
-_FORMULA = re.compile(r"(?![+-][0-9.,' ]*(?:[eE][+-]?[0-9]+)?%?$)[=+@\t\r-]")
 # An underscore inside a word is no emphasis. The last two would start a list or a rule.
 _MARKUP = re.compile(r"[\\`*\[\]|$~#{}]|(?<![^\W_])_|_(?![^\W_])|^[-+=](?!\d)|(?<=^\d)[.)](?= )")
 _LATEX = {
@@ -72,13 +67,3 @@ def _latex_character(character: str) -> str:
     if (greek := name.removeprefix("GREEK SMALL LETTER ").lower()) in _GREEK.split():
         return f"$\\{greek}$"
     return f"{{[}}U+{ord(character):04X}{{]}}"
-
-
-def for_spreadsheets(frame: pd.DataFrame) -> pd.DataFrame:
-    """A frame in which no cell or heading would run as a formula."""
-    safe = frame.apply(lambda cells: cells if cells.dtype.kind in "iuf" else cells.map(_as_text))
-    return safe.rename(columns=_as_text)
-
-
-def _as_text(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

@@ -10,10 +10,11 @@ from bayesuq._report.tables import Text, TextTable
 from bayesuq._report.templates import templates
 from bayesuq._studies.figures import draw_figures
 from bayesuq._studies.findings import findings, remarks
-from bayesuq._studies.markup import for_spreadsheets, latex, markdown
+from bayesuq._studies.markup import latex, markdown
 from bayesuq._studies.record import make_record, record_lines
 from bayesuq._studies.summary import Summary
 from bayesuq._studies.tables import legend, result_tables
+from bayesuq._tabular.spreadsheets import for_spreadsheets
 
 TEXT_FILES = ("report.html", "README.md", "tables.tex", "cells.csv", "summary.csv", "record.json")
 # About how many characters fit across an article's page, in the sizes to try.

@@ -111,9 +111,6 @@ class Comparison:
         results = replace(self._results, presentation=presentation)
         return type(self)(results, self.posteriors, self._foreign)
 
-    def _display_table(self) -> pd.DataFrame:
-        return display_table(self.table)
-
     def _indexed(self, table: pd.DataFrame) -> pd.DataFrame:
         return table.droplevel("test") if self._results.tests == [""] else table
 

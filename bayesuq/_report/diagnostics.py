@@ -56,9 +56,9 @@ def fit_diagnostics(results: Results, posteriors: Mapping[str, Posterior]) -> li
             and not results.is_network
             and (chains := _chains(results, posterior))
         ):
-            section.tables.append(_summary(chains))
+            section.tables.append(chain_summary(chains))
             if not any(other.trace for other in sections):
-                section.trace = _trace(dict(list(chains.items())[:_MAX_TRACES]))
+                section.trace = trace_plot(dict(list(chains.items())[:_MAX_TRACES]))
     return sections
 
 
@@ -74,7 +74,7 @@ def _chains(results: Results, posterior: Posterior) -> dict[str, np.ndarray]:
     }
 
 
-def _summary(chains: dict[str, np.ndarray]) -> TextTable:
+def chain_summary(chains: dict[str, np.ndarray]) -> TextTable:
     from arviz_stats.base import array_stats
 
     values = np.stack(list(chains.values()))
@@ -96,7 +96,7 @@ def _summary(chains: dict[str, np.ndarray]) -> TextTable:
     )
 
 
-def _trace(chains: dict[str, np.ndarray]) -> str:
+def trace_plot(chains: dict[str, np.ndarray]) -> str:
     import matplotlib.pyplot as plt
     import xarray
     from arviz_plots import plot_trace

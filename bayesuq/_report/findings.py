@@ -59,12 +59,12 @@ def doubt(results: Results) -> str:
     )
 
 
-def _listed(words: Sequence[str]) -> str:
+def listed(words: Sequence[str]) -> str:
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
 
 
 def _verb(labels: Sequence[str], one: str, several: str) -> str:
-    return f"{_listed(labels)} {one if len(labels) == 1 else several}"
+    return f"{listed(labels)} {one if len(labels) == 1 else several}"
 
 
 def _headline(results: Results, rows: dict[str, Row]) -> str:
@@ -72,7 +72,7 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
     if reference is None:
         passed = [label for label, row in rows.items() if row["verdict"] == "ok"]
         return "With no reference, each fit rests on its own checks: " + (
-            f"{_listed(passed)} passed." if passed else "none has the verdict ok."
+            f"{listed(passed)} passed." if passed else "none has the verdict ok."
         )
     base = rows[reference]
     if base["verdict"] == "failed":
@@ -203,7 +203,7 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
         if gap == np.inf or gap > _STANDARD_ERRORS * error:
             worse.append(f"{label} (by {with_error(gap, error)})")
     if worse:
-        sentences.append(f"Worse by more than paired noise: {_listed(worse)}.")
+        sentences.append(f"Worse by more than paired noise: {listed(worse)}.")
     elif len(labels) > 1:
         sentences.append("These rows cannot tell the other methods from it.")
     apart = [
@@ -212,10 +212,10 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
         if row.get("reference_verdict") == "ok" and joint_standing(row, PREDICTIONS) == "no"
     ]
     if apart and test != results.tests[0]:
-        sentences.append(f"Here the predictions of {_listed(apart)} differ from the reference's.")
+        sentences.append(f"Here the predictions of {listed(apart)} differ from the reference's.")
     faulty = [label for label in labels if table.loc[label, "calibration_p"] < _SIGNIFICANCE]
     sentences.append(
-        f"The calibration test rejects {_listed(faulty)} at the 1% level."
+        f"The calibration test rejects {listed(faulty)} at the 1% level."
         if faulty
         else "The calibration test rejects no method at the 1% level."
     )
@@ -237,13 +237,13 @@ def _coverage(level: float, table: Any, values: dict[str, dict[str, np.ndarray]]
 
     text = f"Credible regions at {100 * level:g}% cover {span('coverage')}"
     if short("coverage"):
-        text += f", too few for {_listed(short('coverage'))}"
+        text += f", too few for {listed(short('coverage'))}"
     if "conformal_coverage" in table and table["conformal_coverage"].notna().any():
         text += f"; conformal regions cover {span('conformal_coverage')}"
     sentences = [text + "."]
     if short("conformal_coverage"):
         sentences.append(
-            f"Conformal regions fall short for {_listed(short('conformal_coverage'))}: either "
+            f"Conformal regions fall short for {listed(short('conformal_coverage'))}: either "
             "these rows are unlike the calibration rows, which voids the guarantee, or those are "
             "too few."
         )

@@ -175,6 +175,12 @@ class BoundModel:
         source = replace(self.source, values=arguments.values, weights=weights)
         return replace(self, source=source, arguments=arguments, data=_on_device(source, arguments))
 
+    def with_constants(self, **constants: Any) -> "BoundModel":
+        """The same model with these entries of `data.constants` set."""
+        with precision(self.dtype):
+            merged = {**self.data.constants, **jax.device_put(constants)}
+        return replace(self, data=replace(self.data, constants=merged))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return bind, (self.source,)
 
@@ -203,7 +209,9 @@ def _on_device(source: Source, arguments: Arguments) -> Batch:
 
 
 def _in_precision(bound: BoundModel, dtype: str) -> BoundModel:
-    return replace(bind(replace(bound.source, dtype=dtype)), coordinates=bound.coordinates)
+    twin = bind(replace(bound.source, dtype=dtype))
+    data = replace(twin.data, constants=bound.data.constants)
+    return replace(twin, coordinates=bound.coordinates, data=data)
 
 
 def _value_and_grad(bound: BoundModel, position: jax.Array, data: Batch) -> tuple[Any, Any]:

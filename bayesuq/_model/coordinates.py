@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
-from numpyro.distributions.transforms import biject_to
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.arguments import Arguments, Model
-from bayesuq._model.sites import Message, Site, bijection_of, run_model
+from bayesuq._model.sites import Message, Site, bijection_of, bijection_to, run_model
 from bayesuq._model.source import Batch
 
 
@@ -47,9 +46,25 @@ class Coordinates:
         """The model's sites at a position. Their densities and Jacobians add up to its density."""
         return sites_at(model, self.layout, position, data.arguments)
 
-    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> Any:
-        """The position in the model's own coordinates. `key` draws what was integrated out."""
-        return position
+    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
+        """The position in the model's own coordinates, and how much lower the log density is there.
+
+        `key` draws whatever was integrated out.
+        """
+        return position, 0.0
+
+    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
+        """The position at which the model's sites, as they ran, have their values."""
+        return flatten(self.layout, sites)
+
+
+def layout_of(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Block]:
+    """Sites of these unconstrained shapes, one after another."""
+    layout, start = {}, 0
+    for name, shape in shapes.items():
+        layout[name] = Block(start, start + math.prod(shape), shape)
+        start = layout[name].stop
+    return layout
 
 
 def discover_layout(model: Model, arguments: Arguments) -> dict[str, Block]:
@@ -59,13 +74,15 @@ def discover_layout(model: Model, arguments: Arguments) -> dict[str, Block]:
         bijection, shape = bijection_of(message)
         return bijection(jnp.zeros(shape))
 
-    layout, start = {}, 0
-    for name, site in run_model(model, arguments, origin).items():
-        if site.role == "latent":
-            shape = tuple(biject_to(site.distribution.support).inverse_shape(jnp.shape(site.value)))
-            layout[name] = Block(start, start + math.prod(shape), shape)
-            start = layout[name].stop
-    return layout
+    return layout_of(
+        {
+            name: tuple(
+                bijection_to(site.distribution.support).inverse_shape(jnp.shape(site.value))
+            )
+            for name, site in run_model(model, arguments, origin).items()
+            if site.role == "latent"
+        }
+    )
 
 
 def fitted(entries: Mapping[str, Any], message: Message) -> Any:
@@ -110,7 +127,7 @@ def flatten(layout: Layout, sites: Mapping[str, Site]) -> Any:
     """The unconstrained position at which the latent sites have these values."""
     return jnp.concatenate(
         [
-            jnp.ravel(biject_to(sites[name].distribution.support).inv(sites[name].value))
+            jnp.ravel(bijection_to(sites[name].distribution.support).inv(sites[name].value))
             for name in layout
         ]
     )

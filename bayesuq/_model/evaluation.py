@@ -56,16 +56,18 @@ def at_positions(
     return map_blocks(lambda indices: program.numpy(take(indices), bound.data), count, size)
 
 
-def _to_model(bound: BoundModel, position_and_key: Any, data: Batch) -> jax.Array:
+def _to_model(bound: BoundModel, position_and_key: Any, data: Batch) -> tuple[Any, Any]:
     position, key = position_and_key
     return bound.coordinates.to_model(bound.source.function, position, key, data)
 
 
-def in_model_coordinates(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:
-    """Positions, (..., size) in the coordinates of `bound`, in those that the user wrote."""
+def in_model_coordinates(
+    bound: BoundModel, positions: np.ndarray, key: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Coordinates.to_model` at (..., size) positions."""
     flat = positions.reshape(-1, bound.size)
-    mapped = at_positions(bound, _to_model, (flat, split_key(key, len(flat))))
-    return mapped.reshape(*positions.shape[:-1], -1)
+    mapped, excess = at_positions(bound, _to_model, (flat, split_key(key, len(flat))))
+    return mapped.reshape(*positions.shape[:-1], -1), excess.reshape(positions.shape[:-1])
 
 
 def prediction_summary(bound: BoundModel, position: jax.Array, data: Batch) -> jax.Array:

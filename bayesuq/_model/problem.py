@@ -10,6 +10,7 @@ import numpy as np
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, Terms, bind
 from bayesuq._model.coordinates import Layout
+from bayesuq._model.discrete import summed_out
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.source import Batch, Source, read_source
 from bayesuq._model.starts import initial_positions, prior_positions, reference_position
@@ -22,7 +23,8 @@ class Problem:
 
     A *position* is a vector of shape (size,) that holds every latent site, unconstrained. Functions
     of `(position, data)` are pure and can be traced; pass them `problem.data`, as an argument of
-    compiled code, so that the code serves any data of the same shape.
+    compiled code, so that the code serves any data of the same shape. Discrete latents are
+    already summed out, and have no place in a position.
     """
 
     def __init__(
@@ -36,11 +38,10 @@ class Problem:
         dtype: Any = None,
         network: bool | None = None,
     ) -> None:
-        self._bound = bind_checked(
-            read_source(
-                model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
-            )
+        source = read_source(
+            model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
         )
+        self._bound = summed_out(bind_checked(source))
 
     @property
     def size(self) -> int:
@@ -137,7 +138,7 @@ def bound_model(problem: Problem) -> BoundModel:
 def validate(bound: BoundModel) -> None:
     """Refuse data on which the model's density is undefined, or is silently wrong."""
     refuse_unhandled_nan(bound)
-    reference_position(bound)
+    reference_position(summed_out(bound))
     refuse_bad_indices(bound, bound.arguments, _density_of_arguments)
     if bound.source.weights is not None:
         require_rows(bound, "weights=")

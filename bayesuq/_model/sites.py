@@ -41,6 +41,7 @@ class Site:
         mask: Which batch elements count: a Python bool, or an array that broadcasts to them.
         scale: What the log probability of each is multiplied by, row weights included.
         unconstrained: A latent's value before its bijection.
+        log_volume: The log Jacobian of the map to that value from a method's coordinates.
         plates: The sizes of the plates around it, by name.
         plate_axes: The axis of its value that each plate runs along, counted from the end.
         scanned: Whether it ran inside NumPyro's `scan`.
@@ -52,6 +53,7 @@ class Site:
     mask: Any = True
     scale: Any = 1.0
     unconstrained: Any = None
+    log_volume: Any = 0.0
     plates: Mapping[str, int] = field(default_factory=dict)
     plate_axes: Mapping[str, int] = field(default_factory=dict)
     scanned: bool = False
@@ -72,11 +74,12 @@ class Site:
 
     @cached_property
     def log_jacobian(self) -> Any:
-        """Of the bijection, summed."""
+        """Of the map from a position to its value, summed."""
         if self.unconstrained is None:
             return 0.0
-        bijection = biject_to(self.distribution.support)
-        return jnp.sum(bijection.log_abs_det_jacobian(self.unconstrained, self.value))
+        bijection = bijection_to(self.distribution.support)
+        own = jnp.sum(bijection.log_abs_det_jacobian(self.unconstrained, self.value))
+        return own + self.log_volume
 
     @property
     def is_bounded(self) -> bool:
@@ -107,20 +110,57 @@ class Site:
         return distribution.expand(batch_shape), jnp.broadcast_to(scored, batch_shape)
 
 
+def factor_site(log_factor: Any) -> Site:
+    """A site that adds a number to the log density, as `numpyro.factor` does."""
+    return Site("factor", jnp.zeros(0), dist.Unit(log_factor, validate_args=False))
+
+
 def per_row(log_prob: Any, num_rows: int) -> Any:
     return log_prob.reshape(num_rows, -1).sum(axis=1)
+
+
+def _is_finite(support: Any) -> bool:
+    return support is dist.constraints.boolean or isinstance(
+        support, dist.constraints.integer_interval
+    )
+
+
+class WholeNumbers(Transform):
+    """A discrete site's value is stored in a position as a float. No method ever moves it."""
+
+    def __init__(self, support: Any) -> None:
+        self.least = getattr(support, "lower_bound", 0)
+        self.greatest = getattr(support, "upper_bound", 1)
+
+    def __call__(self, x: Any) -> Any:
+        return jnp.clip(jnp.round(x), self.least, self.greatest).astype(int)
+
+    def _inverse(self, y: Any) -> Any:
+        return jnp.asarray(y, float)
+
+    def log_abs_det_jacobian(self, x: Any, y: Any, intermediates: Any = None) -> Any:
+        return jnp.zeros(())
+
+    def tree_flatten(self) -> Any:
+        return (self.least, self.greatest), (("least", "greatest"), {})
+
+
+def bijection_to(support: Any) -> Transform:
+    """NumPyro's `biject_to`, which also serves finite supports."""
+    return WholeNumbers(support) if _is_finite(support) else biject_to(support)
 
 
 def bijection_of(message: Message) -> tuple[Transform, tuple[int, ...]]:
     """A latent's map from the real numbers, and the shape of its input."""
     name, support = message["name"], message["fn"].support
-    if support is not None and support.is_discrete:
+    if support is not None and support.is_discrete and not _is_finite(support):
         raise UnsupportedModelError(
-            f"Site {name!r} is discrete and not observed. If it is the target, pass its data. If "
-            "it is a latent class, sum it out, for example with dist.MixtureSameFamily."
+            f"Site {name!r} is discrete, not observed, and has no finite set of values to sum "
+            "over. If it is the target, pass its data. If it is latent, give it a bounded "
+            "distribution, such as Categorical, Binomial or DiscreteUniform."
         )
     try:
-        bijection = biject_to(support)
+        bijection = bijection_to(support)
     except NotImplementedError:
         raise UnsupportedModelError(
             f"Site {name!r} has the support {support}, which NumPyro cannot map to the real "

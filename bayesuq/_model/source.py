@@ -112,10 +112,14 @@ def is_text(value: Any) -> bool:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Batch(Shared):
-    """A model's arguments and its rows' weights, as a pytree to pass to compiled code."""
+    """A model's arguments and its rows' weights, as a pytree to pass to compiled code.
+
+    `constants` holds, by name, what other coordinates than the model's own have learnt or summed.
+    """
 
     arguments: Arguments
     weights: Any = None
+    constants: dict[str, Any] = field(default_factory=dict)
 
     def reweighted(self, weights: Any) -> Self:
         """Multiply each row's weight by `weights`, (rows,)."""

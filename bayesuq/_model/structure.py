@@ -18,14 +18,17 @@ from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at,
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
 from bayesuq._model.fingerprint import constants, transcript
-from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site
+from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
 
 @dataclass(frozen=True)
 class SiteFacts:
-    """A site's role, shapes and family, and the origins of its value, distribution and mask."""
+    """A site's role, shapes and family, and the origins of its parts.
+
+    `values` is a discrete latent's least value, and how many it can take.
+    """
 
     role: Role
     shape: tuple[int, ...]
@@ -34,16 +37,23 @@ class SiteFacts:
     plates: Mapping[str, int] = field(default_factory=dict)
     plate_axes: Mapping[str, int] = field(default_factory=dict)
     can_sample: bool = True
+    values: tuple[int, int] | None = None
     scanned: bool = False
     masked: bool = False
     value_from: Origins = frozenset()
     distribution_from: Origins = frozenset()
     mask_from: Origins = frozenset()
+    density_from: Origins = frozenset()
 
     @property
     def parents(self) -> frozenset[str]:
         """The latent sites that its distribution is computed from."""
         return names(self.distribution_from, "latent")
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The latent sites that its term of the log density is computed from."""
+        return names(self.density_from, "latent")
 
     @property
     def holds_data(self) -> bool:
@@ -84,6 +94,11 @@ class Structure:
     @property
     def size(self) -> int:
         return sum(block.stop - block.start for block in self.layout.values())
+
+    @property
+    def discrete(self) -> tuple[str, ...]:
+        """The latent sites with finitely many values. Methods see a model that sums them out."""
+        return tuple(name for name in self.layout if self.sites[name].values)
 
     @property
     def unsampleable(self) -> frozenset[str]:
@@ -205,8 +220,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     inputs += [frozenset() for _ in jax.tree.leaves(arguments.units)]
     origins = dict(zip(keys, dataflow.through(traced.jaxpr.jaxpr, inputs), strict=True))
     for (name, part), found in origins.items():
-        if part != "density":
-            facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]
+        facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]
     density = frozenset().union(*(found for key, found in origins.items() if key[1] == "density"))
     _refuse_unsampled(names(density, "tag"), layout)
     _refuse_obs_mask(facts)
@@ -243,9 +257,25 @@ def _facts(name: str, site: Site) -> SiteFacts:
         plates=site.plates,
         plate_axes=site.plate_axes,
         can_sample=site.role != "latent" or _can_sample(site),
+        values=_values(name, site) if site.role == "latent" else None,
         scanned=site.scanned,
         masked=site.mask is not True,
     )
+
+
+def _values(name: str, site: Site) -> tuple[int, int] | None:
+    bijection = bijection_to(site.distribution.support)
+    if not isinstance(bijection, WholeNumbers):
+        return None
+    ends = bijection.least, bijection.greatest
+    if any(isinstance(end, jax.core.Tracer) or np.ptp(end) for end in ends):
+        raise UnsupportedModelError(
+            f"Site {name!r} is discrete and not observed, and its range is computed or varies, so "
+            "it cannot be summed out. If it is the target, pass its data. If it is latent, give "
+            "its bounds as Python ints, such as len(y) - 1."
+        )
+    least, greatest = (int(np.max(end)) for end in ends)
+    return least, greatest - least + 1
 
 
 def _can_sample(site: Site) -> bool:

@@ -16,9 +16,11 @@ from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.discrete import summed_out
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
 from bayesuq._model.problem import as_problem, validate
 from bayesuq._model.source import read_source
+from bayesuq._posterior.discrete_draws import with_discrete_draws
 from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
@@ -72,7 +74,7 @@ def fit(
         model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
     )
     bound = bind(source)
-    _compile_ahead(method, bound)
+    _compile_ahead(method, summed_out(bound))
     validate(bound)
     state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
     posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))
@@ -102,6 +104,11 @@ def fit_bound(
 ) -> FitState:
     """`fit` on a model that has been analysed. A bad verdict is left for the caller to report."""
     started = time.perf_counter()
+    if bound.structure.discrete:
+        inner = summed_out(bound)
+        state = fit_bound(inner, method, key, seed=seed, label=label, progress=progress)
+        state = with_discrete_draws(state, bound, derive_key(seed, label, "discrete"))
+        return replace(state, seconds=time.perf_counter() - started)
     with showing(progress, label):
         answer = method.run(as_problem(bound), key)
     positions = _validated_positions(bound, method, answer)

@@ -18,10 +18,10 @@ class ShiftedAndScaled(Coordinates):
     scale: float
 
     def to_model(self, model, position, key, data):
-        return self.shift + self.scale * position
+        return self.shift + self.scale * position, 0.0
 
     def sites(self, model, position, data):
-        return super().sites(model, self.to_model(model, position, None, data), data)
+        return super().sites(model, self.to_model(model, position, None, data)[0], data)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class MovedNUTS(bq.NUTS):
         moved = replace(bound, coordinates=ShiftedAndScaled(bound.layout, 40.0, 0.01))
         answer = super().run(as_problem(moved), key)
         assert answer.positions.mean() < -3000
-        return replace(answer, positions=in_model_coordinates(moved, answer.positions, key))
+        return replace(answer, positions=in_model_coordinates(moved, answer.positions, key)[0])
 
 
 def model(x, y=None):

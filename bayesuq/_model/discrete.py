@@ -1,0 +1,278 @@
+"""A model with discrete latents as a plain NumPyro model without them, and their draws."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro import handlers
+from numpyro.primitives import Messenger
+
+from bayesuq._errors import UnsupportedModelError
+from bayesuq._model.arguments import Arguments, Model, Static
+from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.coordinates import sites_with, this_step
+from bayesuq._model.distributions import core
+from bayesuq._model.elimination import Discrete, Elimination
+from bayesuq._model.evaluation import at_positions
+from bayesuq._model.sites import Message, Site, run_model
+from bayesuq._model.source import Batch
+from bayesuq._model.spans import follow_spans, span_of
+from bayesuq._seeds import split_key
+
+# Each assignment is a run of the model, and all are held at once.
+_MAX_TERMS = 50_000_000
+_MAX_ASSIGNMENTS = 2**16
+
+
+@dataclass(frozen=True, eq=False)
+class _SummedOut:
+    """The model without its discrete sites. All terms that read them become one.
+
+    Attributes:
+        rows: The observed site under whose name that term has an entry per row, if it does.
+    """
+
+    __wrapped__: Model
+    elimination: Elimination
+    rows: str | None
+
+    def __call__(self, *args: Any, **keywords: Any) -> None:
+        run, elimination = partial(self.__wrapped__, *args, **keywords), self.elimination
+        least = {site.name: site.least for site in elimination.joint + elimination.local}
+
+        def is_hidden(message: Message) -> bool:
+            if message["type"] != "sample":
+                return message["type"] == "deterministic"
+            name = message["name"]
+            return name in least or (name in elimination.units and message["is_observed"])
+
+        def any_value(message: Message) -> Any:
+            if message["type"] != "sample" or message["name"] not in least:
+                return None
+            shape = message["fn"].shape(message["kwargs"]["sample_shape"])
+            return jnp.full(shape, least[message["name"]])
+
+        # This run only hands the continuous latents, and terms free of the others, to the caller.
+        with handlers.block(hide_fn=is_hidden), _WithoutDensity(set(elimination.units)):
+            trace = handlers.trace(handlers.substitute(run, substitute_fn=any_value)).get_trace()
+        values = {name: message["value"] for name, message in trace.items()}
+        frames = [
+            frame for message in trace.values() for frame in message.get("cond_indep_stack", ())
+        ]
+        sized = Arguments({}, Static({}, plates={frame.name: frame.size for frame in frames}))
+        with handlers.block():
+            table = _table(elimination, partial(run_model, run, sized), values)
+        if self.rows is None:
+            numpyro.factor("/".join(("", *least)), elimination.log_total(table))
+        else:
+            scores = jax.vmap(elimination.log_total)(table[:, None])
+            numpyro.sample(self.rows, _Scored(scores, values[self.rows]), obs=values[self.rows])
+
+
+class _WithoutDensity(Messenger):
+    def __init__(self, names: set[str]) -> None:
+        super().__init__()
+        self.names = names
+
+    def process_message(self, message: Message) -> None:
+        if message["type"] == "sample" and message["name"] in self.names:
+            message["fn"] = message["fn"].mask(False)
+
+
+class _Scored(dist.Distribution):
+    """Rows whose log likelihoods have been worked out already."""
+
+    pytree_data_fields = ("scores",)
+
+    def __init__(self, scores: Any, value: Any) -> None:
+        self.scores = scores
+        super().__init__(scores.shape, jnp.shape(value)[1:], validate_args=False)
+
+    @property
+    def support(self) -> Any:
+        return dist.constraints.independent(_Anything(), self.event_dim)
+
+    def log_prob(self, value: Any) -> Any:
+        return self.scores
+
+
+class _Anything(dist.constraints.ParameterFreeConstraint):
+    def __call__(self, value: Any) -> Any:
+        return jnp.ones(jnp.shape(value), bool)
+
+
+def _table(
+    elimination: Elimination, run: Callable[..., dict[str, Site]], values: Mapping[str, Any]
+) -> jax.Array:
+    """`Elimination.table` at these values of the continuous latents."""
+    num_units = jnp.size(values[elimination.local[0].name]) if elimination.local else 1
+
+    def log_probs(index: Any) -> dict[str, Any]:
+        chosen = {**values, **elimination.assignment(index, num_units)}
+        sites = run(lambda message: this_step(chosen[message["name"]], message))
+        return {name: _guarded_log_prob(sites[name]) for name in elimination.units}
+
+    return elimination.table(
+        jax.vmap(log_probs)(np.arange(math.prod(elimination.shape))), num_units
+    )
+
+
+def _guarded_log_prob(site: Site) -> jax.Array:
+    """A class that sets a rate to zero, as in `Poisson(z * rate)`, would make the gradient NaN."""
+    family = copy.copy(core(site.distribution))
+    bounded = [n for n, c in family.arg_constraints.items() if hasattr(c, "lower_bound")]
+    if site.role != "observed" or hasattr(family, "base_dist") or family.event_shape:
+        return site.log_prob
+    for name in vars(family).keys() & bounded:
+        value = getattr(family, name)
+        setattr(family, name, jnp.where(value == 0, jax.lax.stop_gradient(value), value))
+    return replace(site, distribution=family.expand(site.distribution.batch_shape)).log_prob
+
+
+def summed_out(bound: BoundModel) -> BoundModel:
+    """What methods work on: the model itself, unless it has discrete latents."""
+    return bound.derived(_summed_out) if bound.structure.discrete else bound
+
+
+def _summed_out(bound: BoundModel) -> BoundModel:
+    structure, elimination = bound.structure, _plan(bound)
+    if set(structure.layout) == set(structure.discrete):
+        raise _refusal(bound, "it has no continuous latent to fit. Give a parameter a prior")
+    by_row = (
+        structure.target in elimination.units.keys() & structure.row_sites
+        and not (elimination.joint or elimination.is_chain)
+        and all(units is None for units in elimination.units.values())
+        and elimination.local[0].shape == (structure.num_rows,)
+    )
+    if bound.source.weights is not None and not by_row:
+        raise _refusal(bound, "rows share them, and so cannot be given weights. Drop weights=")
+    function = _SummedOut(bound.source.function, elimination, structure.target if by_row else None)
+    keeps_rows = by_row or structure.target not in elimination.units
+    target = structure.target if keeps_rows else None
+    return bind(replace(bound.source, function=function, target=target))
+
+
+def _plan(bound: BoundModel) -> Elimination:
+    structure = bound.structure
+    sites = [
+        Discrete(name, facts.shape, *facts.values, facts.scanned)
+        for name in structure.discrete
+        if (facts := structure.sites[name]).values
+    ]
+    readers = [
+        name
+        for name, facts in structure.sites.items()
+        if facts.role != "deterministic" and not facts.reads.isdisjoint(structure.discrete)
+    ]
+    readers = list(dict.fromkeys([*structure.discrete, *readers]))
+    largest = max(sites, key=lambda site: site.size)
+    local = tuple(site for site in sites if site.shape == largest.shape and site.size > 1)
+    inputs = (np.zeros(bound.size, bound.dtype), bound.data)
+    program = bound.compile(_spans, *inputs, quick=True, local=local, readers=tuple(readers))
+    spans, supports = program.numpy(*inputs)
+    if moved := [name for name, span in supports.items() if span == 0]:
+        raise _refusal(bound, f"the support of {moved[0]!r} depends on them. Give it a fixed one")
+    reach = {name: (span[0] + span[1]).max(initial=0) for name, span in spans.items()}
+    widest, candidates = max(reach, key=reach.__getitem__), []
+    if local and reach[widest] <= 1:
+        units = {name: _last_units(span[1], largest.size) for name, span in spans.items()}
+        joint = tuple(site for site in sites if site not in local)
+        candidates.append(Elimination(joint, local, bool(reach[widest]), units))
+    as_one = {name: np.zeros(span.shape[1:], int) for name, span in spans.items()}
+    candidates.append(Elimination(tuple(sites), (), False, as_one))
+    most = min(_MAX_ASSIGNMENTS, _MAX_TERMS // sum(span[0].size for span in spans.values()))
+    for candidate in candidates:
+        if math.prod(candidate.shape) <= most:
+            return candidate
+    if local and reach[widest] > 1:
+        raise _refusal(
+            bound,
+            f"one term of site {widest!r} reads several elements of {largest.name!r}, so they are "
+            "neither independent nor a first-order Markov chain, and there are too many to try "
+            "every combination. Use a continuous prior, such as a horseshoe for spike and slab",
+        )
+    raise _refusal(
+        bound,
+        f"they have over {most:,} combinations of values. Give each kind of discrete latent one "
+        "site, with a plate or scan over its elements, or give them fewer values",
+    )
+
+
+def _last_units(greatest: np.ndarray, num_units: int) -> np.ndarray | None:
+    if greatest.shape[:1] == (num_units,) and (np.arange(num_units) == greatest.T).all():
+        return None
+    return np.maximum(greatest, 0).astype(int)
+
+
+def _spans(
+    bound: BoundModel,
+    position: Any,
+    data: Batch,
+    *,
+    local: tuple[Discrete, ...],
+    readers: tuple[str, ...],
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The spans of each reader's terms, and 0 for the continuous whose support may move."""
+    discrete, numbers = (
+        bound.structure.discrete,
+        {s.name: s.arranged(np.arange(s.size)) for s in local},
+    )
+
+    def run(*blocks: Any) -> dict[str, Site]:
+        named = dict(zip(bound.layout, blocks, strict=True))
+        return sites_with(bound.source.function, named, data.arguments)
+
+    def log_probs(*blocks: Any) -> dict[str, Any]:
+        sites = run(*blocks)
+        return {name: sites[name].log_prob for name in readers}
+
+    def continuous(*blocks: Any) -> dict[str, Any]:
+        sites = run(*blocks)
+        return {n: sites[n].value for n in readers if n in bound.layout and n not in discrete}
+
+    def tracked(is_latent: Callable[[str], bool]) -> list[Any]:
+        return [
+            (block.read(position), span_of(block.shape, numbers.get(n), is_latent=is_latent(n)))
+            for n, block in bound.layout.items()
+        ]
+
+    values = follow_spans(continuous, tracked(discrete.__contains__))
+    moves = {name: span[2].max() for name, span in values.items()}
+    return follow_spans(log_probs, tracked(lambda _: True)), moves
+
+
+def _refusal(bound: BoundModel, reason: str) -> UnsupportedModelError:
+    names = " and ".join(map(repr, bound.structure.discrete))
+    return UnsupportedModelError(
+        f"The discrete {names} cannot be summed out of the model: {reason}."
+    )
+
+
+def with_discrete(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Positions of `summed_out(bound)`, (draws, size), with discrete values drawn given each."""
+    inner = summed_out(bound)
+    whole = np.zeros((len(positions), bound.size), bound.dtype)
+    # The summed model's fingerprint tells one plan from another.
+    drawn = at_positions(inner, _draw, (positions, split_key(key, len(positions))))
+    for name, block in bound.layout.items():
+        own = inner.layout.get(name)
+        values = drawn[name] if own is None else positions[:, own.start : own.stop]
+        whole[:, block.start : block.stop] = values.reshape(len(positions), -1)
+    return whole
+
+
+def _draw(inner: BoundModel, position_and_key: Any, data: Batch) -> dict[str, Any]:
+    (position, key), summed = position_and_key, inner.source.function
+    assert isinstance(summed, _SummedOut)
+    values, local = inner.constrain(position, data), summed.elimination.local
+    values |= {site.name: jnp.zeros(site.shape) for site in local}
+    run = partial(run_model, summed.__wrapped__, data.arguments)
+    return summed.elimination.draw(_table(summed.elimination, run, values), key)

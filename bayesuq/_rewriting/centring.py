@@ -1,0 +1,133 @@
+"""Coordinates between centred and non-centred, and how warm-up learns them for each element.
+
+The idea of learning them is from Gorinova, Moore and Hoffman (2020). The form, in which the
+centring follows the prior's scale, is close to Kleppe's (2019) dynamic rescaling.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.coordinates import Coordinates, this_step
+from bayesuq._model.evaluation import at_positions
+from bayesuq._model.sites import Message, Site, bijection_of, bijection_to, run_model
+from bayesuq._model.source import Batch
+from bayesuq._rewriting.location_scale import Elements, Evidence, elements_of, place, prior_score
+
+
+@dataclass(frozen=True)
+class Centring(Coordinates):
+    """The sites in `names` move in the coordinates that `data.constants["evidence"]` gives them."""
+
+    names: tuple[str, ...] = ()
+
+    def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
+        blocks = {name: block.read(position) for name, block in self.layout.items()}
+        evidence = data.constants["evidence"]
+
+        def latent(message: Message) -> Any:
+            name = message["name"]
+            value = this_step(blocks[name], message)
+            if name in self.names:
+                own = Evidence(*(this_step(part, message) for part in evidence[name]))
+                value = place(message["fn"], value, own)
+                if message["infer"].get("_scan_current_index") is None:
+                    blocks[name] = value
+            return bijection_of(message)[0](value)
+
+        sites = run_model(model, data.arguments, latent)
+        for name, block in blocks.items():
+            site, log_volume = sites[name], jnp.zeros(())
+            if name in self.names:
+                block = _unconstrained(site).reshape(block.shape) if site.scanned else block
+                spread = elements_of(site.distribution, block).centre_and_spread(evidence[name])[1]
+                log_volume = jnp.log(spread).sum()
+            sites[name] = replace(site, unconstrained=block, log_volume=log_volume)
+        return sites
+
+    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
+        sites = self.sites(model, position, data)
+        parts = [jnp.ravel(sites[name].unconstrained) for name in self.layout]
+        return jnp.concatenate(parts), sum(sites[name].log_volume for name in self.names)
+
+    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
+        parts = {name: _unconstrained(sites[name]) for name in self.layout}
+        for name in self.names:
+            elements = elements_of(sites[name].distribution, parts[name])
+            parts[name] = elements.coordinates(data.constants["evidence"][name])
+        return jnp.concatenate([jnp.ravel(part) for part in parts.values()])
+
+
+def _unconstrained(site: Site) -> jax.Array:
+    return bijection_to(site.distribution.support).inv(site.value)
+
+
+def non_centred(bound: BoundModel, names: tuple[str, ...]) -> BoundModel:
+    """The model with these sites in coordinates that warm-up may go on to centre."""
+    shapes = {name: bound.layout[name].shape for name in names}
+    evidence = {name: Evidence(*np.zeros((2, *shapes[name]), bound.dtype)) for name in names}
+    moved = replace(bound, coordinates=Centring(bound.layout, names))
+    return moved.with_constants(evidence=evidence)
+
+
+def _describe(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Elements, Any]]:
+    sites, found = bound.sites(position, data), {}
+    for name in data.constants["evidence"]:
+        elements = elements_of(sites[name].distribution, sites[name].unconstrained)
+        found[name] = elements, prior_score(sites[name].distribution, elements)
+    return found
+
+
+def recentre(
+    bound: BoundModel, positions: np.ndarray, gradients: np.ndarray
+) -> tuple[BoundModel, np.ndarray]:
+    """Learn the centring from (chains, draws, size) positions and the log density's gradients.
+
+    Returns:
+        The model in its new coordinates, and the same draws in those.
+    """
+    described = at_positions(bound, _describe, positions.reshape(-1, bound.size))
+    moved, learnt = positions.copy(), {}
+    for name, old in jax.device_get(bound.data.constants["evidence"]).items():
+        block = bound.layout[name]
+        own, shape = np.s_[..., block.start : block.stop], (*positions.shape[:2], *block.shape)
+        elements, score = jax.tree.map(
+            lambda a, s=shape: a.reshape(s).astype(float), described[name]
+        )
+        with np.errstate(all="ignore"):
+            spread = elements.centre_and_spread(old)[1]
+            slope = gradients[own].reshape(shape) / spread
+            new = _regress(elements.value, slope - score, instrument=slope * spread**2)
+            usable = np.isfinite(elements.coordinates(new)).all(axis=(0, 1))
+            new = Evidence(*np.where(usable, new, old).astype(bound.dtype))
+            moved[own] = elements.coordinates(new).reshape(moved[own].shape)
+        learnt[name] = new
+    return bound.with_constants(evidence=learnt), moved
+
+
+def _regress(value: np.ndarray, slope: np.ndarray, instrument: np.ndarray) -> Evidence:
+    """The Gaussian whose log has about this slope, `shift - precision * value`, at these draws.
+
+    The slope also moves with other elements, which are correlated with this one. By Stein's lemma
+    they are uncorrelated with the whole gradient, so that serves as an instrument. Until it is
+    strong enough, the ratio of spreads is a safer estimate; both are exact for a lone Gaussian.
+    """
+
+    def covariance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.mean((a - a.mean(axis=1, keepdims=True)) * b, axis=(0, 1))
+
+    variance, strength = covariance(value, value), -covariance(value, instrument)
+    count = value.shape[0] * (value.shape[1] - 1)
+    is_strong = strength > 3 * np.sqrt(variance * covariance(instrument, instrument) / count)
+    precision = np.where(
+        is_strong,
+        np.maximum(covariance(slope, instrument) / strength, 0),
+        np.sqrt(covariance(slope, slope) / variance),
+    )
+    return Evidence(precision, np.mean(slope + precision * value, axis=(0, 1)))

@@ -1,0 +1,53 @@
+"""CmdStan through CmdStanPy, on the programs in `stan/`.
+
+Install it with `micromamba create -p DIR -c conda-forge cmdstan`, and activate that environment or
+set `CMDSTAN` to `DIR/bin/cmdstan`. Programs are compiled once, into the user's cache folder.
+"""
+
+import logging
+import resource
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+from platformdirs import user_cache_dir
+
+PROGRAMS = Path(__file__).parent / "stan"
+_INDICES = ("county", "groups", "item", "person")
+
+
+def compiled(name: str):
+    from cmdstanpy import CmdStanModel
+
+    logging.getLogger("cmdstanpy").disabled = True
+    folder = Path(user_cache_dir("bayesuq")) / "stan"
+    folder.mkdir(parents=True, exist_ok=True)
+    source, copy = PROGRAMS / f"{name}.stan", folder / f"{name}.stan"
+    if not copy.exists() or copy.read_bytes() != source.read_bytes():
+        shutil.copy(source, copy)
+    return CmdStanModel(
+        stan_file=copy,
+        stanc_options={"O1": True, "include-paths": [str(PROGRAMS)]},
+        cpp_options={"STAN_NO_RANGE_CHECKS": True},
+    )
+
+
+def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.ndarray], dict]:
+    """{variable: (chains, draws, ...)}, and what Stan's own processes cost and reported."""
+    program = compiled(name)
+    data = {key: value + 1 if key in _INDICES else value for key, value in data.items()}
+    data["N"] = max(len(value) for value in data.values() if np.ndim(value))
+    wall, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    result = program.sample(data, seed=seed, show_progress=False, **options)
+    seconds, after = time.perf_counter() - wall, resource.getrusage(resource.RUSAGE_CHILDREN)
+    draws = {
+        site: values.reshape(result.chains, -1, *values.shape[1:])
+        for site, values in result.stan_variables().items()
+        if not site.startswith("raw")
+    }
+    return draws, {
+        "seconds": seconds,
+        "cpu_seconds": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
+        "divergences": int(result.divergences.sum()),
+    }

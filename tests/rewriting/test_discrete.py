@@ -1,0 +1,197 @@
+"""Summed-out discrete latents against brute force over every combination of their values."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro.contrib.control_flow import scan
+from numpyro.infer.util import log_density
+from scipy import special, stats
+
+import bayesuq as bq
+from bayesuq._methods.registry import METHODS
+from bayesuq._model.bound import bind
+from bayesuq._model.discrete import summed_out, with_discrete
+from bayesuq._model.source import read_source
+from bayesuq._seeds import derive_key
+
+pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
+
+Y = np.array([-1.2, 0.3, 1.9, 2.4, -0.4])
+COUNTS = np.array([0, 3, 0, 1, 0])
+GROUP = np.array([2, 0, 1, 0, 2])
+TRANSITIONS = np.array([[0.8, 0.2, 0], [0.1, 0.6, 0.3], [0.3, 0.3, 0.4]])
+
+
+def shift():
+    return numpyro.sample("shift", dist.Normal(0, 1))
+
+
+def mixture(y=None):
+    means = shift() * jnp.array([-1, 0, 2.0])
+    with numpyro.plate("rows", len(y)):
+        z = numpyro.sample(
+            "z", dist.Categorical(jnp.array([0.2, 0.3, 0.5])), infer={"enumerate": "parallel"}
+        )
+        numpyro.sample("obs", dist.Normal(means[z], 1), obs=y)
+
+
+def change_point(y):
+    size, z = shift(), numpyro.sample("z", dist.DiscreteUniform(1, len(y) - 1))
+    numpyro.sample("obs", dist.Normal(jnp.where(jnp.arange(len(y)) < z, 0, size), 1), obs=y)
+
+
+def zero_inflated(counts):
+    rate = jnp.exp(shift())
+    z = numpyro.sample("z", dist.Bernoulli(0.6).expand([len(counts)]))
+    numpyro.sample("obs", dist.Poisson(z * rate), obs=counts)
+
+
+def occupancy(counts):
+    detection = jax.nn.sigmoid(shift())
+    with numpyro.plate("sites", len(counts), dim=-2):
+        z = numpyro.sample("z", dist.Bernoulli(0.6))
+        with numpyro.plate("visits", 2, dim=-1):
+            numpyro.sample("obs", dist.Bernoulli(z * detection), obs=counts[:, None] > np.arange(2))
+
+
+def class_per_group(group, y):
+    size, z = shift(), numpyro.sample("z", dist.Bernoulli(0.4).expand([3]))
+    numpyro.sample("obs", dist.Normal(size * z[group], 1), obs=y)
+
+
+def selection(y):
+    size, z = shift(), numpyro.sample("z", dist.Bernoulli(0.4).expand([3]))
+    numpyro.sample("obs", dist.Normal(np.vander(np.arange(5) / 4, 3) @ (size * z), 1), obs=y)
+
+
+def prior_by_class(y):
+    z = numpyro.sample("z", dist.Bernoulli(0.4))
+    mean = numpyro.sample("shift", dist.Normal(0, jnp.where(z, 3, 0.3)))
+    numpyro.sample("obs", dist.Normal(mean, 1), obs=y)
+
+
+def hidden_markov(y):
+    size = shift()
+
+    def step(last, value):
+        z = numpyro.sample("z", dist.Categorical(jnp.asarray(TRANSITIONS)[last]))
+        numpyro.sample("obs", dist.Normal(size * z, 1), obs=value)
+        return z, None
+
+    scan(step, 1, y)
+
+
+def panel_of_chains(y):
+    size = shift()
+
+    def step(last, _):
+        with numpyro.plate("series", 2):
+            z = numpyro.sample("z", dist.Categorical(jnp.array([[0.9, 0.1], [0.3, 0.7]])[last]))
+        return z, z
+
+    states = scan(step, jnp.zeros(2, int), None, length=3)[1]
+    numpyro.sample("obs", dist.Normal(size * states, 1), obs=jnp.append(y, 0.5).reshape(3, 2))
+
+
+CASES = [
+    (mixture, (5,), range(3)),
+    (change_point, (), range(1, 5)),
+    (zero_inflated, (5,), range(2)),
+    (hidden_markov, (5,), range(3)),
+]
+MORE = [
+    (occupancy, (5, 1), range(2)),
+    (class_per_group, (3,), range(2)),
+    (selection, (3,), range(2)),
+    (prior_by_class, (), range(2)),
+    (panel_of_chains, (3, 2), range(2)),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "values"), CASES + [pytest.param(*c, marks=pytest.mark.slow) for c in MORE]
+)
+def test_the_sum_its_slope_and_the_draws_are_those_of_brute_force(model, shape, values):
+    bound = bind(read_source(model, {"y": Y, "counts": COUNTS, "group": GROUP}))
+    every = np.array(list(itertools.product(values, repeat=int(np.prod(shape)))))
+    with jax.enable_x64(), numpyro.validation_enabled(False):
+
+        def joint(z, at):
+            values = {"z": z.reshape(shape), "shift": at}
+            return log_density(model, (), bound.arguments.values, values)[0]
+
+        grid = jax.jit(jax.vmap(jax.vmap(joint, (0, None)), (None, 0)))
+        below, here, above = np.asarray(grid(every, 0.9 + np.array([-1e-5, 0, 1e-5])))
+
+    value, slope = summed_out(bound).value_and_grad(np.array([0.9]))
+    np.testing.assert_allclose(value, special.logsumexp(here), rtol=1e-9)
+    rise = special.logsumexp(above) - special.logsumexp(below)
+    np.testing.assert_allclose(slope, rise / 2e-5, atol=1e-6)
+
+    block = bound.layout["z"]
+    drawn = with_discrete(bound, np.full((4000, 1), 0.9), derive_key(0))[
+        :, block.start : block.stop
+    ]
+    # Products of pairs show whether the elements are drawn jointly.
+    products = (every[:, :, None] * every[:, None]).reshape(len(every), -1)
+    weights = special.softmax(here)
+    mean = weights @ products
+    error = np.sqrt(weights @ (products - mean) ** 2 / 4000)
+    assert (np.abs((drawn.T @ drawn).ravel() / 4000 - mean) <= 4.5 * error + 1e-9).all()
+
+
+def two_classes(x, y=None):
+    slope = numpyro.sample("slope", dist.Normal(0, 2))
+    with numpyro.plate("rows", len(x)):
+        z = numpyro.sample("z", dist.Bernoulli(0.3))
+        numpyro.sample("obs", dist.Normal(slope * x + 3 * z, 1), obs=y)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [pytest.param(m, marks=[pytest.mark.slow] * (m != "laplace")) for m in METHODS if m != "prior"],
+)
+def test_every_method_fits_a_mixture_and_its_file_predicts(method, tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200)
+    y = 1.5 * x + 3 * (rng.random(200) < 0.3) + rng.normal(size=200)
+    grid = np.linspace(0.5, 2.5, 401)
+    parts = [w * stats.norm.pdf(y, grid[:, None] * x + 3 * z) for z, w in enumerate((0.7, 0.3))]
+    weights = special.softmax(np.log(sum(parts)).sum(axis=1) + stats.norm.logpdf(grid, 0, 2))
+
+    bq.fit(two_classes, {"x": x, "y": y}, method).save(tmp_path / "fit.nc")
+    posterior = bq.load(tmp_path / "fit.nc", two_classes)
+    z = posterior.draws["z"]
+    assert z.dtype.kind == "i"
+    np.testing.assert_allclose(posterior.draws["slope"].mean(), weights @ grid, atol=0.08)
+    expected = weights @ (parts[1] / sum(parts))
+    assert np.abs(z.mean(axis=0) - expected).mean() < 0.02 + 0.3 / np.sqrt(len(z))
+    np.testing.assert_allclose(posterior.predict({"x": [0.0]}).mean, 0.9, atol=0.05)
+
+
+def tangled(y):
+    z = numpyro.sample("z", dist.Bernoulli(0.5).expand([30]))
+    numpyro.sample("obs", dist.Normal(shift() * z.sum(), 1), obs=y)
+
+
+def unbounded(y):
+    numpyro.sample("obs", dist.Normal(shift() * numpyro.sample("z", dist.Poisson(3)), 1), obs=y)
+
+
+def moving_support(y):
+    z = numpyro.sample("z", dist.Bernoulli(0.5))
+    numpyro.sample("obs", dist.Normal(numpyro.sample("u", dist.Uniform(0, 1 + z)), 1), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(tangled, "several elements of 'z'"), (unbounded, "no finite set"), (moving_support, "'u'")],
+)
+def test_what_cannot_be_summed_is_refused(model, message):
+    with pytest.raises(bq.UnsupportedModelError, match=message):
+        bq.fit(model, {"y": Y})

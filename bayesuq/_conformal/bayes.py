@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from bayesuq._conformal.bands import tidy
-from bayesuq._conformal.in_sample import InSampleConformal
+from bayesuq._conformal.in_sample import InSampleConformal, training_outcomes
 from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.minibatches import require_rows
 from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._predictive.predictive import Predictive, component_log_probs, mixture_of
-from bayesuq._predictive.regions import LabelSets, Region
+from bayesuq._predictive.regions import LabelSets, Outcomes, Region
 
 _LEAST_DRAWS = 400
 _LEAST_EFFECTIVE_DRAWS = 50
@@ -94,7 +94,9 @@ class ConformalBayes(InSampleConformal):
         """The ends, (rows, 2), of the outcomes that conform, and the least ESS at them."""
 
         def judge(y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            return self._judge(mixture.component_log_probs(y, np.zeros(y.shape, bool)), rank)
+            return self._judge(
+                mixture.component_log_probs(Outcomes(y, np.zeros(y.shape, bool))), rank
+            )
 
         grid = np.stack([mixture.quantile(q) for q in _CANDIDATES])
         margins = np.stack([judge(y)[0] for y in grid])
@@ -167,6 +169,7 @@ def conformal_bayes(posterior: Posterior) -> ConformalBayes:
     for obstacle, is_present in obstacles.items():
         if is_present:
             raise UnsupportedModelError(f"conformal_bayes cannot handle {obstacle}. {_USE_SPLIT}")
+    training_outcomes(posterior, "conformal_bayes")
     if posterior.diagnostics.verdict != "ok":
         warnings.warn(
             "conformal_bayes guarantees coverage only if the draws follow the posterior, and this "

@@ -30,7 +30,7 @@ class Cells:
     def thresholds(
         self, scores: np.ndarray, level: float, shape: tuple[int, int], groups: Any, weights: Any
     ) -> np.ndarray:
-        """Thresholds of this shape, (new rows, classes), given the new rows' groups and weights."""
+        """(*shape, sides) for new rows by classes, from scores (rows,) or (rows, sides)."""
         if (groups is None) != (self.names is None) or (weights is None) != (self.weights is None):
             odd = "groups" if (groups is None) != (self.names is None) else "weights"
             raise DataError(f"{odd}= must be given to both conformalize and region, or to neither.")
@@ -39,10 +39,10 @@ class Cells:
         weights = None if weights is None else read_weights(weights, size)
         known = {name: index for index, name in enumerate(self.names or [""])}
         cells = self.groups * classes + self.labels
-        order = np.lexsort((scores, cells))
+        scores, order = scores.reshape(len(scores), -1), np.argsort(cells)
         cells = cells[order]
         by_group = np.split(np.argsort(codes), np.cumsum(np.bincount(codes))[:-1])
-        found, short = np.empty(shape), []
+        found, short, censored = np.empty((*shape, scores.shape[1])), [], False
         for name, rows in zip(names, by_group, strict=True):
             for label in range(classes):
                 cell = known.get(name, -1) * classes + label
@@ -51,16 +51,27 @@ class Cells:
                 if self.weights is not None and weights is not None:
                     pair = (self.weights[members], weights[rows])
                 found[rows, label] = threshold = thresholds(scores[members], level, *pair)
-                if np.isinf(threshold).any():
+                if np.isinf(threshold).any() and np.isposinf(scores[members]).any():
+                    censored = True
+                elif np.isinf(threshold).any():
                     place = f" in group {name!r}" * bool(self.names)
                     short.append((len(members), place + f" of class {label}" * (classes > 1)))
+        if censored:
+            share = np.isposinf(scores).any(axis=1).mean()
+            warnings.warn(
+                f"{share:.0%} of the calibration rows are censored without limit. That is too many "
+                f"to bound the true values at level {level}, so intervals have an infinite end. "
+                "Lower the level, or use rows that are censored less.",
+                InferenceWarning,
+                4,
+            )
         if short and weights is None:
             rows_there, place = min(short)
             others = f" (and in {len(short) - 1} more cells)" * (len(short) > 1)
             warn_too_few(rows_there, level, f"calibration rows{place}{others}", stacklevel=4)
         elif short:
             warnings.warn(
-                f"{np.isinf(found).any(axis=1).sum()} rows weigh too much against the calibration "
+                f"{np.isinf(found).any(axis=(1, 2)).sum()} rows weigh too much against the calibration "
                 f"rows for level {level}, so their regions are infinite or hold every label. Add "
                 "calibration rows like them, or lower the level.",
                 InferenceWarning,

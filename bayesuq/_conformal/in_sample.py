@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from bayesuq._conformal.bands import tidy
+from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
-from bayesuq._errors import DataError
+from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import Model
+from bayesuq._model.censoring import is_censored
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
@@ -61,9 +63,21 @@ class InSampleConformal(ABC):
         """The outcomes that are no stranger than the training row of this rank."""
 
     def _on_training_rows(self) -> tuple[Predictive, np.ndarray]:
-        data = training_data(self._posterior)
-        return self._posterior.predict(data), self._posterior.observed(data)
+        y = training_outcomes(self._posterior, self._kind)
+        return self._posterior.predict(training_data(self._posterior)), y
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
         return cls(read_posterior(tree, model))
+
+
+def training_outcomes(posterior: Posterior, name: str) -> np.ndarray:
+    """The fit's own outcomes, or a refusal if some are censored."""
+    y = posterior.observed(training_data(posterior))
+    if is_censored(y).any():
+        raise UnsupportedModelError(
+            f"{name} cannot rank censored training rows, so it would not cover the true values. "
+            "Use bq.conformalize with held-out rows."
+        )
+    refuse_hidden_censoring(posterior, y, name)
+    return y

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from bayesuq._conformal.bands import tidy
-from bayesuq._conformal.in_sample import InSampleConformal
+from bayesuq._conformal.in_sample import InSampleConformal, training_outcomes
 from bayesuq._conformal.scores import worst
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.posterior import Posterior
@@ -89,4 +89,5 @@ def jackknife_plus(posterior: Posterior) -> JackknifePlus:
             f"jackknife_plus needs members that each missed some rows, and this {posterior.method} "
             "fit has none. Fit with 'bootstrap', without Bayesian weights."
         )
+    training_outcomes(posterior, "jackknife_plus")
     return predictor

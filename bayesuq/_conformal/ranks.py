@@ -21,6 +21,28 @@ def conformal_rank(rows: int, level: float) -> int:
 
 def thresholds(
     scores: np.ndarray, level: float, weights: np.ndarray | None, new_weights: np.ndarray | None
+) -> np.ndarray:
+    """(new rows or 1, sides) thresholds among scores (rows, sides), which share one if they can.
+
+    Censoring makes scores infinite. A side on which they outweigh `1 - level` is left open, and
+    the other is calibrated alone. Whenever the new row's own score could change that choice, the
+    shared threshold is infinite; so the choice costs no coverage.
+    """
+    each = np.ones(len(scores)) if weights is None else weights
+    total = each.sum() + (np.ones(1) if new_weights is None else new_weights)
+    is_open = each @ np.isposinf(scores) > (1 - float(level) + 1e-9) * total[:, None]
+    found = np.full(is_open.shape, np.inf)
+    for sides in np.unique(is_open, axis=0) if is_open.any() else is_open[:1]:
+        counted = np.where(sides, -np.inf, scores).max(axis=1)
+        order = np.argsort(counted)
+        ordered = None if weights is None else weights[order]
+        shared = np.reshape(_threshold(counted[order], level, ordered, new_weights), (-1, 1))
+        found = np.where((is_open == sides).all(axis=1, keepdims=True) & ~sides, shared, found)
+    return found
+
+
+def _threshold(
+    scores: np.ndarray, level: float, weights: np.ndarray | None, new_weights: np.ndarray | None
 ) -> np.ndarray | float:
     """The threshold among sorted `scores`; with their weights, one for each new row's weight."""
     extended = np.append(scores, np.inf)

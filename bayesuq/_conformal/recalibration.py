@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, warn_of_training_rows
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import Model
+from bayesuq._model.censoring import is_missing
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.labels import normalise
@@ -80,7 +82,8 @@ def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Re
         raise DataError(
             f"A {predictive.kind} target is recalibrated by {suitable!r}, not {method!r}."
         )
-    if np.ma.getmaskarray(y).all():
+    refuse_hidden_censoring(posterior, y, "recalibrate")
+    if is_missing(y).all():
         raise DataError("Every held-out row is masked. Pass rows whose targets are observed.")
     loss = _label_loss(predictive, y) if suitable == "temperature" else _number_loss(predictive, y)
     if not np.isfinite(loss(1.0)):

@@ -7,10 +7,17 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from bayesuq._conformal.bands import band_of, tidy
+from bayesuq._conformal.bands import band_of, limits_of, tidy
 from bayesuq._conformal.cells import Cells
 from bayesuq._conformal.columns import look_up, read_groups, read_weights
-from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, read_fitted, require_unused
+from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
+from bayesuq._conformal.recalibration import (
+    Recalibrated,
+    fitted_tree,
+    posterior_of,
+    read_fitted,
+    require_unused,
+)
 from bayesuq._conformal.scores import (
     SCORES,
     LabelScore,
@@ -21,6 +28,7 @@ from bayesuq._conformal.scores import (
 )
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._model.arguments import Model, nest
+from bayesuq._model.censoring import bounds_of, is_censored, is_missing, with_bounds
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
@@ -110,7 +118,9 @@ class SplitConformal:
         if level not in self._scores:
             if self._predictive is None:
                 self._predictive = self._predictor.predict(nest(self._arguments))
-            scores = band_of(self.score, self._predictive, level).scores(self._y)
+            scores = band_of(self.score, self._predictive, level).scores(
+                self._y, limits_of(self._predictive)
+            )
             self._scores[level] = scores[_counted(self._y)]
         return self._scores[level]
 
@@ -134,6 +144,8 @@ class SplitConformal:
         }
         state = vars(self._cells) | {"scores": self._scores.get(None)}
         state |= {"y": np.ma.filled(self._y, 0), "missing": np.ma.getmaskarray(self._y)}
+        if is_censored(self._y).any():
+            state["bounds"] = np.stack(bounds_of(self._y))
         tree["conformal"], record["state"] = pack(state)
         tree["calibration_data"], record["arguments"] = pack(self._arguments)
         tree.attrs["conformal"] = json.dumps(record, default=float)
@@ -147,6 +159,8 @@ class SplitConformal:
         state = unpack(tree, "conformal", record["state"])
         name, settings = record["score"]
         scores, y = state.pop("scores"), np.ma.masked_array(state.pop("y"), state.pop("missing"))
+        if "bounds" in state:
+            y = with_bounds(y.data, *state.pop("bounds"))
         return cls(
             score=replace(SCORES[name], **settings),  # type: ignore[type-var]
             _predictor=read_fitted(tree, model, recalibrated=record["recalibrated"]),
@@ -171,7 +185,9 @@ def conformalize(
 ) -> SplitConformal:
     """Calibrate any predictor's regions on held-out rows, however wrong its model is.
 
-    The guarantee needs calibration rows and new rows to be exchangeable. Masked rows are left out.
+    The guarantee needs calibration rows and new rows to be exchangeable. Missing outcomes are
+    left out. A censored one counts as the strangest that it could be, so that regions cover the
+    true values; where too many are censored on one side, intervals have no end on that side.
 
     Args:
         predictor: A `Posterior`, a recalibrated one, or any object with `predict` and `observed`.
@@ -208,6 +224,7 @@ def conformalize(
     counted = _counted(y)
     if not counted.any():
         raise DataError("No calibration row has an observed target. Pass rows with their targets.")
+    refuse_hidden_censoring(posterior_of(predictor), y, "conformalize")
     require_unused(predictor, held_out)
     codes, names, ratios = np.zeros(len(y), int), None, None
     if groups is not None:
@@ -220,7 +237,7 @@ def conformalize(
     if isinstance(score, LabelScore):
         scores[None] = observed_scores(score, _probs(predictive), y, seed)[counted]
     elif getattr(score, "level", 0.9) is not None:  # else the band follows the level
-        scores[None] = band_of(score, predictive, 0.9).scores(y)[counted]
+        scores[None] = band_of(score, predictive, 0.9).scores(y, limits_of(predictive))[counted]
     labels = y.filled(0).astype(int) if by_class else np.zeros(len(y), int)
     is_remade = not scores and isinstance(predictor, Posterior | Recalibrated)
     return SplitConformal(
@@ -242,7 +259,7 @@ def conformalize(
 
 
 def _counted(y: np.ndarray) -> np.ndarray:
-    return ~np.ma.getmaskarray(y).all(axis=tuple(range(1, y.ndim)))
+    return ~is_missing(y).all(axis=tuple(range(1, y.ndim)))
 
 
 def _probs(predictive: Predictive) -> np.ndarray:

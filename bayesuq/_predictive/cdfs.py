@@ -16,14 +16,11 @@ from numpyro.distributions import Distribution
 from scipy import special
 
 from bayesuq._model.distributions import core
-from bayesuq._predictive.properties import MULTINOMIAL, bounds, inherits_wrongly
+from bayesuq._model.tails import MULTINOMIAL, TRUNCATED, bounds, log_tail
+from bayesuq._predictive.properties import inherits_wrongly
 
-_TRUNCATED = (
-    dist.LeftTruncatedDistribution,
-    dist.RightTruncatedDistribution,
-    dist.TwoSidedTruncatedDistribution,
-)
-_TRUNCATED_GAMMA = (dist.LeftTruncatedGamma, dist.RightTruncatedGamma, dist.TwoSidedTruncatedGamma)
+# NumPyro's CDFs of these lose the digits of a tail.
+_BY_TAILS = (*TRUNCATED, dist.Cauchy, dist.Laplace, dist.Weibull)
 
 
 @jax.tree_util.register_dataclass
@@ -94,8 +91,12 @@ def _inside_support(base: Distribution, y: jax.Array) -> Any:
         case dist.FoldedDistribution():
             ends = (cdf_formula(base.base_dist, end) for end in (y, -y))
             return _call(y, np.subtract, *ends)
-        case _ if isinstance(base, _TRUNCATED + _TRUNCATED_GAMMA):
-            return _truncated(base, y)
+        case dist.VonMises():
+            return _call(y, _von_mises, y, base.concentration, base.loc)
+        case dist.Levy():
+            return jax.lax.erfc(jnp.sqrt(base.scale / (y - base.loc) / 2))
+        case _ if isinstance(base, _BY_TAILS):
+            return jnp.broadcast_to(jnp.exp(log_tail(base, y, False)), y.shape)
         case dist.TransformedDistribution():
             return _transformed(base, y)
     if base.event_shape:
@@ -125,16 +126,11 @@ def _mixture(base: Distribution, y: jax.Array) -> _Call:
     return _call(y, _weigh, *(item for pair in pairs for item in pair))
 
 
-def _truncated(base: Distribution, y: jax.Array) -> _Call:
-    low, high = bounds(base)
-    ends = [y, low, high]
-    if isinstance(base, _TRUNCATED):
-        # The bases are symmetric, and their lower tail is the one that keeps its digits.
-        loc = base.base_dist.loc
-        ends = [jnp.where(low > loc, 2 * loc - end, end) for end in ends]
-    return _call(
-        y, _between, *(cdf_formula(base.base_dist, jnp.broadcast_to(end, y.shape)) for end in ends)
-    )
+def _von_mises(y: np.ndarray, concentration: np.ndarray, loc: np.ndarray) -> np.ndarray:
+    from scipy.stats import vonmises
+
+    # SciPy's goes on rising round the circle, and NumPyro's outcomes start at -pi.
+    return vonmises.cdf(y, concentration, loc) - vonmises.cdf(-np.pi, concentration, loc)
 
 
 def _transformed(base: Distribution, y: jax.Array) -> Any:

@@ -14,10 +14,11 @@ import numpy as np
 from bayesuq._errors import InferenceError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.distributions import core
+from bayesuq._model.flat_distribution import FlatDistribution, flatten
 from bayesuq._model.linearisation import free_parameters
 from bayesuq._model.new_rows import target_site
+from bayesuq._model.tails import bounds
 from bayesuq._predictive import properties
-from bayesuq._predictive.flat_distribution import FlatDistribution, flatten
 from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key
@@ -216,7 +217,7 @@ def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:
         complete = jnp.abs(jnp.exp(log_probs).sum(axis=-1) - 1) < 1e-3
         name = "the sum of the class probabilities"
         return log_probs, {name: properties.first_fault(complete, shape[0])}
-    low, high = properties.bounds(distribution)
+    low, high = bounds(distribution)
     numbers = NumberBlock(
         flatten(distribution),
         (jnp.array(low, ndmin=len(shape)), jnp.array(high, ndmin=len(shape))),

@@ -12,7 +12,9 @@ import numpyro.distributions as dist
 from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import core
+from bayesuq._model.tails import log_mass
 from bayesuq._predictive import properties
 from bayesuq._predictive.cdfs import cdf_formula, finish
 from bayesuq._predictive.components import DrawBlock, NumberBlock
@@ -51,6 +53,16 @@ class Family:
     def log_prob(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
         """Log densities, of each coordinate if they are independent, else of each event."""
         return block.trim(self._run(_log_prob, block.content, self._pad(block, y)))
+
+    def log_mass(self, block: DrawBlock, bounds: np.ndarray) -> np.ndarray:
+        """The log probability of (lower, upper] in each coordinate, for bounds (2, rows, ...)."""
+        padded = [self._pad(block, bound) for bound in bounds]
+        if not self._count_outputs(_log_mass, padded):
+            raise UnsupportedModelError(
+                f"Censored outcomes need a CDF, and the likelihood {self.name} has none. Give the "
+                "class a cdf method, or leave those rows out."
+            )
+        return block.trim(self._run(_log_mass, block.content, padded))
 
     def probabilities(self, block: DrawBlock, start: np.ndarray) -> Iterator[np.ndarray]:
         """The probabilities of the counts `start`, `start + 1`, and so on, for ever."""
@@ -127,12 +139,19 @@ class Family:
 
 
 def _log_prob(numbers: NumberBlock, y: jax.Array) -> jax.Array:
-    base = core(numbers.distribution.rebuild())
+    base = corrected(core(numbers.distribution.rebuild()))
     possible = (numbers.bounds[0] <= y) & (y <= numbers.bounds[1]) & jnp.isfinite(y)
     if numbers.discrete:
         possible, y = possible & (y == jnp.floor(y)), y.astype(int)
     possible = possible.all(axis=tuple(range(y.ndim - base.event_dim, y.ndim)))
     return jnp.where(possible, base.log_prob(y), -jnp.inf)
+
+
+def _log_mass(numbers: NumberBlock, bounds: list[jax.Array]) -> jax.Array | None:
+    try:
+        return log_mass(numbers.distribution.rebuild(), *bounds)
+    except NotImplementedError:
+        return None
 
 
 def _moments(numbers: NumberBlock, _: None) -> tuple[jax.Array, jax.Array] | None:
@@ -149,8 +168,7 @@ def _cdf(numbers: NumberBlock, y: jax.Array) -> Any:
 def _draw(numbers: NumberBlock, key: jax.Array) -> jax.Array | None:
     try:
         return properties.draw(numbers.distribution.rebuild(), key)
-    # NumPyro samples some truncated families through TensorFlow Probability, which is optional.
-    except (NotImplementedError, ImportError):
+    except NotImplementedError:
         return None
 
 

@@ -8,7 +8,7 @@ from scipy.special import entr
 
 from bayesuq._predictive.components import Components
 from bayesuq._predictive.numbers import log_mean_exp, pooled_log_mean_exp
-from bayesuq._predictive.regions import pick
+from bayesuq._predictive.regions import Outcomes, pick
 from bayesuq._predictive.variance import over_draws, over_replicates, split_variance
 from bayesuq._seeds import generator
 
@@ -60,18 +60,18 @@ class LabelMixture:
         means = (probs @ np.arange(probs.shape[-1]) for probs in self.component_probs())
         return over_draws(means, *self.components.repeats)
 
-    def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        if y.ndim == 1:
-            return pick(self.log_probs, y.astype(np.intp))
+    def log_prob(self, y: Outcomes) -> np.ndarray:
+        if y.values.ndim == 1:
+            return pick(self.log_probs, y.values.astype(np.intp))
         # A row's labels are independent within a component, but not in the mixture.
-        return log_mean_exp(self.component_log_probs(y, missing))
+        return log_mean_exp(self.component_log_probs(y))
 
-    def component_log_probs(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    def component_log_probs(self, y: Outcomes) -> np.ndarray:
         """(components, rows)."""
-        labels = y.astype(np.intp)[None]
+        labels = y.values.astype(np.intp)[None]
         with np.errstate(divide="ignore"):
             terms = np.log(np.concatenate([pick(p, labels) for p in self.component_probs()]))
-        return np.where(missing, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
+        return np.where(y.masked, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         below = np.arange(self.log_probs.shape[-1]) <= y[..., None]

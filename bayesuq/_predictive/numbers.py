@@ -11,6 +11,7 @@ from bayesuq._predictive.components import Components, DrawBlock
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.moments import MOST_TERMS, Moments, component_moments
 from bayesuq._predictive.quantiles import invert
+from bayesuq._predictive.regions import Outcomes
 from bayesuq._predictive.variance import over_draws, split_variance
 from bayesuq._seeds import generator, split_key
 
@@ -36,18 +37,20 @@ class NumberMixture:
     def means(self) -> np.ndarray:
         return over_draws((mean for mean, _ in self._each_moments()), *self._components.repeats)
 
-    def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        return pooled_log_mean_exp(self._block_log_probs(y, missing))
+    def log_prob(self, y: Outcomes) -> np.ndarray:
+        return pooled_log_mean_exp(self._block_log_probs(y))
 
-    def component_log_probs(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    def component_log_probs(self, y: Outcomes) -> np.ndarray:
         """(components, rows)."""
-        return np.concatenate(list(self._block_log_probs(y, missing)))
+        return np.concatenate(list(self._block_log_probs(y)))
 
-    def _block_log_probs(self, y: np.ndarray, missing: np.ndarray) -> Iterator[np.ndarray]:
+    def _block_log_probs(self, y: Outcomes) -> Iterator[np.ndarray]:
         for block in self._blocks:
-            terms = self._family.log_prob(block, y)
-            skipped = missing.reshape(*terms.shape[1:], -1).any(axis=-1)
+            terms = self._family.log_prob(block, y.values)
+            skipped = y.masked.reshape(*terms.shape[1:], -1).any(axis=-1)
             terms = np.where(skipped, 0.0, terms) if skipped.any() else terms
+            if y.bounds is not None:
+                terms = terms + self._family.log_mass(block, y.bounds)
             yield terms if terms.ndim == 2 else terms.reshape(*terms.shape[:2], -1).sum(axis=-1)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:

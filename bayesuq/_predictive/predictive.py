@@ -11,6 +11,7 @@ import numpy as np
 
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.censoring import is_missing
 from bayesuq._predictive.components import NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.mixture import DrawMixture, Kind
@@ -21,6 +22,7 @@ from bayesuq._predictive.regions import (
     as_labels,
     as_outcomes,
     check_level,
+    read_outcomes,
 )
 from bayesuq._predictive.variance import balanced_draws
 from bayesuq._seeds import derive_key, generator
@@ -94,15 +96,14 @@ class Predictive:
     def log_prob(self, y: Any) -> np.ndarray:
         """(rows,) the log density, or log probability, of the outcomes `y` (rows, ...).
 
-        Masked coordinates of `y` are left out, and a row with none left is masked in the result.
+        A censored outcome from `observed` gets the log probability of its bounds. Other masked
+        coordinates are left out, and a row with none left is masked in the result.
         """
-        values, missing = as_outcomes(y, self._shape)
+        outcomes = read_outcomes(y, self._shape)
         if self.kind == "categorical":
             as_labels(y, self._mixture.log_probs.shape)
-        result = self._mixture.collect(
-            lambda chunk, rows: chunk.log_prob(values[rows], missing[rows])
-        )
-        return _checked(result, missing.reshape(len(result), -1).all(axis=1), "density")
+        result = self._mixture.collect(lambda chunk, rows: chunk.log_prob(outcomes[rows]))
+        return _checked(result, is_missing(y).reshape(len(result), -1).all(axis=1), "density")
 
     def cdf(self, y: Any) -> np.ndarray:
         """(rows, ...) P(outcome <= y) in each coordinate, for `y` (rows, ...) or one number."""
@@ -197,8 +198,8 @@ def on_rows(predictive: Predictive, indices: np.ndarray) -> Predictive:
 def component_log_probs(predictive: Predictive, y: Any) -> np.ndarray:
     """(components, rows) the log family of `y` under each; 0 where it is missing."""
     mixture = mixture_of(predictive)
-    values, missing = as_outcomes(y, mixture.shape)
-    return mixture.collect(lambda c, rows: c.component_log_probs(values[rows], missing[rows]), 1)
+    outcomes = read_outcomes(y, mixture.shape)
+    return mixture.collect(lambda chunk, rows: chunk.component_log_probs(outcomes[rows]), axis=1)
 
 
 def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.ndarray]:

@@ -8,9 +8,13 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, constraints
 
+from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import components_of, core, parts_of
+from bayesuq._model.tails import MULTINOMIAL, TRUNCATED, bounds
 
-MULTINOMIAL = (dist.MultinomialProbs, dist.MultinomialLogits)
+# NumPyro's are circular, approximate, or NaN in a tail. The tests hold every family to its density.
+_WRONG_MOMENTS = (dist.VonMises, *TRUNCATED)
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 
 
 def broadcast_core(distribution: Distribution) -> Distribution:
@@ -50,55 +54,49 @@ def class_log_probs(distribution: Distribution, classes: int) -> jax.Array:
     base = core(distribution)
     if type(base) is dist.CategoricalLogits:
         values = jax.nn.log_softmax(base.logits)
-    elif type(base) in (dist.CategoricalProbs, dist.OrderedLogistic):
+    elif type(base) is dist.CategoricalProbs:
         values = jnp.log(base.probs)
     else:
-        values = jax.vmap(base.log_prob, out_axes=-1)(jnp.arange(classes))
+        values = jax.vmap(corrected(base).log_prob, out_axes=-1)(jnp.arange(classes))
     return jnp.broadcast_to(values, (*distribution.shape(), classes))
 
 
-def bounds(distribution: Distribution) -> tuple[Any, Any]:
-    """The least and greatest value of each coordinate; constants where the family fixes them."""
-    base = core(distribution)
-    if isinstance(base, dist.FoldedDistribution):
-        return 0.0, np.inf
-    if type(base) is dist.TransformedDistribution and not base.event_shape:
-        # NumPyro reports the last transform's codomain, which a shift makes wrong.
-        ends = bounds(base.base_dist)
-        with jax.ensure_compile_time_eval():
-            for transform in base.transforms:
-                ends = (
-                    transform(jnp.asarray(ends[0], float)),
-                    transform(jnp.asarray(ends[1], float)),
-                )
-            return jnp.minimum(*ends), jnp.maximum(*ends)
-    if isinstance(base, dist.ZeroInflatedProbs | dist.HurdleProbs):
-        return 0.0, bounds(base.base_dist)[1]
-    if isinstance(base, (*MULTINOMIAL, dist.DirichletMultinomial)):
-        return 0.0, jnp.expand_dims(base.total_count, -1)
-    support = base.support
-    while isinstance(support, constraints.independent):
-        support = support.base_constraint
-    if support is constraints.simplex or support is constraints.boolean:
-        return 0.0, 1.0
-    return getattr(support, "lower_bound", -np.inf), getattr(support, "upper_bound", np.inf)
-
-
 def moments(distribution: Distribution) -> tuple[jax.Array, jax.Array] | None:
-    """The mean and variance of each coordinate, or None without a closed form."""
+    """The mean and variance of each coordinate, or None without a closed form that is right."""
     base = broadcast_core(distribution)
-    if any(
-        inherits_wrongly(part, name) for part in parts_of(base) for name in ("mean", "variance")
-    ):
+    if type(base) in TRUNCATED and type(base.base_dist) is dist.Normal:
+        mean, variance = _truncated_normal_moments(base)
+    elif any(map(_has_wrong_moments, parts_of(base))):
         return None
-    try:
-        mean, variance = base.mean, base.variance
-    except NotImplementedError:
-        return None
-    if isinstance(base, dist.StudentT):  # NumPyro calls this undefined mean infinite
-        mean = jnp.where(base.df <= 1, jnp.nan, mean)
+    else:
+        try:
+            mean, variance = base.mean, base.variance
+        except NotImplementedError:
+            return None
+    if isinstance(base, dist.StudentT | dist.MultivariateStudentT):
+        # NumPyro calls this undefined mean infinite.
+        mean = jnp.where(jnp.isinf(mean), jnp.nan, mean)
     shape = distribution.shape()
     return jnp.broadcast_to(mean, shape), jnp.broadcast_to(variance, shape)
+
+
+def _has_wrong_moments(part: Distribution) -> bool:
+    is_inherited = any(inherits_wrongly(part, name) for name in ("mean", "variance"))
+    return is_inherited or type(part).mean in [family.mean for family in _WRONG_MOMENTS]
+
+
+def _truncated_normal_moments(truncated: Distribution) -> tuple[jax.Array, jax.Array]:
+    """By quadrature about the mode. The closed form cancels in a tail, or on a narrow range."""
+    loc, scale = truncated.base_dist.loc, truncated.base_dist.scale
+    low, high = (jnp.expand_dims((end - loc) / scale, -1) for end in bounds(truncated))
+    mode = jnp.clip(0.0, low, high)
+    reach = 64 / (jnp.sqrt(mode**2 + 64) + abs(mode))  # the density falls by e^32 within it
+    start, stop = jnp.maximum(low - mode, -reach), jnp.minimum(high - mode, reach)
+    steps = start + (stop - start) * (_NODES + 1) / 2
+    weights = _WEIGHTS * jnp.exp(-steps * (mode + steps / 2))
+    shift = jnp.average(steps, -1, weights, keepdims=True)
+    variance = jnp.average((steps - shift) ** 2, -1, weights)
+    return loc + scale * (mode + shift)[..., 0], scale**2 * variance
 
 
 def first_faults(distribution: Distribution, arrays: list[jax.Array]) -> dict[str, jax.Array]:
@@ -129,7 +127,8 @@ def first_fault(valid: Any, rows: int) -> jax.Array:
 def draw(distribution: Distribution, key: jax.Array) -> jax.Array:
     """One outcome for each row. Raises NotImplementedError where NumPyro cannot be relied on."""
     base, shape = broadcast_core(distribution), distribution.shape()
-    if any(inherits_wrongly(part, "sample") for part in parts_of(base)):
+    # The truncated families' samplers fail in a tail.
+    if any(type(p) in TRUNCATED or inherits_wrongly(p, "sample") for p in parts_of(base)):
         raise NotImplementedError
     batch_shape = shape[: len(shape) - base.event_dim]
     # NumPyro's multinomials cannot be sampled when their totals are traced.

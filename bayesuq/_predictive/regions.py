@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesuq._errors import DataError
+from bayesuq._model.censoring import bounds_of, is_censored, is_missing
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +28,14 @@ class Intervals:
         return _by_row(self.upper - self.lower).mean(axis=1)
 
     def contains(self, y: Any) -> np.ndarray:
-        """(rows,) whether each outcome lies inside, in every coordinate that is not masked."""
-        values, missing = as_outcomes(y, self.lower.shape)
-        return _by_row(missing | ((self.lower <= values) & (values <= self.upper))).all(axis=1)
+        """(rows,) whether each outcome lies inside, in every coordinate that is not missing.
+
+        A censored outcome counts as inside unless its bounds rule that out.
+        """
+        _, masked = as_outcomes(y, self.lower.shape)
+        lower, upper = bounds_of(y)
+        reaches = np.where(masked, lower < self.upper, lower <= self.upper)
+        return _by_row(is_missing(y) | (reaches & (self.lower <= upper))).all(axis=1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +61,33 @@ class LabelSets:
 
 
 Region = Intervals | LabelSets
+
+
+@dataclass(frozen=True, eq=False)
+class Outcomes:
+    """Outcomes to score, (rows, ...).
+
+    Attributes:
+        values: 0 where `masked`.
+        bounds: (2, rows, ...) of the censored ones, infinite elsewhere; None if there are none.
+    """
+
+    values: np.ndarray
+    masked: np.ndarray
+    bounds: np.ndarray | None = None
+
+    def __getitem__(self, rows: slice) -> "Outcomes":
+        bounds = None if self.bounds is None else self.bounds[:, rows]
+        return Outcomes(self.values[rows], self.masked[rows], bounds)
+
+
+def read_outcomes(y: Any, shape: tuple[int, ...]) -> Outcomes:
+    values, masked = as_outcomes(y, shape)
+    if not is_censored(y).any():
+        return Outcomes(values, masked)
+    lower, upper = bounds_of(y)
+    bounds = np.stack([np.where(masked, lower, -np.inf), np.where(masked, upper, np.inf)])
+    return Outcomes(values, masked, bounds)
 
 
 def _by_row(values: np.ndarray) -> np.ndarray:
@@ -93,6 +126,8 @@ def as_outcomes(y: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]
 def as_labels(y: Any, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Like `as_outcomes`, for labels that index the last axis of an array of this shape."""
     values, missing = as_outcomes(y, shape[:-1])
+    if is_censored(y).any():
+        raise DataError("y is censored, which labels cannot be. Use this fit's own observed(data).")
     wrong = (values != np.floor(values)) | (values < 0) | (values >= shape[-1])
     if wrong.any():
         raise DataError(

@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesuq._predictive.labels import LabelMixture, normalise
 from bayesuq._predictive.numbers import NumberMixture
+from bayesuq._predictive.regions import Outcomes
 
 
 class TemperedLabels(LabelMixture):
@@ -57,9 +58,10 @@ class StretchedNumbers:
     def means(self) -> np.ndarray:
         return self._stretch(self._plain.means())
 
-    def log_prob(self, y: np.ndarray, missing: np.ndarray) -> np.ndarray:
-        coordinates = (~missing).reshape(len(y), -1).sum(axis=1)
-        return self._plain.log_prob(self._shrink(y), missing) - coordinates * np.log(self._scale)
+    def log_prob(self, y: Outcomes) -> np.ndarray:
+        bounds = None if y.bounds is None else self._shrink(y.bounds)
+        plain = self._plain.log_prob(Outcomes(self._shrink(y.values), y.masked, bounds))
+        return plain - (~y.masked).reshape(len(plain), -1).sum(axis=1) * np.log(self._scale)
 
     def cdf(self, y: np.ndarray) -> np.ndarray:
         return self._plain.cdf(self._shrink(y))

@@ -85,8 +85,8 @@ def fit(
     cache: Cache = True,
 ) -> None:
     """Fit one method, and save it with the table's encoding."""
-    from bayesuq._commands.computing import keep_compiled_code
     from bayesuq._commands.fit import run
+    from bayesuq._commands.runtime import keep_compiled_code
 
     keep_compiled_code(cache)
     run(reading, modelling, out=out, method=method, calibration_fraction=calibration_fraction)
@@ -108,8 +108,8 @@ def predict(
     cache: Cache = True,
 ) -> None:
     """Write predictions, with intervals or label sets, for the rows of a new file."""
-    from bayesuq._commands.computing import keep_compiled_code
     from bayesuq._commands.predict import run
+    from bayesuq._commands.runtime import keep_compiled_code
 
     keep_compiled_code(cache)
     run(saved, reading, out=out, level=level, model=model)

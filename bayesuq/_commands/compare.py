@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from bayesuq._commands.computing import connected, keep_compiled_code
 from bayesuq._commands.inputs import check_output, prepare_table
-from bayesuq._commands.naming import inspect_target, parameter_names
+from bayesuq._commands.runtime import connected, keep_compiled_code
 from bayesuq._commands.settings import Cluster, Modelling, Reading
+from bayesuq._commands.target import inspect_target, parameter_names
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.registry import resolve_method

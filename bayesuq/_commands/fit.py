@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from bayesuq._commands.inputs import check_output, prepare_table
-from bayesuq._commands.naming import inspect_target, parameter_names
 from bayesuq._commands.saved_fit import save_fit
 from bayesuq._commands.settings import Modelling, Reading
+from bayesuq._commands.target import inspect_target, parameter_names
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.fit import fit

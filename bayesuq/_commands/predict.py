@@ -8,17 +8,17 @@ import numpy as np
 import pandas as pd
 
 from bayesuq._commands.inputs import check_output, open_table, show_notes
-from bayesuq._commands.naming import Target
 from bayesuq._commands.saved_fit import load_fit
 from bayesuq._commands.settings import Reading
+from bayesuq._commands.target import Target
 from bayesuq._commands.terminal import say, warn
 from bayesuq._conformal.split import conformalize
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.netcdf import writing
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.regions import Intervals, Region
-from bayesuq._tabular.parsing import parse
-from bayesuq._tabular.screening import complete_rows
+from bayesuq._tabular.columns import parse
+from bayesuq._tabular.selection import complete_rows
 from bayesuq._tabular.spreadsheets import for_spreadsheets
 from bayesuq._tabular.table import Table, listing
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from bayesuq._commands.naming import Target
+from bayesuq._commands.target import Target
 from bayesuq._errors import DataError
 from bayesuq._posterior.format_v1 import from_tree, to_tree
 from bayesuq._posterior.netcdf import open_tree, save_tree

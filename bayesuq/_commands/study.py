@@ -4,7 +4,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from bayesuq._commands.computing import connected, keep_compiled_code
+from bayesuq._commands.runtime import connected, keep_compiled_code
 from bayesuq._commands.settings import Cluster
 from bayesuq._commands.terminal import say
 from bayesuq._errors import InferenceError

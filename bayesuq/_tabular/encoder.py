@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.parsing import Column, Kind, match_labels, parse
+from bayesuq._tabular.columns import Column, Kind, match_labels, parse
 from bayesuq._tabular.table import Table, listing
 
 MISSING_LABEL = "(missing)"

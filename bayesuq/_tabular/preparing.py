@@ -9,11 +9,11 @@ import pandas as pd
 
 from bayesuq._errors import DataError
 from bayesuq._seeds import derive_key, generator
+from bayesuq._tabular.columns import Column, parse
 from bayesuq._tabular.encoder import Encoder, Feature, natural_order
 from bayesuq._tabular.glm import GLM, Likelihood, glm_for, holds_classes, numeric_likelihood
 from bayesuq._tabular.mlp import MLP
-from bayesuq._tabular.parsing import Column, parse
-from bayesuq._tabular.screening import check_target, complete_rows, input_columns, refuse_totals
+from bayesuq._tabular.selection import check_target, complete_rows, input_columns, refuse_totals
 from bayesuq._tabular.table import Table, listing
 from bayesuq._tabular.user_model import Roles, assign_roles, load_model
 

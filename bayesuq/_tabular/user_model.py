@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.parsing import parse
+from bayesuq._tabular.columns import parse
 from bayesuq._tabular.table import Table, fold, listing
 
 _TARGETS = ("y", "Y", "obs", "target")

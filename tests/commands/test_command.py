@@ -34,7 +34,7 @@ def houses(rows, seed):
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     # The cache is a setting of the whole process; a test of its own runs it in another.
-    monkeypatch.setattr("bayesuq._commands.computing.cache_compilation", lambda: None)
+    monkeypatch.setattr("bayesuq._commands.runtime.cache_compilation", lambda: None)
     monkeypatch.chdir(tmp_path)
     houses(500, 0).to_csv("houses.csv", index=False)
 

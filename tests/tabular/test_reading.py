@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.parsing import parse
+from bayesuq._tabular.columns import parse
 from bayesuq._tabular.preparing import prepare
 from bayesuq._tabular.reading import BUNDLED, read_table
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.parsing import Column, parse
+from bayesuq._tabular.columns import Column, parse
 from bayesuq._tabular.table import Table, fold
 
 MAX_CATEGORIES = 1_000

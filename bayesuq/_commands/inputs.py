@@ -35,7 +35,7 @@ def check_output(out: Path, suffixes: Collection[str], *inputs: str | Path) -> N
 
 
 def open_table(reading: Reading, expected: Collection[str]) -> Table:
-    table = read_table(reading.data, expected, encoding=reading.encoding)
+    table = read_table(reading.data, expected, encoding=reading.encoding, sheet=reading.sheet)
     spelling = {"decimal": reading.decimal, "date_order": reading.date_order}
     table.given = {name: choice for name, choice in spelling.items() if choice}
     return table

@@ -103,7 +103,7 @@ def _predictions(predictive: Predictive, region: Region, target: Target) -> dict
 def _with_decimal_points(table: Table) -> pd.DataFrame:
     """The cells to copy. Beside the predictions, a point must not mean thousands."""
     cells = table.cells.copy()
-    if (table.usual | table.seen | table.given).get("decimal") == "comma":
+    if (table.usual | table.seen | table.given).get("decimal") in ("comma", ""):
         for name in cells:
             if cells[name].astype(str).str.contains("[0-9][.,][0-9]").any():
                 with suppress(DataError):

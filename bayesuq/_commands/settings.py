@@ -22,7 +22,8 @@ class Reading:
     data: Annotated[
         str,
         Argument(
-            help="A CSV, TSV or Parquet file, or diabetes, breast_cancer, iris, wine or digits."
+            help="A CSV, TSV, Excel or Parquet file, or diabetes, "
+            " breast_cancer, iris, wine or digits."
         ),
     ]
     missing: Annotated[
@@ -35,6 +36,15 @@ class Reading:
     encoding: Annotated[str, Option(help="Such as cp1252 or utf-16.", rich_help_panel=_FILE)] = (
         "utf-8"
     )
+    sheet: Annotated[
+        str | None,
+        Option(
+            help="A workbook's sheet, by name or by number from 1. By default, the first with the "
+            "columns needed.",
+            metavar="NAME",
+            rich_help_panel=_FILE,
+        ),
+    ] = None
     decimal: Annotated[
         Literal["point", "comma"] | None,
         Option(help="Settles numbers such as 1.234.", rich_help_panel=_FILE),

@@ -1,19 +1,19 @@
-"""From cells to numbers, dates and labels, however they are spelt, or to a message."""
+"""A column as numbers, dates or labels, however they are spelt, or else a message."""
 
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from bayesuq._tabular.table import Table, listing
+from bayesuq._tabular.labels import MISSING, read_labels
+from bayesuq._tabular.table import Table, as_text
 
 Kind = Literal["number", "date", "text"]
 
-_MISSING = {"", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "nat", "null", "?", "\\n"}
 # Among labels these are answers in their own right.
-_MISSING_NUMBER = _MISSING | {"none", "missing", ".", "-", "--", "\u2013", "\u2014"}
+_MISSING_NUMBER = MISSING | {"none", "missing", ".", "-", "--", "\u2013", "\u2014"}
 
 _EXPONENT = r"(?:[eE][+-]?[0-9]+)?"
 _APOSTROPHE = "\u2019"  # Swiss files put it between thousands.
@@ -23,6 +23,9 @@ _NUMBER = {
     for style, mark, group in [("point", ".", ","), ("comma", ",", ".")]
 }
 _CURRENCY = "[$\u20ac\u00a3\u00a5\u20b9]"
+_MEASURE = (
+    rf"{_CURRENCY}|\u00b0[CF]?|[km]?g|[kcm]m|c?m[23]|lbs?|ft|mph|km/h|years?|days?|EUR|USD|CHF"
+)
 _WITH_UNIT = (
     rf"^(?P<sign>[+-]?)(?P<before>{_CURRENCY}?) ?(?P<digits>[+-]?[0-9.,' \u2019]*[0-9]{_EXPONENT})"
     rf"(?P<after> ?(?:%|{_CURRENCY}|\u00b0[CF]?)| [^\W\d][\w/]{{0,5}}|[kcm]?[gm]|)$"
@@ -38,9 +41,6 @@ _DATE = (
     rf"|{_DAY}[ -]{_MONTH},?[ -]{_YEAR}|{_MONTH}[ -](?:{_DAY},? )?[0-9]{{4}}){_TIME})"
 )
 
-_TRUTH = dict.fromkeys(["true", "yes", "t", "y"], True) | dict.fromkeys(
-    ["false", "no", "f", "n"], False
-)
 _REMEDY = "Correct it, or pass --categorical or --ignore with the column's name."
 
 
@@ -70,10 +70,10 @@ def parse(table: Table, name: str, kind: Kind | None = None) -> Column:
         if kind == "date":
             raise table.fault(name, cells.notna(), "is not a date. Write it like 2024-01-31.")
         if kind == "text":
-            return Column(name, "text", _labels(table, name, cells.astype(str).fillna("")))
+            return Column(name, "text", read_labels(table, name, as_text(cells)))
         return _finite(table, Column(name, "number", cells.astype(float)))
     if kind == "text":
-        return Column(name, "text", _labels(table, name, cells))
+        return Column(name, "text", read_labels(table, name, cells))
 
     text = _tidy(cells)
     remedy = _REMEDY if kind is None else f"Correct it: the fit took this column as {kind}s."
@@ -95,13 +95,13 @@ def parse(table: Table, name: str, kind: Kind | None = None) -> Column:
         if days.isna().any():
             raise table.fault(name, days.isna(), f"is not a date such as 2024-01-31. {remedy}")
         return Column(name, "date", days.reindex(cells.index))
-    return Column(name, "text", _labels(table, name, cells))
+    return Column(name, "text", read_labels(table, name, cells))
 
 
 def _tidy(cells: pd.Series) -> pd.Series:
     """The cells that are not missing, with full-width digits and odd spaces made plain."""
     text = cells[~cells.str.lower().isin(_MISSING_NUMBER)]
-    if text.str.isascii().all():
+    if not text.str.contains(r"[^\x00-\x7f]").any():
         return text
     # Normalising would turn ten squared into 102.
     text = text.str.replace("([0-9])([\u00b2\u00b3\u00b9\u2070-\u2079])", r"\1^\2", regex=True)
@@ -129,18 +129,40 @@ def _split_units(text: pd.Series) -> tuple[pd.Series, pd.Series]:
 def _unit(table: Table, name: str, units: pd.Series) -> str:
     if units.empty:
         return ""
-    usual = units.mode()[0]
+    usual = units[units != ""].mode().get(0, "")
     # A bare number among amounts of money is money; beside "5%" or "5 k" it could be anything.
     bare_is_same = units[units != ""].str.fullmatch(_CURRENCY).all()
-    odd = units != usual
+    odd = units != units.mode()[0]
     if odd.any() and not (bare_is_same and units[units != ""].nunique() == 1):
         raise table.fault(name, odd, f"is not in the unit of the other cells. {_REMEDY}")
     return usual
 
 
+def require_unit(table: Table, column: Column, fitted: str) -> None:
+    """Refuse a new file's column that is not shown to be in the unit of the training file's."""
+    if column.unit == fitted or column.values.isna().all():
+        return
+    # A bare number may stand for 70 kg, but 0.25 could be 25% or 0.25%, and 5 k is 5 or 5000.
+    if not (column.unit and fitted) and re.fullmatch(_MEASURE, column.unit or fitted):
+        only = "the training file" if fitted else table.source
+        table.note(
+            f"Only {only} gives {column.name!r} in {column.unit or fitted}; took both to be so."
+        )
+        return
+    wanted = f"in {fitted}" if fitted else "a bare number"
+    raise table.fault(
+        column.name,
+        column.values.notna(),
+        f"is not {wanted}, as the fit is. Write the column as the training file does.",
+    )
+
+
 def _numbers(table: Table, name: str, digits: pd.Series, fits: dict[str, pd.Series]) -> pd.Series:
+    stored = table.stored.get(name, pd.Series(dtype=float))
+    digits = digits.drop(stored.index)
+    fits = {style: fit[digits.index] for style, fit in fits.items()}
     shown = [style for style, other in _pairs(fits) if (fits[style] & ~fits[other]).any()]
-    marked = digits.str.contains("[.,]")
+    marked = digits.str.contains("[.,]").astype(bool)
     if not marked.any():
         style = "point"
     elif "decimal" in table.given or shown:
@@ -152,11 +174,9 @@ def _numbers(table: Table, name: str, digits: pd.Series, fits: dict[str, pd.Seri
                 f"is not a number with a decimal {style}. Write the whole column one way, and "
                 "check --decimal if you gave it.",
             )
-        table.seen["decimal"] = style
-    elif table.separator in (",", None) and not digits.str.contains(",").any():
-        style = "point"
     else:
-        style = _settle(table, "decimal", _decimal_marks) or ""
+        is_plain = table.separator in (",", None) and _is_plain(digits, stored)
+        style = _settle(table, "decimal", "point" if is_plain else None) or ""
         if not style:
             raise table.fault(
                 name,
@@ -164,8 +184,24 @@ def _numbers(table: Table, name: str, digits: pd.Series, fits: dict[str, pd.Seri
                 "could have a decimal mark or a thousands separator. "
                 "Say which mark is the decimal one with --decimal point or --decimal comma.",
             )
+    if marked.any():
+        table.saw("decimal", style)
     grouping = "[, '\u2019]" if style == "point" else "[. '\u2019]"
-    return digits.str.replace(grouping, "", regex=True).str.replace(",", ".").astype(float)
+    values = digits.str.replace(grouping, "", regex=True).str.replace(",", ".").astype(float)
+    return pd.concat([values, stored]) if len(stored) else values
+
+
+def _is_plain(digits: pd.Series, stored: pd.Series) -> bool:
+    """Whether cells such as 1.088 look as a program writes decimals, and not as thousands do."""
+    if digits.str.contains(",").any():
+        return False
+    values = pd.to_numeric(digits, errors="coerce").abs()
+    marked = digits.str.contains(".", regex=False)
+    whole = np.array([*values[~marked], *stored[stored % 1 == 0].abs()])
+    whole = whole[whole > 0]
+    # Whatever writes 933 without decimals does not write 12.500 with them.
+    is_padded = digits[marked].str.endswith("0").any()
+    return not len(whole) or not (is_padded or np.median(whole) > 5 * values[marked].median())
 
 
 def _pairs(fits: dict[str, pd.Series]) -> list[tuple[str, str]]:
@@ -185,18 +221,32 @@ def _date_orders(text: pd.Series) -> set[str]:
     return {order for part, order in enumerate(orders) if (parts[part].astype(int) > 12).any()}
 
 
-def _settle(table: Table, spelling: str, evidence: Callable[[pd.Series], set[str]]) -> str | None:
-    """The spelling that the file's other columns agree on, or else the training file's."""
-    columns = (cells for _, cells in table.cells.items() if cells.dtype.kind not in "iuf")
-    shown = set().union(*(evidence(_tidy(cells)) for cells in columns))
+def _settle(table: Table, spelling: str, default: str | None = None) -> str | None:
+    """The spelling that the file's columns agree on; else the training file's, or `default`."""
+    if spelling not in table.shown:
+        evidence = _decimal_marks if spelling == "decimal" else _date_orders
+        texts = (
+            _tidy(cells.drop(table.stored.get(name, cells[:0]).index))
+            for name, cells in table.cells.items()
+            if cells.dtype.kind not in "iuf"
+        )
+        table.shown[spelling] = set().union(*map(evidence, texts))
+    shown, usual = table.shown[spelling], table.usual.get(spelling)
+    option = f"--{spelling.replace('_', '-')}"
     if len(shown) == 1:
-        table.seen[spelling] = shown.pop()
-        return table.seen[spelling]
-    if not shown and spelling in table.usual:
-        option = f"--{spelling.replace('_', '-')} {table.usual[spelling]}"
-        table.note(f"{table.source} can be read two ways; took {option}, as in the training file.")
-        return table.usual[spelling]
-    return None
+        (found,) = shown
+        if found == "comma":
+            table.note(f"Took {option} {found} for all of {table.source}, as some columns show.")
+        return found
+    if shown or usual in (None, default):
+        return None if shown else default
+    # A file that is written another way says nothing of this one.
+    if not usual or (default and table.usual.get("separator") != str(table.separator)):
+        return None
+    table.note(
+        f"{table.source} can be read two ways; took {option} {usual}, as in the training file."
+    )
+    return usual
 
 
 def _days(table: Table, name: str, text: pd.Series) -> pd.Series:
@@ -206,7 +256,7 @@ def _days(table: Table, name: str, text: pd.Series) -> pd.Series:
         first, second, year, time = (parts[position] for position in range(4))
         shown = _date_orders(text)
         order = table.given.get("date_order") or (min(shown) if shown else None)
-        order = order or _settle(table, "date_order", _date_orders)
+        order = order or _settle(table, "date_order")
         differ = first.astype(int) != second.astype(int)
         if order is None and differ.any():
             raise table.fault(
@@ -216,7 +266,7 @@ def _days(table: Table, name: str, text: pd.Series) -> pd.Series:
                 "Say which with --date-order day-first or --date-order month-first.",
             )
         if order:
-            table.seen["date_order"] = order
+            table.saw("date_order", order)
         short = year.str.len() == 2
         if short.any():
             table.note(f"Read the two-digit years of {name!r} as 1969 to 2068.")
@@ -228,45 +278,3 @@ def _days(table: Table, name: str, text: pd.Series) -> pd.Series:
     text = text.mask(text.str.match(r"[0-9]{4}[-/.](?:1[3-9]|[2-9][0-9])"))
     moments = pd.to_datetime(text, format="mixed", utc=True, errors="coerce")
     return (moments - pd.Timestamp(0, tz="UTC").as_unit("s")) / pd.Timedelta(days=1)
-
-
-def _labels(table: Table, name: str, cells: pd.Series) -> pd.Series:
-    """Labels under one spelling each: the most common of those that mean the same."""
-    text = cells.str.normalize("NFC").str.replace("[\\s\u00a0\x00]+", " ", regex=True).str.strip()
-    text = text.str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
-    text = text.mask(text.str.lower().isin(_MISSING))
-    spellings = list(text.value_counts().index)
-    folded = {label.casefold() for label in spellings}
-    # Three single letters are codes, even if F and N are among them.
-    is_code = len(folded) > 2 and max(map(len, folded)) == 1
-    is_boolean = {_TRUTH.get(label) for label in folded} == {True, False} and not is_code
-    chosen: dict[object, str] = {}
-    merged = {}
-    for label in spellings:
-        # In short codes, such as the genotypes AA and Aa, letter case can be the whole meaning.
-        key = label.casefold() if len(label) > 2 else label
-        usual = chosen.setdefault(_TRUTH[label.casefold()] if is_boolean else key, label)
-        if usual != label:
-            merged[label] = usual
-    if merged:
-        table.note(f"In {name!r}, read {listing(merged, 4)} as {listing(merged.values(), 4)}.")
-    if len({label.casefold() for label in chosen.values()}) < len(chosen):
-        table.note(f"In {name!r}, short codes that differ only in letter case stay apart.")
-    return text.map(merged).fillna(text).astype(str) if merged else text
-
-
-def match_labels(values: pd.Series, labels: list[str]) -> np.ndarray:
-    """Each value's position in `labels`, (rows,), allowing for spelling; -1 if it has none."""
-    keys: list[object] = [label.casefold() for label in labels]
-    aliases: dict[str, bool] = {}
-    if len(labels) == 2 and {_TRUTH.get(label.casefold()) for label in labels} == {True, False}:
-        aliases = _TRUTH | {"1": True, "0": False}
-        keys = [aliases[label.casefold()] for label in labels]
-    exact = {label: position for position, label in enumerate(labels)}
-    loose = {key: position for position, key in enumerate(keys)}
-    loose = loose if len(loose) == len(labels) else {}
-    positions = {
-        value: exact.get(value, loose.get(aliases.get(value.casefold(), value.casefold()), -1))
-        for value in values.dropna().unique()
-    }
-    return values.map(positions).fillna(-1).to_numpy(dtype=np.int64)

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.columns import Column, Kind, match_labels, parse
+from bayesuq._tabular.columns import Column, Kind, parse, require_unit
+from bayesuq._tabular.labels import match_labels
 from bayesuq._tabular.table import Table, listing
 
 MISSING_LABEL = "(missing)"
@@ -180,10 +181,7 @@ class Encoder:
         columns = {}
         for feature, name in zip(self.features, names, strict=True):
             column = columns[feature.name] = parse(table, name, feature.kind)
-            if column.unit != feature.unit and column.unit and feature.unit:
-                raise table.fault(
-                    name, column.values.notna(), f"is not in {feature.unit}, as the fit is."
-                )
+            require_unit(table, column, feature.unit)
             reach = _FAR * (feature.high - feature.low)
             if feature.kind != "text" and reach:
                 far = (column.values < feature.low - reach) | (column.values > feature.high + reach)

@@ -97,7 +97,7 @@ def prepare(
         matrix_argument=roles.matrix,
         named={argument: Feature.learn(column, training) for argument, column in named.items()},
         counts=roles.counts,
-        spelling=table.seen,
+        spelling={**table.seen, "separator": str(table.separator)},
     )
     columns = {column.name: column for column in [*required, *inputs]}
     parts = {part: encoder.encode(table, columns, lines) for part, lines in rows.items()}
@@ -127,7 +127,7 @@ def rebuild_model(recipe: Mapping[str, Any], reference: str | None) -> Callable[
 
 def _as_classes(column: Column) -> Column:
     labels = column.values.map(lambda value: f"{value:.15g}", na_action="ignore")
-    return Column(column.name, "text", labels.astype(str))
+    return Column(column.name, "text", labels.astype(object))
 
 
 def _split(
@@ -219,7 +219,8 @@ def _ready_model(
 def _describe_arguments(encoder: Encoder) -> list[str]:
     def meaning(feature: Feature) -> str:
         codes = f" as codes from 0 for {listing(feature.labels, 6)}" if feature.labels else ""
-        return repr(feature.name) + (" as days since 1970" if feature.kind == "date" else codes)
+        unit = f" in {feature.unit}, at face value" if feature.unit else codes
+        return repr(feature.name) + (" as days since 1970" if feature.kind == "date" else unit)
 
     given = {argument: meaning(feature) for argument, feature in encoder.named.items()}
     if encoder.matrix_argument:

@@ -4,16 +4,18 @@ import csv
 import io
 import statistics
 import unicodedata
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from bayesuq._errors import DataError
-from bayesuq._tabular.table import Table, fold, listing
+from bayesuq._tabular.table import Table, as_text, fold, listing
 
 # Each of scikit-learn's bundled data sets, and the name that its target gets.
 BUNDLED = {
@@ -23,7 +25,8 @@ BUNDLED = {
     "iris": "species",
     "wine": "cultivar",
 }
-_SPREADSHEETS = {".xlsx", ".xlsm", ".xls", ".ods", ".numbers"}
+_WORKBOOKS = {".xlsx", ".xlsm"}
+_OTHER_WORKBOOKS = {".xls", ".xlsb", ".ods", ".numbers"}
 # The comma comes last: it alone also occurs inside numbers.
 _SEPARATORS = "\t;|,"
 _ROWS_TO_INSPECT = 60
@@ -31,28 +34,35 @@ _ROWS_TO_INSPECT = 60
 Row = tuple[int, list[str]]
 
 
-def read_table(source: str, expected: Collection[str], *, encoding: str = "utf-8") -> Table:
-    """Read CSV, TSV or Parquet, or a bundled data set where no file has that name.
+def read_table(
+    source: str, expected: Collection[str], *, encoding: str = "utf-8", sheet: str | None = None
+) -> Table:
+    """Read CSV, TSV, Excel or Parquet, or a bundled data set where no file has that name.
 
     Args:
         source: A path, or a key of `BUNDLED`.
         expected: Names that the header should hold. They tell it from a title above it.
         encoding: The encoding of a text file.
+        sheet: The name of a workbook's sheet, or its number from 1.
     """
-    path = Path(source)
+    path, wanted = Path(source), {fold(name) for name in expected}
+    if sheet is not None and path.suffix.lower() not in _WORKBOOKS | _OTHER_WORKBOOKS:
+        raise DataError(f"--sheet is for .xlsx workbooks, and {source} is not one. Drop it.")
     if is_bundled(source):
         return _read_bundled(source)
     if not path.exists():
         raise DataError(
-            f"There is no file {source!r}. Give a CSV, TSV or Parquet file, "
+            f"There is no file {source!r}. Give a CSV, TSV, Excel or Parquet file, "
             f"or a bundled data set: {', '.join(BUNDLED)}."
         )
-    if path.suffix.lower() in _SPREADSHEETS:
-        raise DataError(f"{source} is a workbook. Save its sheet as CSV UTF-8 and give that file.")
-    if path.suffix.lower() in {".parquet", ".pq"}:
+    if path.suffix.lower() in _OTHER_WORKBOOKS:
+        raise DataError(f"{source} is a workbook of another kind. Save it as .xlsx or CSV UTF-8.")
+    if path.suffix.lower() in _WORKBOOKS:
+        table = _read_workbook(path, wanted, sheet)
+    elif path.suffix.lower() in {".parquet", ".pq"}:
         table = _read_parquet(path)
     else:
-        table = _read_text(path, {fold(name) for name in expected}, encoding)
+        table = _read_text(path, wanted, encoding)
     if table.cells.empty:
         raise DataError(f"{source} has a header but no rows of data.")
     return table
@@ -88,10 +98,63 @@ def _from_frame(source: str, frame: pd.DataFrame) -> Table:
     frame = frame.set_axis(range(1, len(frame) + 1))
     names = _tidy_names(source, [str(name) for name in frame])
     cells = {
-        name: column if column.dtype.kind in "iuf" else column.astype(str).fillna("").str.strip()
+        name: column if column.dtype.kind in "iuf" else as_text(column)
         for name, (_, column) in zip(names, frame.items(), strict=True)
     }
     return Table(source, pd.DataFrame(cells))
+
+
+def _read_workbook(path: Path, expected: set[str], sheet: str | None) -> Table:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # They are about styles and drawings.
+            sheets = pd.read_excel(
+                path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
+            )
+    except (ImportError, OSError, MemoryError):
+        raise
+    except Exception as error:  # The zip and XML readers have many kinds.
+        raise DataError(
+            f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx, with no "
+            "password."
+        ) from error
+    rows = {name: _sheet_rows(frame) for name, frame in sheets.items()}
+    if sheet is None:
+
+        def fitness(name: str) -> tuple[int, bool]:
+            top = rows[name][:_ROWS_TO_INSPECT]
+            return max((_matches(cells, expected) for _, cells in top), default=0), bool(top)
+
+        name = max(rows, key=fitness)
+    else:
+        numbered = {str(number): name for number, name in enumerate(sheets, 1)}
+        name = (numbered | {fold(name): name for name in sheets}).get(fold(sheet), "")
+        if not name:
+            raise DataError(f"{path} has no sheet {sheet!r}; its sheets are {listing(sheets)}.")
+    table = _from_rows(f"{path}, sheet {name!r}", rows[name], expected, None)
+    if sheet is None and sum(map(bool, rows.values())) > 1:
+        table.note(f"Read the sheet {name!r} of {listing(sheets)}; --sheet chooses another.")
+    # A cell that is stored as a number has no spelling to settle.
+    for position, column in enumerate(table.cells):
+        cells = sheets[name].iloc[table.cells.index - 1, position].set_axis(table.cells.index)
+        stored = pd.to_numeric(cells[cells.map(_is_number).astype(bool)].dropna())
+        if len(stored) == (table.cells[column] != "").sum() > 0:
+            table.cells[column] = stored
+        elif len(stored):
+            table.stored[column] = stored.astype(float)
+    return table
+
+
+def _sheet_rows(frame: pd.DataFrame) -> list[Row]:
+    # pandas reads an error, such as #DIV/0!, as NaN.
+    rows = (
+        ["#N/A" if cell != cell else str(cell).strip() for cell in cells]
+        for cells in frame.itertuples(index=False, name=None)
+    )
+    return [(number, cells) for number, cells in enumerate(rows, 1) if any(cells)]
+
+
+def _is_number(cell: Any) -> bool:
+    return isinstance(cell, int | float) and not isinstance(cell, bool)
 
 
 def _read_text(path: Path, expected: set[str], encoding: str) -> Table:
@@ -110,28 +173,39 @@ def _read_text(path: Path, expected: set[str], encoding: str) -> Table:
         rows = list(_rows(text, separator))
     except csv.Error as error:
         raise DataError(f"{path}, {error}. Look there for a quotation mark left open.") from error
+    return _from_rows(str(path), rows, expected, separator)
+
+
+def _from_rows(source: str, rows: list[Row], expected: set[str], separator: str | None) -> Table:
     if not rows:
-        raise DataError(f"{path} is empty.")
+        raise DataError(f"{source} is empty.")
     start = _find_header(rows[:_ROWS_TO_INSPECT], expected)
     header_line, header = rows[start]
     width = max(position for position, name in enumerate(header, 1) if name)
     body = rows[start + 1 :]
     for line, cells in body:
-        if len(cells) < width or any(cells[width:]):
+        if separator is None and any(cells[width:]):
             raise DataError(
-                f"{path}, line {line}: {separator.join(cells)[:40]!r} has {len(cells)} cell(s), "
+                f"{source}, row {line}: {max(cells[width:], key=len)[:40]!r} stands to the right "
+                f"of the header in row {header_line}. Remove it, or give its column a name."
+            )
+        if separator and (len(cells) < width or any(cells[width:])):
+            raise DataError(
+                f"{source}, line {line}: {separator.join(cells)[:40]!r} has {len(cells)} cell(s), "
                 f"but the header on line {header_line} has {width}. Remove or complete that line; "
                 f"a cell that holds {separator!r} needs double quotes around it."
             )
     frame = pd.DataFrame(
         [cells[:width] for _, cells in body],
         index=[line for line, _ in body],
-        columns=_tidy_names(str(path), header[:width]),
+        columns=_tidy_names(source, header[:width]),
         dtype=str,
     )
-    table = Table(str(path), frame, separator)
+    table = Table(source, frame, separator)
     if start:
-        table.note(f"Took line {header_line} as the header and skipped what stands above it.")
+        table.note(
+            f"Took {table.line(header_line)} as the header and skipped what stands above it."
+        )
     return table
 
 

@@ -26,7 +26,7 @@ def input_columns(table: Table, names: Iterable[str], categorical: Collection[st
         column = parse(table, name, "text" if named_as_identifier or name in categorical else None)
         # A decimal fraction is a measurement, whatever its column is called.
         guessed = named_as_identifier and name not in categorical
-        if guessed and column.values.str.fullmatch(r"-?[0-9]*[.,][0-9]+").mean() > 0.5:
+        if guessed and column.values.str.fullmatch(r"-?[0-9]*[.,][0-9]+", na=False).mean() > 0.5:
             column = parse(table, name)
         known = column.values.dropna()
         distinct = known.nunique()

@@ -23,6 +23,11 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(quoted[:most]) + more
 
 
+def as_text(column: pd.Series) -> pd.Series:
+    """Cells of any type as text, empty where they are missing."""
+    return column.astype(str).mask(column.isna(), "").str.strip()
+
+
 @dataclass
 class Table:
     """Cells that have not been interpreted yet.
@@ -31,17 +36,21 @@ class Table:
         source: The file's name, for messages.
         cells: Text, or numbers where the format has types. The index numbers lines from 1.
         separator: What separates cells; None where rows are not lines of text.
+        stored: By column, the cells that a workbook stores as numbers, among others that are text.
         given: The user's word on the spellings "decimal" and "date_order".
         usual: The spellings of the training file, for a file too short to show its own.
-        seen: The spellings that reading this file has settled.
+        shown: The spellings that some column of this file can only be read in.
+        seen: The spellings that reading this file has settled; empty where columns differ.
         notes: Sentences on everything that was skipped, merged or assumed.
     """
 
     source: str
     cells: pd.DataFrame
     separator: str | None = None
+    stored: dict[str, pd.Series] = field(default_factory=dict)
     given: dict[str, str] = field(default_factory=dict)
     usual: dict[str, str] = field(default_factory=dict)
+    shown: dict[str, set[str]] = field(default_factory=dict)
     seen: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -83,6 +92,9 @@ class Table:
         return DataError(
             f"{self.source}, {self.line(index)}, column {name!r}: {shown}{more} {complaint}"
         )
+
+    def saw(self, spelling: str, choice: str) -> None:
+        self.seen[spelling] = choice if self.seen.get(spelling, choice) == choice else ""
 
     def note(self, sentence: str) -> None:
         if sentence not in self.notes:

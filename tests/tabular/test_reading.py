@@ -6,6 +6,7 @@ import io
 import unicodedata
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 
@@ -180,6 +181,114 @@ def test_other_columns_settle_an_ambiguity(table_of):
     table = table_of("a;b;c;d\n1.234;0,5;01/02/2024;13/02/2024\n", "a")
     assert parse(table, "a").values.item() == 1234
     assert parse(table, "c").values.item() == days(2024, 2, 1)
+
+
+def test_a_comma_separated_file_has_one_convention(table_of):
+    table = table_of('a,b\n933,"0,5"\n1.088,"2,25"\n', "a")
+    assert parse(table, "a").values.tolist() == [933, 1088]
+    assert "--decimal comma" in table.notes[0]
+    for text in ("a,b\n1.088,1\n2.125,2\n", "a,b\n1.088,0.5\n933,2\n", "a,b\n1.088,1\n2,2\n"):
+        assert parse(table_of(text, "a"), "a").values.iloc[0] == 1.088
+
+
+@pytest.mark.parametrize(
+    "text", ['a,b,c\n1.088,"0,5",0.5\n', "a,b\n1.088,1\n933,2\n", "a,b\n12.500,1\n9,2\n"]
+)
+def test_a_point_that_may_mark_thousands_is_refused(text, table_of):
+    with pytest.raises(DataError, match=r"line 2, column 'a'.*--decimal"):
+        parse(table_of(text, "a"), "a")
+
+
+def predicted_from(table_of, fitted, new, separator=","):
+    rows = [f'"{cell}"{separator}{y}' for cell, y in zip(fitted, [11, 21, 41], strict=True)]
+    text = "\n".join([f"a{separator}y", *rows])
+    encoder = prepare(table_of(text, "y"), "y").encoder
+    return encoder.read(table_of(f"a,b\n{new},x\n", "a"))["a"].values.item()
+
+
+def test_a_short_file_follows_the_training_file_only_if_it_is_written_alike(table_of):
+    fitted = ["1.088,25", "933,75", "12"]
+    assert predicted_from(table_of, fitted, "1.088") == 1088
+    with pytest.raises(DataError, match="--decimal"):
+        predicted_from(table_of, fitted, "1.088", ";")
+
+
+@pytest.mark.parametrize(
+    ("fitted", "new", "is_same"),
+    [
+        ("{}%", "25%", True),
+        ("{}%", "0.25", False),
+        ("{}", "25%", False),
+        ("{} k", "25000", False),
+        ("{}", "25 Mio", False),
+        ("{} kg", "25 lb", False),
+        ("{} kg", "25", True),
+        ("${}", "25", True),
+        ("${}", "\u20ac25", False),
+    ],
+)
+def test_a_new_file_must_be_in_the_fitted_unit(fitted, new, is_same, table_of):
+    cells = [fitted.format(value) for value in (10, 20, 40)]
+    if is_same:
+        assert predicted_from(table_of, cells, new) == 25
+    else:
+        with pytest.raises(DataError, match=r"line 2, column 'a'.*as the fit is"):
+            predicted_from(table_of, cells, new)
+
+
+@pytest.fixture
+def workbook(tmp_path):
+    def write(**sheets):
+        book = openpyxl.Workbook()
+        book.remove(book.active)
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append(row)
+        book.save(tmp_path / "book.xlsx")
+        return str(tmp_path / "book.xlsx")
+
+    return write
+
+
+def test_a_workbook_reads_as_the_clean_file(workbook):
+    rows = [list(row) for row in HOUSES.itertuples(index=False)]
+    for row in rows[::3]:
+        row[2], row[5] = f" {row[2]}".replace(".", ","), f"{row[5]:,.2f}"
+    top = [[], ["Houses sold"], [], list(HOUSES)]
+    path = workbook(Notes=[["Read me"]], Sales=[*top, *rows[:9], [], *rows[9:]])
+    for sheet in (None, "sales", "2"):
+        assert_houses(read_table(path, ["price"], sheet=sheet))
+    with pytest.raises(DataError, match="no sheet 'Sale'; its sheets are 'Notes', 'Sales'"):
+        read_table(path, ["price"], sheet="Sale")
+
+
+def test_a_stored_number_has_no_spelling(workbook):
+    table = read_table(workbook(Data=[["a", "b"], [1.088, 1.5], ["1.088", 2], ["0,5", 3]]), ["a"])
+    assert parse(table, "a").values.tolist() == [1.088, 1088, 0.5]
+    assert parse(table, "b").values.tolist() == [1.5, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (["soon", 4.5], "sheet 'Data', row 7, column 'a': 'soon' is not a number"),
+        (["#DIV/0!", 4.5], "row 7, column 'a'.*missing"),
+        (["25%", 4.5], "row 7, column 'a'.*not in the unit"),
+        ([4, 4.5, "checked"], "row 7: 'checked' stands to the right"),
+    ],
+)
+def test_a_fault_in_a_workbook_is_named_by_its_row(row, message, workbook):
+    path = workbook(Data=[[], ["a", "y"], [1, 1.5], [], [2, 2.5], [5, 3.5], row])
+    with pytest.raises(DataError, match=message):
+        prepare(read_table(path, ["y"]), "y")
+
+
+def test_only_a_workbook_is_read_as_one(tmp_path):
+    for name, sheet, message in [("a.xlsx", None, "as a workbook"), ("a.csv", "1", "--sheet")]:
+        (tmp_path / name).write_text(CLEAN)
+        with pytest.raises(DataError, match=message):
+            read_table(str(tmp_path / name), ["price"], sheet=sheet)
 
 
 def test_single_column_with_decimal_commas(table_of):

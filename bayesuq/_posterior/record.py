@@ -68,5 +68,5 @@ class FitState:
                 "This fit was loaded without its model, so it has only draws and diagnostics. "
                 "Load it with bq.load(path, model)."
             )
-        once("unchanged", (bound,), lambda: require_unchanged(bound, self.draws.positions))
-        return bound
+        fitted = (bound, self.draws.positions, self.signature)
+        return once("unchanged", (bound,), lambda: require_unchanged(*fitted))

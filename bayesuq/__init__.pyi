@@ -36,6 +36,7 @@ from ._methods.mean_field import MeanField as MeanField
 from ._methods.mle import MLE as MLE
 from ._methods.nuts import NUTS as NUTS
 from ._methods.pathfinder import Pathfinder as Pathfinder
+from ._methods.prior import Prior as Prior
 from ._methods.sample_then_optimize import SampleThenOptimize as SampleThenOptimize
 from ._methods.sghmc import SGHMC as SGHMC
 from ._methods.sgld import SGLD as SGLD

@@ -25,6 +25,7 @@ METHODS = {
     "bootstrap": "Bootstrap",
     "map": "MAP",
     "mle": "MLE",
+    "prior": "Prior",
 }
 
 

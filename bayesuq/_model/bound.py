@@ -12,6 +12,7 @@ import numpy as np
 from bayesuq._model import targets
 from bayesuq._model.arguments import Arguments, as_numbers, units_of
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
+from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model
 from bayesuq._model.source import Batch, Source
 from bayesuq._model.structure import Structure, analyse, trace_arguments
@@ -187,12 +188,14 @@ class BoundModel:
 
 def bind(source: Source) -> BoundModel:
     """Learn all that tracing the model can tell. Nothing is computed; `validate` does that."""
+    source = with_codes(source)
     model, dtype = source.function, np.dtype(source.dtype or "float64")
     values = {name: as_numbers(value) for name, value in source.values.items()}
     units = units_of(model, values)
     arguments, layout = trace_arguments(model, source.values, values, dtype)
     arguments = replace(arguments, units=units)
     structure = analyse(model, arguments, layout, dtype)
+    require_plates(source, structure)
     treatment = choose_treatment(structure, source.network)
     if source.dtype is None and treatment.train_stochastically and is_vectorising():
         return bind(replace(source, dtype="float32"))

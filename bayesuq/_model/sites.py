@@ -245,7 +245,11 @@ def run_model(
 
 def _read(message: Message) -> Site:
     if message["type"] == "deterministic":
-        return Site("deterministic", jnp.asarray(message["value"]))
+        value, frames = jnp.asarray(message["value"]), message.get("cond_indep_stack", ())
+        # Nothing tells its batch axes from its event's, unless the plates take them all.
+        frames = frames if len(frames) == value.ndim else ()
+        plates, axes = {f.name: f.size for f in frames}, {f.name: f.dim for f in frames}
+        return Site("deterministic", value, plates=plates, plate_axes=axes)
     scanned = bool(message.get("_control_flow_done"))
     # The batch shapes of distributions stacked by `scan` are too loose to rebuild from.
     distribution, mask = (message["fn"], True) if scanned else unwrap(message["fn"])

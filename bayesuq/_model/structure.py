@@ -245,7 +245,9 @@ def _parts(site: Site) -> dict[str, Any]:
 
 def _facts(name: str, site: Site) -> SiteFacts:
     if site.role == "deterministic":
-        return SiteFacts(site.role, site.value.shape)
+        return SiteFacts(
+            site.role, site.value.shape, plates=site.plates, plate_axes=site.plate_axes
+        )
     shape, expected = jnp.shape(site.value), site.distribution.shape()
     if site.role == "observed" and shape and not site.scanned:
         _refuse_broadcast(name, shape, expected)

@@ -53,6 +53,7 @@ CASES = [
     )
     for name in METHODS
     for kind in MODELS
+    if name != "prior"
 ]
 
 

@@ -139,7 +139,7 @@ def changed(name, row, value):
         ({**DATA, "y": DATA["y"][:, None]}, {}, r"'obs' observes a value of shape \(12, 1\)"),
         ({**DATA, "x": X[:, None]}, {}, r"distribution has shape \(12, 1\)"),
         ({**DATA, "x": X[:5]}, {}, "shape"),
-        ({**DATA, "x": ["a"] * 12}, {}, "x: not numbers"),
+        ({**DATA, "x": ["a"] * 12}, {}, "'x' holds labels, not numbers"),
         ({"x": X}, {}, "'y'"),
         ({"x": X, "Y": X}, {}, "has 'Y'"),
         ({"y": X}, {}, "'x' is not in the data"),

@@ -16,6 +16,8 @@ from numpyro.primitives import Messenger
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.arguments import Arguments, Model
+from bayesuq._model.censoring import CENSORED, observation
+from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import core, scorable, unwrap, with_trailing_axes
 
 Message = dict[str, Any]
@@ -23,11 +25,6 @@ Role = Literal["latent", "observed", "factor", "deterministic"]
 PARAM_TAG = "param:"
 KEY_TAG = "prng_key"
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float)
-_CENSORED = (
-    dist.LeftCensoredDistribution,
-    dist.RightCensoredDistribution,
-    dist.IntervalCensoredDistribution,
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +63,8 @@ class Site:
     @cached_property
     def log_prob(self) -> jax.Array:
         """Masked and scaled, in the shape of the batch."""
-        masked = self.distribution if self.mask is True else self.distribution.mask(self.mask)
+        exact = corrected(self.distribution)
+        masked = exact if self.mask is True else exact.mask(self.mask)
         log_prob = masked.log_prob(scorable(self.distribution, self.value))
         if isinstance(self.scale, float) and self.scale == 1.0:
             return log_prob
@@ -90,24 +88,31 @@ class Site:
     @property
     def in_support(self) -> jax.Array:
         """Per batch element; masked elements pass."""
-        return jnp.logical_or(self.distribution.support(self.value), jnp.logical_not(self.mask))
+        value = observation(self.distribution, self.value)[0]
+        return jnp.logical_or(self.distribution.support(value), jnp.logical_not(self.mask))
 
     @property
     def outcome(self) -> tuple[Any, Any]:
         """The distribution of an observed value before any censoring, and which elements score.
 
-        Its shape is the value's.
+        Its shape is the value's, without the axis of an interval's two bounds.
         """
         distribution, scored = self.distribution, self.mask
         base = core(distribution)
-        if isinstance(base, _CENSORED):
-            flags = ("censored", "left_censored", "right_censored")
-            for censored in (getattr(base, flag) for flag in flags if hasattr(base, flag)):
-                scored = jnp.logical_and(scored, jnp.logical_not(censored))
+        value, lower, upper = observation(distribution, self.value)
+        if isinstance(base, CENSORED):
+            scored = jnp.logical_and(scored, ~((lower < upper) | (lower > upper)))
             distribution = base.base_dist
-        batch_shape = jnp.shape(self.value)[: jnp.ndim(self.value) - self.distribution.event_dim]
+        batch_shape = jnp.shape(value)[: jnp.ndim(value) - distribution.event_dim]
         batch_shape = np.broadcast_shapes(batch_shape, distribution.batch_shape)
         return distribution.expand(batch_shape), jnp.broadcast_to(scored, batch_shape)
+
+    @property
+    def bounded_value(self) -> tuple[Any, Any, Any]:
+        """The outcome and its two bounds, for `with_bounds`. They are infinite under a mask."""
+        value, lower, upper = observation(self.distribution, jnp.asarray(self.value))
+        mask = with_trailing_axes(self.mask, self.outcome[0].event_dim)
+        return value, jnp.where(mask, lower, -jnp.inf), jnp.where(mask, upper, jnp.inf)
 
 
 def factor_site(log_factor: Any) -> Site:

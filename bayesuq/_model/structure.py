@@ -14,6 +14,7 @@ import numpyro.distributions as dist
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.arguments import Arguments, Model, Static, describe, is_numbers, parameters
+from bayesuq._model.censoring import observation
 from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
@@ -33,6 +34,7 @@ class SiteFacts:
     role: Role
     shape: tuple[int, ...]
     batch_shape: tuple[int, ...] = ()
+    outcome_shape: tuple[int, ...] = ()
     family: str = ""
     plates: Mapping[str, int] = field(default_factory=dict)
     plate_axes: Mapping[str, int] = field(default_factory=dict)
@@ -238,7 +240,8 @@ def _parts(site: Site) -> dict[str, Any]:
     if site.role == "observed" and not site.scanned:
         distribution, parts["mask"] = site.outcome
     # The density of a value that depends on nothing shows what the distribution depends on.
-    anything = jnp.zeros_like(site.value, int if distribution.is_discrete else float)
+    value = observation(site.distribution, site.value)[0]
+    anything = jnp.zeros_like(value, int if distribution.is_discrete else float)
     parts["distribution"] = distribution.log_prob(anything)
     return parts
 
@@ -255,6 +258,7 @@ def _facts(name: str, site: Site) -> SiteFacts:
         site.role,
         shape,
         site.log_prob.shape,
+        outcome_shape=jnp.shape(observation(site.distribution, site.value)[0]),
         family=type(core(site.distribution)).__name__,
         plates=site.plates,
         plate_axes=site.plate_axes,

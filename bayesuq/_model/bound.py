@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._model import targets
-from bayesuq._model.arguments import Arguments, as_numbers, units_of
+from bayesuq._model.arguments import Arguments, as_numbers, is_numbers, units_of
+from bayesuq._model.closures import code_in, notice_changes
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
 from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model
@@ -139,7 +140,14 @@ class BoundModel:
         structure = self.structure
         roles = (structure.target, structure.row_sites, self.source.rows, self.treatment)
         settings = tuple(sorted(static.items()))
-        key = (structure.fingerprint, roles, self.coordinates, function, settings)
+        key = (
+            structure.fingerprint,
+            roles,
+            self.coordinates,
+            function,
+            settings,
+            code_in(settings),
+        )
         short_sums = (
             max(self.size, self.num_rows or 0) <= _MAX_SHORT_SUM
             and not self.treatment.train_stochastically
@@ -191,6 +199,7 @@ def bind(source: Source) -> BoundModel:
     source = with_codes(source)
     model, dtype = source.function, np.dtype(source.dtype or "float64")
     values = {name: as_numbers(value) for name, value in source.values.items()}
+    notice_changes(model, {n: v for n, v in values.items() if not is_numbers(v)})
     units = units_of(model, values)
     arguments, layout = trace_arguments(model, source.values, values, dtype)
     arguments = replace(arguments, units=units)

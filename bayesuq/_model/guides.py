@@ -6,7 +6,6 @@ serves any data of the same shape.
 """
 
 import copy
-import hashlib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -26,7 +25,9 @@ from numpyro.primitives import Messenger
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.arguments import parameters
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.closures import notice_changes
 from bayesuq._model.distributions import parts_of
+from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.sites import Message, WholePlates
 from bayesuq._model.source import Batch
 from bayesuq._runtime.programs import compile_cached, tracing
@@ -67,9 +68,10 @@ class Guide:
             return _initial(trace), _compare_supports(bound, trace, data), drawn
 
         inputs = (key, bound.data)
+        notice_changes(source)
         try:
             with tracing(bound.dtype):
-                fingerprint = hashlib.sha256(describe.lower(*inputs).as_text().encode()).hexdigest()
+                text = fingerprint(describe.trace(*inputs), source).text
         except BayesuqError:
             raise
         except Exception as error:
@@ -79,7 +81,7 @@ class Guide:
                 "arguments by name, use jax.numpy on them, and suit the model."
             ) from error
         program = compile_cached(
-            fingerprint, lambda *inputs: describe(*inputs)[:2], inputs, bound.dtype, quick=True
+            text, lambda *inputs: describe(*inputs)[:2], inputs, bound.dtype, quick=True
         )
         initial, (reaches, moves) = program.numpy(*inputs)
         leaves, structure = jax.tree.flatten(initial)
@@ -95,7 +97,7 @@ class Guide:
         # Jitted so that it is traced once, however many programs use it.
         sample = jax.jit(partial(_sample, source, tuple(bound.layout), structure, shapes))
         flat = np.concatenate([leaf.ravel() for leaf in leaves], dtype=float)
-        return cls(fingerprint, flat, has_density, bool(reaches), sample)
+        return cls(text, flat, has_density, bool(reaches), sample)
 
     def __call__(self, bound: BoundModel, flat: Any, key: Any, data: Batch) -> Any:
         """The negative ELBO of one draw, as NumPyro's `Trace_ELBO` has it, but with weights."""

@@ -18,8 +18,8 @@ from bayesuq._model.censoring import observation
 from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
-from bayesuq._model.fingerprint import constants, transcript
 from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
+from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
@@ -76,6 +76,7 @@ class Structure:
     Attributes:
         fingerprint: A hash of the traced program with its constants, so it changes with the
             model's code, globals and shapes, but not with the values of traced arguments.
+        has_callbacks: Whether it calls Python, so that the fingerprint holds in one process only.
         used: The traced arguments that the density depends on.
         work: Roughly the operations in one evaluation; infinite if that depends on the position.
         target: The observed site to predict, if there is one.
@@ -88,6 +89,7 @@ class Structure:
     used: frozenset[str]
     fingerprint: str
     uses_float32: bool
+    has_callbacks: bool
     work: float
     target: str | None = None
     row_sites: tuple[str, ...] = ()
@@ -189,6 +191,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     """Trace the model at a symbolic position and follow every dependence."""
     facts: dict[str, SiteFacts] = {}
     keys: list[tuple[str, str]] = []
+    distributions: list[Any] = []
 
     def outputs(blocks: list[Any], arrays: list[Any], units: Any) -> list[Any]:
         named = dict(zip(arguments.arrays, arrays, strict=True))
@@ -197,6 +200,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
         found = {}
         for name, site in sites_with(model, apart, traced, tag_unsampled=True).items():
             facts[name] = _facts(name, site)
+            distributions.append(site.distribution)
             found.update({(name, part): value for part, value in _parts(site).items()})
         keys.extend(found)
         return list(found.values())
@@ -207,14 +211,12 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
             traced = jax.jit(outputs, keep_unused=True).trace(
                 blocks, list(arguments.arrays.values()), arguments.units
             )
-            text = transcript(traced)
+            program = fingerprint(traced, (model, arguments.static.values), distributions)
     except BayesuqError:
         raise
     except Exception as error:
         raise _failure(error, model, arguments.values) from error
-    digest = hashlib.sha256(repr((text, keys, list(arguments.arrays), facts)).encode())
-    for constant in constants(traced.jaxpr):
-        digest.update(constant.tobytes())
+    digest = hashlib.sha256(repr((program, keys, list(arguments.arrays), facts)).encode())
 
     dataflow = Dataflow(closed_over_data=not arguments.arrays)
     inputs = [frozenset({Origin("latent", name)}) for name in layout]
@@ -228,7 +230,8 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     _refuse_obs_mask(facts)
     used = names(density, "argument")
     work = count_work(traced.jaxpr.jaxpr)
-    structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), "f32>" in text, work)
+    flags = program.uses_float32, program.has_callbacks
+    structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), *flags, work)
     return _with_static_origins(model, arguments, structure, dtype)
 
 

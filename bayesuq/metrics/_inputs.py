@@ -44,6 +44,12 @@ def present(*given: ArrayLike) -> np.ndarray:
     """Where none of the equally shaped arrays is masked."""
     keep = np.ones(np.shape(given[0]), dtype=bool)
     for values in given:
+        # The outcomes that `observed` returns keep a record of their bounds if some are censored.
+        if np.ma.is_masked(values) and getattr(values, "record", None) is not None:
+            raise DataError(
+                "Some outcomes are censored, and a score of the others alone would be biased. Use "
+                "predictive.log_prob(y), which scores every row by its likelihood."
+            )
         if np.ma.isMA(values):
             keep &= ~np.ma.getmaskarray(values)
     if not keep.any():

@@ -74,7 +74,7 @@ def pit(values: Any, y: ArrayLike | None = None, *, ax: Axes | None = None) -> A
 
     Args:
         values: (rows,) PIT values, or a `Predictive` if `y` is given; or `{label: either}`.
-        y: (rows,) outcomes. Counts get the randomised PIT.
+        y: (rows,) outcomes. Counts and censored rows get the randomised PIT.
         ax: Where to draw.
     """
     from scipy.stats import kstwo
@@ -175,14 +175,15 @@ def set_sizes(sizes: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def _transform(predictive: Any, y: ArrayLike) -> np.ndarray:
+    from bayesuq._model.censoring import bounds_of, is_missing
+
     kind = getattr(predictive, "kind", None)
     if kind not in ("continuous", "count") or np.ndim(y) != 1:
         raise DataError(
             "With y, pit needs a Predictive of one continuous or count target. For classes use "
             "plots.reliability; for a vector target pass one column of predictive.cdf(y)."
         )
-    keep, cdf = _inputs.present(y), predictive.cdf(y)
-    if kind == "continuous":
-        return cdf[keep]
-    below = np.maximum(cdf - np.exp(predictive.log_prob(y)), 0)
-    return metrics.randomized_pit(below[keep], cdf[keep])
+    # A count's CDF jumps at its outcome, and a censored outcome lies somewhere between bounds.
+    lower, upper = bounds_of(y)
+    ends = (predictive.cdf(end) for end in (lower - (kind == "count") * (lower == upper), upper))
+    return metrics.randomized_pit(*(np.ma.array(end, mask=is_missing(y)) for end in ends))

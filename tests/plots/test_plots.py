@@ -12,6 +12,7 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq import plots
+from bayesuq._model.censoring import with_bounds
 from tests.compare.cases import COVARIANCE, MEAN, TEST, TRAIN, Exact, line
 
 RANDOM = np.random.default_rng(0)
@@ -94,6 +95,16 @@ def test_the_inner_band_is_the_uncertainty_of_the_mean(predictive, ax):
 def test_the_map_spans_the_chosen_uncertainty(predictive, ax):
     plots.uncertainty_map(np.column_stack([TEST["x"], TEST["y"]]), predictive, ax=ax)
     assert ax.collections[0].zmax == pytest.approx(np.sqrt(predictive.epistemic_variance.max()))
+
+
+def test_censored_rows_stay_in_the_pit_and_are_refused_by_scores(predictive, ax):
+    cut = TEST["y"] > predictive.mean
+    seen = np.minimum(TEST["y"], predictive.mean)
+    y = with_bounds(seen, seen, np.where(cut, np.inf, seen))
+    plots.pit(predictive, y, ax=ax)
+    assert np.abs(ax.lines[1].get_ydata()).max() < stats.kstwo.isf(0.001, 100)
+    with pytest.raises(bq.DataError, match="censored"):
+        bq.metrics.crps(predictive.sample(10), y)
 
 
 def test_pit_of_a_predictive_is_its_cdf(predictive, ax):

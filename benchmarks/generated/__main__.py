@@ -1,0 +1,35 @@
+"""Fit the generated models, and write the report: `python -m benchmarks.generated [MODEL ...]`.
+
+Each result is saved as it ends, and a later run does only those that are missing. Models that are
+named by their numbers are run again.
+"""
+
+import argparse
+
+import pandas as pd
+
+from benchmarks.generated.report import write_report
+from benchmarks.generated.trials import plan, run_trial
+from benchmarks.harness import ROOT
+
+FOLDER = ROOT / "reports" / "failures" / "generated"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.generated")
+    parser.add_argument("models", nargs="*", type=int, metavar="MODEL", help="run these again")
+    parser.add_argument("--count", type=int, default=520, help="how many models there are")
+    options = parser.parse_args()
+    path = FOLDER / "fits.csv"
+    FOLDER.mkdir(exist_ok=True)
+    table = pd.read_csv(path) if path.exists() else pd.DataFrame({"model": []}, dtype=int)
+    for number in options.models or sorted(set(range(options.count)) - set(table["model"])):
+        fits = pd.DataFrame(run_trial(number, *plan(number)))
+        table = pd.concat([table[table["model"] != number], fits])
+        table.sort_values(["model", "respelt"]).to_csv(path, index=False, float_format="%.4g")
+        print(number, *fits["verdict"], flush=True)
+    write_report(pd.read_csv(path), FOLDER)
+
+
+if __name__ == "__main__":
+    main()

@@ -34,6 +34,7 @@ from ._methods.map import MAP as MAP
 from ._methods.mclmc import MCLMC as MCLMC
 from ._methods.mean_field import MeanField as MeanField
 from ._methods.mle import MLE as MLE
+from ._methods.nested_laplace import NestedLaplace as NestedLaplace
 from ._methods.nuts import NUTS as NUTS
 from ._methods.pathfinder import Pathfinder as Pathfinder
 from ._methods.prior import Prior as Prior

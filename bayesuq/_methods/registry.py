@@ -19,6 +19,7 @@ METHODS = {
     "svi": "SVI",
     "pathfinder": "Pathfinder",
     "laplace": "Laplace",
+    "nested_laplace": "NestedLaplace",
     "laplace_mixture": "LaplaceMixture",
     "sample_then_optimize": "SampleThenOptimize",
     "deep_ensemble": "DeepEnsemble",

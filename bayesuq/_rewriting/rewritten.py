@@ -79,14 +79,14 @@ def _candidates(bound: BoundModel, reparameterize: bool, marginalize: bool) -> I
         if reparameterize and (names := centrable(bound, effects.names)):
             moved = non_centred(moved, names)
             notes += (
-                f"Warm-up chose how far to centre each element of {_listed(names)} "
+                f"Warm-up chose how far to centre each element of {listed(names)} "
                 "(reparameterize=False turns this off).",
             )
         moved = compressed.finish(moved)
         if effects.names:
             moved = without_effects(moved, Integrated, effects, compressed.work)
             notes += (
-                f"The posterior is Gaussian in {_listed(effects.names)}, given the other sites. "
+                f"The posterior is Gaussian in {listed(effects.names)}, given the other sites. "
                 "These effects were integrated out, and drawn exactly afterwards "
                 "(marginalize=False turns this off).",
             )
@@ -94,7 +94,7 @@ def _candidates(bound: BoundModel, reparameterize: bool, marginalize: bool) -> I
             yield Rewritten(moved, notes)
 
 
-def _listed(names: tuple[str, ...]) -> str:
+def listed(names: tuple[str, ...]) -> str:
     *most, last = map(repr, names)
     return f"{', '.join(most)} and {last}" if most else last
 

@@ -1,0 +1,229 @@
+"""Laplace's method for a model's Gaussian effects, inside an integral over its hyperparameters."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy import optimize, special, stats
+
+from bayesuq._diagnostics.importance import (
+    CHECK_DRAWS,
+    effective_size,
+    pareto_check,
+    smoothed_log_weights,
+)
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, bound_model
+from bayesuq._model.starts import reference_position
+from bayesuq._progress import bar
+from bayesuq._rewriting.integrated import Conditional, without_effects
+from bayesuq._rewriting.latent_field import Expansion, LatentField, field_layouts
+from bayesuq._rewriting.rewritten import compress, listed
+from bayesuq._runtime.threads import thread_map
+from bayesuq._seeds import generator, split_key
+
+_MAX_HYPERPARAMETERS = 30
+_MIN_POINTS = 100
+_MIN_EFFECTIVE_POINTS = 200
+# The log of a scale has a long lower tail, which the proposal must outlast.
+_DEGREES_OF_FREEDOM = 5
+_ADAPTATION_ROUNDS = 2
+# A Newton step that errs by so few nats crossed little change of curvature; weights mend the rest.
+_NEAR_ENOUGH = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class NestedLaplace(Method):
+    """For hierarchies and series with Gaussian effects, as INLA (Rue et al. 2009) and TMB fit them.
+
+    Given the few other sites, the hyperparameters, the effects are approximated by a Gaussian at
+    their mode. The hyperparameters are integrated over by importance sampling. The weights also
+    correct the Gaussians, and decide the verdict. `posterior.info["log_evidence"]` is the log
+    marginal likelihood.
+
+    Attributes:
+        num_draws: Draws to keep, resampled by their weights.
+        num_points: Values of the hyperparameters at which the effects are approximated.
+
+    Examples:
+        >>> NestedLaplace(num_points=4000).name
+        'nested_laplace'
+    """
+
+    name: ClassVar[str] = "nested_laplace"
+
+    num_draws: int = 2000
+    num_points: int = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_points < _MIN_POINTS:
+            raise DataError(
+                f"NestedLaplace's num_points must be at least {_MIN_POINTS}; got {self.num_points}."
+            )
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound = bound_model(problem).astype("float64")
+        # Two at least, which the test of the sparsity needs.
+        per_point = max(-(-max(CHECK_DRAWS, self.num_draws) // self.num_points), 2)
+        field, start, mode, notes = _choose_field(bound, per_point)
+        centre, covariance, mode = _peak(field, start, mode)
+        counts = [self.num_points // 5] * _ADAPTATION_ROUNDS * bool(len(centre)) + [self.num_points]
+        with bar("integrating", sum(counts)) as progress:
+            for count, own_key in zip(counts, split_key(key, len(counts)), strict=True):
+                points, log_q = _proposals(centre, covariance, count, own_key)
+                found = _expand_all(field, points, mode, own_key, progress)
+                by_laplace = np.array([e.log_marginal for e in found]) - log_q
+                centre, covariance = _adapted(points, by_laplace, centre, covariance)
+        log_weights = np.array([e.log_ratios for e in found]) - log_q[:, None]
+        log_weights[np.isnan(log_weights)] = -np.inf
+        checks = _checks(log_weights, np.isinf(by_laplace))
+        evidence = special.logsumexp(log_weights) - np.log(log_weights.size)
+        if not all(check.passed for check in checks):
+            # Weights that cannot be trusted would leave a handful of draws.
+            log_weights = np.repeat(by_laplace, per_point)
+            notes += ("The draws are Laplace's as they stand, without the weights' correction.",)
+        return Approximation(
+            np.concatenate([e.positions for e in found])[None],
+            log_weights=smoothed_log_weights(log_weights.ravel())[None],
+            num_draws=self.num_draws,
+            checks=checks,
+            notes=notes,
+            info={} if bound.structure.unsampleable else {"log_evidence": float(evidence)},
+        )
+
+
+def _choose_field(
+    bound: BoundModel, per_point: int
+) -> tuple[LatentField, np.ndarray, np.ndarray, tuple[str, ...]]:
+    """The effects, hyperparameters to start from, the effects' mode there, and notes."""
+    layouts = list(field_layouts(bound))
+    if not layouts:
+        raise UnsupportedModelError(
+            "nested_laplace found no effects with a Gaussian prior, or they are too many and do "
+            "not come in groups or as a series. Use laplace or nuts."
+        )
+    if (count := bound.size - layouts[0].size) > _MAX_HYPERPARAMETERS:
+        raise UnsupportedModelError(
+            f"Beside its Gaussian effects the model has {count} parameters, and nested_laplace "
+            f"can integrate over {_MAX_HYPERPARAMETERS}. Use nuts."
+        )
+    compressed = compress(bound)
+    for sparsity in layouts:
+        nested = without_effects(
+            compressed.finish(compressed.bound), Conditional, sparsity, compressed.work
+        )
+        field = LatentField.of(nested, sparsity.size, per_point)
+        kept = [np.arange(bound.layout[n].start, bound.layout[n].stop) for n in nested.layout]
+        finite = reference_position(bound)[np.concatenate([np.zeros(0, int), *kept])]
+        for start in (np.zeros(nested.size), finite):
+            found = field.expand(start, np.zeros(sparsity.size))
+            if found is not None and field.has_its_sparsity(start, found.mode):
+                note = f"Laplace's method was applied to {listed(sparsity.names)}"
+                note += f", given {listed(tuple(nested.layout))}." if nested.layout else "."
+                return field, start, found.mode, (*compressed.notes, note)
+    raise InferenceError(
+        f"nested_laplace found no mode of {listed(layouts[0].names)} with a sparse or small "
+        "Hessian. Use nuts."
+    )
+
+
+def _peak(
+    field: LatentField, start: np.ndarray, mode: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The hyperparameters' mode, their covariance from the curvature, and the effects' mode."""
+    size, best = len(start), np.inf
+    if not size:
+        return start, np.zeros((0, 0)), mode
+
+    def loss(position: np.ndarray) -> float:
+        nonlocal mode, best
+        if (found := field.expand(position, mode)) is None:
+            return np.inf
+        if -found.log_marginal < best:
+            mode, best = found.mode, -found.log_marginal
+        return -found.log_marginal
+
+    with np.errstate(all="ignore"):
+        result = optimize.minimize(loss, start, method="BFGS", options={"gtol": 0.05, "eps": 1e-5})
+    centre, steps = result.x, np.diag(np.sqrt(np.diag(result.hess_inv)) / 4)
+    axes = [loss(centre + step) + loss(centre - step) - 2 * result.fun for step in steps]
+    curvature = np.diag(axes)
+    for i, j in itertools.combinations(range(size), 2):
+        both = loss(centre + steps[i] + steps[j]) + loss(centre - steps[i] - steps[j])
+        curvature[i, j] = curvature[j, i] = (both - 2 * result.fun - axes[i] - axes[j]) / 2
+    if np.isfinite(curvature).all() and np.linalg.eigvalsh(curvature)[0] > 0:
+        return centre, steps @ np.linalg.inv(curvature) @ steps, mode
+    return centre, result.hess_inv, mode
+
+
+def _proposals(
+    centre: np.ndarray, covariance: np.ndarray, count: int, key: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Student-t points, spread more evenly than random ones, and their log density."""
+    if not len(centre):
+        return np.zeros((count, 0)), np.zeros(count)
+    uniform = stats.qmc.Halton(len(centre) + 1, rng=generator(key)).random(count)
+    stretch = np.sqrt(_DEGREES_OF_FREEDOM / stats.chi2.ppf(uniform[:, :1], _DEGREES_OF_FREEDOM))
+    white, root = special.ndtri(uniform[:, 1:]) * stretch, np.linalg.cholesky(covariance)
+    log_q = stats.multivariate_t.logpdf(white, np.zeros(len(centre)), df=_DEGREES_OF_FREEDOM)
+    return centre + white @ root.T, log_q - np.log(np.diag(root)).sum()
+
+
+def _adapted(
+    points: np.ndarray, log_weights: np.ndarray, centre: np.ndarray, covariance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The weighted points' moments, held towards the old ones as far as the points are few."""
+    if not np.isfinite(log_weights).any():
+        raise InferenceError("nested_laplace found no mode of the effects. Use nuts.")
+    weights, effective = special.softmax(log_weights), effective_size(log_weights)
+    trust, mean = effective / (effective + 2 * len(centre)), weights @ points
+    spread = (points - mean).T * weights @ (points - mean)
+    return centre + trust * (mean - centre), covariance + trust * (spread - covariance)
+
+
+def _expand_all(
+    field: LatentField,
+    points: np.ndarray,
+    start: np.ndarray,
+    key: np.ndarray,
+    progress: Callable[[int], object],
+) -> list[Expansion]:
+    """A point at which the effects have no mode gets no weight."""
+    per_point, size = field.noise_shape
+    nowhere = np.zeros((per_point, size + points.shape[1])), np.full(per_point, -np.inf)
+
+    def expand(point_and_key: Any) -> Expansion:
+        noise = generator(point_and_key[1]).standard_normal(field.noise_shape)
+        found = field.expand(point_and_key[0], start, noise, _NEAR_ENOUGH)
+        progress(1)
+        return found or Expansion(start, -np.inf, *nowhere)
+
+    return thread_map(expand, zip(points, split_key(key, len(points)), strict=True))
+
+
+def _checks(log_weights: np.ndarray, failed: np.ndarray) -> tuple[Check, ...]:
+    # Draws at one point share its hyperparameters, so it is the points that count.
+    effective = effective_size(special.logsumexp(log_weights, axis=1))
+    return (
+        pareto_check(log_weights.ravel()),
+        Check.at_least(
+            "importance_ess",
+            effective,
+            _MIN_EFFECTIVE_POINTS,
+            f"The {len(log_weights):,} weighted points are worth {effective:.0f} (at least "
+            f"{_MIN_EFFECTIVE_POINTS} are needed). Raise num_points, or use nuts.",
+        ),
+        Check.at_most(
+            "points_without_mode",
+            failed.mean(),
+            0.02,
+            f"The effects had no mode at {failed.mean():.0%} of the hyperparameters' points, so "
+            "part of the posterior may be missed. Use nuts.",
+        ),
+    )

@@ -1,0 +1,169 @@
+"""A model's Gaussian effects, and their Laplace approximation given all the other sites."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.sites import Site
+from bayesuq._model.source import Batch
+from bayesuq._rewriting.degrees import trace_polynomials
+from bayesuq._rewriting.integrated import Conditional
+from bayesuq._rewriting.opportunities import (
+    GAUSSIAN,
+    MAX_BORDER,
+    MAX_WIDTH,
+    by_length,
+    is_series,
+    shapes_of,
+)
+from bayesuq._rewriting.precision import (
+    Sparsity,
+    colour,
+    factorise,
+    gradient_and_precision,
+    half_log_determinant,
+    whiten,
+)
+from bayesuq._runtime.programs import Program
+
+# A site with no more elements, and a fixed prior, may well be a log scale or the like.
+_FEW = 4
+_MAX_DENSE = 1000
+_MAX_NEWTON_STEPS = 100
+
+
+def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
+    """The Gaussian effects, with each sparsity that they may have, cheapest first."""
+    shapes = shapes_of(bound, _field(bound))
+    for grouped in by_length(shapes)[:1]:
+        banded = any(is_series(bound, name) for name, _ in grouped)
+        sparsity = Sparsity(grouped, tuple(site for site in shapes if site not in grouped), banded)
+        if sparsity.width <= MAX_WIDTH and sparsity.border <= MAX_BORDER:
+            yield sparsity
+    if 0 < Sparsity(shared=shapes).size <= _MAX_DENSE:
+        yield Sparsity(shared=shapes)
+
+
+def _parts(sites: dict[str, Site]) -> dict[str, Any]:
+    latents = [site for site in sites.values() if site.role == "latent"]
+    others = [site for site in sites.values() if site.role in ("observed", "factor")]
+    return {
+        "prior": sum(site.log_prob.sum() + site.log_jacobian for site in latents),
+        "parameters": jax.tree.leaves([site.distribution for site in others]),
+    }
+
+
+def _field(bound: BoundModel) -> list[str]:
+    """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
+    polynomials, sites = trace_polynomials(bound, _parts), bound.structure.sites
+    sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
+    field: list[str] = []
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        alone, together = (polynomials.degrees(names) for names in ([name], [*field, name]))
+        pairs = zip(alone["parameters"], together["parameters"], strict=True)
+        is_linear = all(degree <= 1 for own, degree in pairs if own)
+        is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
+        is_gaussian = sites[name].family in {*GAUSSIAN, "ImproperUniform"}
+        if is_gaussian and is_effect and together["prior"] <= 2:
+            field.append(name)
+    return field
+
+
+class Expansion(NamedTuple):
+    """The effects' Gaussian given the hyperparameters, and draws from it.
+
+    Attributes:
+        mode: (effects,).
+        log_marginal: The log density of the hyperparameters, by Laplace's method.
+        positions: (draws, size) hyperparameters and effects, in the model's coordinates.
+        log_ratios: (draws,) the model's density over the Gaussian's. The mean ratio is unbiased
+            for the density of the hyperparameters.
+    """
+
+    mode: np.ndarray
+    log_marginal: float
+    positions: np.ndarray
+    log_ratios: np.ndarray
+
+
+def _newton_step(
+    bound: BoundModel, position: Any, effects: Any, noise: Any, damping: Any, data: Batch
+) -> Any:
+    """The log density before a step, after it, and at draws round its end; and what made those."""
+    coordinates, model = bound.coordinates, bound.source.function
+    assert isinstance(coordinates, Conditional)
+
+    def joint(effects: Any) -> Any:
+        return coordinates.joint(model, position, effects, data)
+
+    gradient, precision = gradient_and_precision(
+        joint, effects, coordinates.sparsity, coordinates.work
+    )
+    factor = factorise(precision.damped(damping))
+    white = whiten(factor, gradient)
+    ends = effects + jax.vmap(lambda w: colour(factor, w))(jnp.vstack([white, white + noise]))
+    values = jax.vmap(joint)(jnp.vstack([effects, ends]))
+    positions = jax.vmap(lambda draw: coordinates.whole(position, draw))(ends[1:])
+    return values, white @ white, half_log_determinant(factor), ends[0], positions
+
+
+@dataclass(frozen=True)
+class LatentField:
+    """Newton's method on the effects of a model in `Conditional` coordinates, for any thread."""
+
+    bound: BoundModel
+    program: Program
+    noise_shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, bound: BoundModel, size: int, num_draws: int) -> "LatentField":
+        examples = np.zeros(bound.size), np.zeros(size), np.zeros((num_draws, size)), np.float64(0)
+        return cls(bound, bound.compile(_newton_step, *examples, bound.data), (num_draws, size))
+
+    def expand(
+        self,
+        position: np.ndarray,
+        start: np.ndarray,
+        noise: np.ndarray | None = None,
+        tolerance: float = 0.0,
+    ) -> Expansion | None:
+        """Round the mode that `start` leads to; `None` if there is none.
+
+        `noise` is standard normal. The search ends with a step that gains what the Gaussian
+        foretold, to within `tolerance`.
+        """
+        noise, damping = np.zeros(self.noise_shape) if noise is None else noise, 0.0
+        for _ in range(_MAX_NEWTON_STEPS):
+            values, decrement, half_log_det, end, positions = self.program.numpy(
+                position, start, noise, np.float64(damping), self.bound.data
+            )
+            rounding = 1e-13 * (abs(values[0]) + 1)
+            if not np.isfinite(values[0]):
+                return None
+            gain = values[1] - values[0]
+            if not gain >= -rounding:
+                damping = max(10 * damping, 0.01)
+            elif damping or abs(gain - decrement / 2) > tolerance + rounding:
+                start, damping = end, damping / 10 if damping > 0.005 else 0.0
+            else:
+                volume = len(start) / 2 * math.log(2 * math.pi) - half_log_det
+                log_ratios = values[2:] + volume + (noise**2).sum(axis=1) / 2
+                return Expansion(end, float(values[1] + volume), positions, log_ratios)
+        return None
+
+    def has_its_sparsity(self, position: np.ndarray, mode: np.ndarray) -> bool:
+        """Whether the density falls in a random direction as fast as the Gaussian's does."""
+        noise = np.zeros(self.noise_shape)
+        noise[0] = 0.02 * np.random.default_rng(0).standard_normal(len(mode))
+        noise[1] = -noise[0]
+        found = self.expand(position, mode, noise)
+        if found is None:
+            return False
+        error = found.log_ratios[:2].mean() - found.log_marginal
+        return bool(abs(error) < 1e-4 * noise[0] @ noise[0] + 1e-13 * abs(found.log_marginal))

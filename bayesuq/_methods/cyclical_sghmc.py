@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from bayesuq._methods.sampling.langevin import Schedule
+from bayesuq._methods.sampling.stochastic_gradient import StepSchedule
 from bayesuq._methods.sghmc import SGHMC
 
 
@@ -25,7 +25,7 @@ class CyclicalSGHMC(SGHMC):
 
     num_cycles: int = 4
 
-    def _schedule(self, num_steps: int, num_draws: int) -> Schedule:
+    def _schedule(self, num_steps: int, num_draws: int) -> StepSchedule:
         half = -(-max(num_steps, 2 * num_draws) // (2 * self.num_cycles))
         phase = np.tile(np.arange(2 * half) / (2 * half), self.num_cycles)
         factors, counted = 1 + np.cos(np.pi * phase), phase >= 0.5
@@ -33,4 +33,6 @@ class CyclicalSGHMC(SGHMC):
         elapsed, order = np.cumsum(factors[counted]), np.arange(num_draws)
         chosen = np.searchsorted(elapsed, (order + 0.5) / num_draws * elapsed[-1])
         distinct = np.minimum(np.maximum.accumulate(chosen - order), len(elapsed) - num_draws)
-        return Schedule(factors, phase >= 0.25, counted, np.flatnonzero(counted)[distinct + order])
+        return StepSchedule(
+            factors, phase >= 0.25, counted, np.flatnonzero(counted)[distinct + order]
+        )

@@ -1,6 +1,5 @@
 """An ensemble of microcanonical Langevin chains."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -8,50 +7,99 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.sampling.launching import chains_at_modes, scattered_chains, trained_chains
-from bayesuq._methods.sampling.microcanonical import Chain, Dynamics, Stretch
-from bayesuq._methods.sampling.tempering import require_between, temperature_notes
-from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
+from bayesuq._methods.sampling.chains import Chain, Chains, Progress, Trace, evenly_spaced
+from bayesuq._methods.sampling.initial_chains import (
+    chains_at_modes,
+    scattered_chains,
+    trained_chains,
+)
+from bayesuq._methods.sampling.microcanonical import MicrocanonicalControls, MicrocanonicalKernel
+from bayesuq._methods.sampling.temperature import require_between, temperature_notes
+from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, with_layer_floor
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
-from bayesuq._seeds import split_key
+
+# Windows of warm-up: (share of the steps, gain). The last only settles the step size.
+_EARLY = ((1, 0.05),) * 4 + ((2, 0.03),) * 4 + ((4, 0.02),) * 3
+_LATE = ((6, 0.02), (8, 0.01), (10, 0.01), (14, 0.01), (10, 0.004))
+_MAX_THINNING = 50
+# Enough to fit the signal. Any longer and a network fits the noise, which the chain must undo.
+_ADAM_STEPS = 500
+# Steps. A network's posterior is far wider than warm-up can measure, and is crossed by coasting.
+_NETWORK_MEMORY = 1000
+
+Windows = tuple[tuple[int, float], ...]
 
 
-@dataclass(frozen=True)
-class _Regime:
-    """Defaults and tolerances for one kind of model.
+class _Tuning:
+    """Defaults, tolerances and warm-up for an ordinary model.
 
     Attributes:
         target_error: The mean squared energy error of a step, per dimension, to tune for.
         max_error: The most that it may reach. Tuning discounts outliers, and the check does not.
         max_divergent: The share of steps that may be undone.
+        max_halvings: How often sampling may restart with half the step size.
         sampling_gain: How fast step sizes keep adapting after warm-up.
         draws_per_window: The most draws from which a window of warm-up learns.
     """
 
-    num_chains: int
-    num_warmup: int
-    num_draws: int
-    target_error: float
-    max_error: float
-    max_divergent: float
-    sampling_gain: float
-    draws_per_window: int
+    num_chains, num_warmup, num_draws = 4, 2000, 1000
+    target_error, max_error, max_divergent, max_halvings = 1e-4, 5e-4, 0.0, 3
+    sampling_gain, draws_per_window = 0.0, 250
+
+    def start(
+        self, bound: BoundModel, key: np.ndarray, count: int, temperature: float
+    ) -> tuple[list[Chain], Windows]:
+        """The chains, and the windows of warm-up that they need."""
+        if members := chains_at_modes(bound, key, count, temperature):
+            return members, _LATE
+        return scattered_chains(bound, key, count, temperature), _EARLY + _LATE
+
+    def learn(self, chains: Chains, trace: Trace, windows_left: int) -> None:
+        """Whiten each chain, and set its decoherence length to the size of what it covered."""
+        if not windows_left:
+            return
+        pooled = windows_left < len(_LATE)
+        shared = learn_whitening(*trace[:2], chains.members[0].whitening) if pooled else None
+        for chain, own, gradients in zip(chains.members, *trace[:2], strict=True):
+            whitening = shared or learn_whitening(own[None], gradients[None], chain.whitening)
+            moves = (own - own.mean(axis=0)) / whitening.scale
+            along = moves @ whitening.directions.T
+            white = moves + (along * (1 / whitening.stretch - 1)) @ whitening.directions
+            chain.whitening = whitening
+            chain.decoherence_length = np.sqrt(max(white.var(axis=0).sum(), own.shape[1]) + 1)
+
+    def thinning(self, members: list[Chain]) -> int:
+        steps = np.median([chain.decoherence_length / chain.step_size for chain in members])
+        return int(min(np.ceil(1.5 * steps), _MAX_THINNING))
 
 
-_ORDINARY = _Regime(4, 2000, 1000, 1e-4, 5e-4, 0.0, 0.0, 250)
-# A network keeps drifting into steeper regions, and long steps gain more than their bias costs.
-_NETWORK = _Regime(8, 3000, 125, 1e-3, 1e-2, 0.01, 0.001, 32)
-_NETWORK_THINNING = 64
-# Steps. A network's posterior is far wider than warm-up can measure, and is crossed by coasting.
-_NETWORK_MEMORY = 1000
-_MAX_THINNING = 50
-_MAX_HALVINGS = 3
+class _NetworkTuning(_Tuning):
+    """A network keeps drifting into steeper regions, and long steps gain more than their bias."""
 
-# Windows of warm-up: (share of the steps, gain). The last only settles the step size.
-_EARLY = ((1, 0.05),) * 4 + ((2, 0.03),) * 4 + ((4, 0.02),) * 3
-_LATE = ((6, 0.02), (8, 0.01), (10, 0.01), (14, 0.01), (10, 0.004))
+    num_chains, num_warmup, num_draws = 8, 3000, 125
+    target_error, max_error, max_divergent, max_halvings = 1e-3, 1e-2, 0.01, 0
+    sampling_gain, draws_per_window = 0.001, 32
+
+    def start(
+        self, bound: BoundModel, key: np.ndarray, count: int, temperature: float
+    ) -> tuple[list[Chain], Windows]:
+        members = trained_chains(bound, key, count, _ADAM_STEPS)
+        for chain in members:
+            chain.whitening = Whitening.diagonal(np.ones(bound.size))
+        return members, _EARLY + _LATE
+
+    def learn(self, chains: Chains, trace: Trace, windows_left: int) -> None:
+        """Choose units in which every weight's gradient is about as large."""
+        for chain, gradients in zip(chains.members, trace.gradients, strict=True):
+            if windows_left:
+                power = with_layer_floor(np.mean(gradients**2, axis=0), chains.bound.layout, 0.1)
+                chain.whitening = Whitening.diagonal(np.where(power > 0, power, 1.0) ** -0.5)
+            chain.decoherence_length = _NETWORK_MEMORY * max(chain.step_size, 1.0)
+
+    def thinning(self, members: list[Chain]) -> int:
+        return 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +107,8 @@ class MCLMC(Method):
     """Microcanonical Langevin Monte Carlo from optimised starts: the sampler for networks.
 
     Each chain starts from an optimisation of its own (Sommer et al. 2025) and moves at constant
-    speed with a slowly randomised direction (Robnik and Seljak 2023). Warm-up learns a metric, the
+    speed with a slowly randomised direction (Robnik and Seljak 2023). Warm-up learns a mass matrix,
+    the
     step size and the distance over which the direction is forgotten. No step is accepted or
     rejected, so draws carry a small bias, which a check on the energy error bounds.
 
@@ -88,138 +137,70 @@ class MCLMC(Method):
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound = bound_model(problem)
-        regime = _NETWORK if bound.treatment.train_stochastically else _ORDINARY
-        start_key, warmup_key, *sampling_keys = split_key(key, 3 + _MAX_HALVINGS)
-        dynamics = Dynamics(bound, self.temperature, regime.target_error)
-        chains, windows = self._launch(bound, start_key, self.num_chains or regime.num_chains)
-        num_warmup = regime.num_warmup if self.num_warmup is None else self.num_warmup
-        with bar("warm-up", len(chains) * num_warmup) as progress:
-            _warm_up(dynamics, chains, warmup_key, progress, regime, windows, num_warmup)
+        tuning = _NetworkTuning() if bound.treatment.train_stochastically else _Tuning()
+        count, num_draws = self.num_chains or tuning.num_chains, self.num_draws or tuning.num_draws
+        members, windows = tuning.start(bound, key, count, self.temperature)
+        chains = Chains(bound, MicrocanonicalKernel(), self.temperature, members)
+        num_warmup = tuning.num_warmup if self.num_warmup is None else self.num_warmup
+        with bar("warm-up", count * num_warmup) as progress:
+            _warm_up(chains, tuning, windows, num_warmup, progress)
 
-        num_draws, notes = self.num_draws or regime.num_draws, temperature_notes(self.temperature)
-        for halvings, sampling_key in enumerate(sampling_keys):
-            thinning = self._thinning(bound, chains, num_draws)
-            with bar("sampling", len(chains) * num_draws * thinning) as progress:
-                stretch = dynamics.advance(
-                    chains,
-                    sampling_key,
-                    progress,
-                    num_draws=num_draws,
-                    thinning=thinning,
-                    gain=regime.sampling_gain,
-                    keep_gradients=False,
-                )
-            checks = _checks(stretch, thinning, regime)
-            if (
-                bound.treatment.train_stochastically
-                or halvings == _MAX_HALVINGS
-                or all(c.passed for c in checks)
-            ):
+        controls = MicrocanonicalControls(tuning.target_error, tuning.sampling_gain)
+        for halvings in range(tuning.max_halvings + 1):
+            thinning = -(-(self.num_steps or 0) // num_draws) or tuning.thinning(members)
+            steps = num_draws * thinning
+            kept = np.arange(thinning - 1, steps, thinning)
+            with bar("sampling", count * steps) as progress:
+                trace = chains.advance(steps, controls, progress, kept=kept)
+            checks = _checks(trace.statistics, tuning)
+            if halvings == tuning.max_halvings or all(check.passed for check in checks):
                 break
-            for chain in chains:
+            for chain in members:
                 chain.step_size /= 2
+        notes = temperature_notes(self.temperature)
         if halvings:
             notes += (
                 f"The energy error was too large, so sampling restarted with steps {2**halvings} "
                 "times smaller.",
             )
         return Approximation(
-            stretch.positions,
+            trace.positions,
             markov=True,
             sample_stats={
-                "lp": stretch.log_density,
-                "step_size": stretch.step_size,
-                "diverging": stretch.divergences > 0,
+                "lp": trace.statistics["lp"][:, kept],
+                "step_size": trace.statistics["step_size"][:, kept],
+                "diverging": trace.statistics["diverging"].reshape(count, -1, thinning).any(axis=2),
             },
             checks=checks,
             notes=notes,
             info={
-                "num_steps": num_draws * thinning,
-                "decoherence_length": np.array([chain.decoherence_length for chain in chains]),
+                "num_steps": steps,
+                "decoherence_length": np.array([chain.decoherence_length for chain in members]),
             },
         )
 
-    def _launch(
-        self, bound: BoundModel, key: np.ndarray, count: int
-    ) -> tuple[list[Chain], tuple[tuple[int, float], ...]]:
-        """The chains, and the windows of warm-up that they need."""
-        if bound.treatment.train_stochastically:
-            return trained_chains(bound, key, count), _EARLY + _LATE
-        if chains := chains_at_modes(bound, key, count, self.temperature):
-            return chains, _LATE
-        return scattered_chains(bound, key, count), _EARLY + _LATE
-
-    def _thinning(self, bound: BoundModel, chains: list[Chain], num_draws: int) -> int:
-        if self.num_steps is not None:
-            return -(-self.num_steps // num_draws)
-        if bound.treatment.train_stochastically:
-            return _NETWORK_THINNING
-        steps = np.median([chain.decoherence_length / chain.step_size for chain in chains])
-        return int(min(np.ceil(1.5 * steps), _MAX_THINNING))
-
 
 def _warm_up(
-    dynamics: Dynamics,
-    chains: list[Chain],
-    key: np.ndarray,
-    progress: Callable[[int], object],
-    regime: _Regime,
-    windows: tuple[tuple[int, float], ...],
-    num_warmup: int,
+    chains: Chains, tuning: _Tuning, windows: Windows, num_warmup: int, progress: Progress
 ) -> None:
+    for chain in chains.members:
+        chain.step_size, chain.decoherence_length = 0.1, np.sqrt(chains.bound.size + 1)
     shares = np.cumsum([share for share, _ in windows])
     ends, done = shares * num_warmup // shares[-1], 0
-    for index, window_key in enumerate(split_key(key, len(windows))):
-        steps, is_last = int(ends[index]) - done, index == len(windows) - 1
-        if steps < (1 if is_last else 16):
-            continue
-        thinning = -(-steps // regime.draws_per_window)
-        done += steps - steps % thinning
-        stretch = dynamics.advance(
-            chains,
-            window_key,
-            progress,
-            num_draws=steps // thinning,
-            thinning=thinning,
-            gain=windows[index][1],
-        )
-        if dynamics.bound.treatment.train_stochastically:
-            for chain, gradients in zip(chains, stretch.gradients, strict=True):
-                if not is_last:
-                    chain.whitening = _gradient_scales(dynamics.bound, gradients)
-                chain.decoherence_length = _NETWORK_MEMORY * max(chain.step_size, 1.0)
-        elif not is_last:
-            _learn(chains, stretch, pool=index >= len(windows) - len(_LATE))
+    for index, (_, gain) in enumerate(windows):
+        steps, windows_left = int(ends[index]) - done, len(windows) - 1 - index
+        if steps >= (16 if windows_left else 1):
+            kept = evenly_spaced(steps, min(steps, tuning.draws_per_window))
+            controls = MicrocanonicalControls(tuning.target_error, gain)
+            trace = chains.advance(steps, controls, progress, kept=kept, keep_gradients=True)
+            tuning.learn(chains, trace, windows_left)
+            done += steps
 
 
-def _learn(chains: list[Chain], stretch: Stretch, *, pool: bool) -> None:
-    """Set each chain's metric, and its decoherence length to the size of the region it covered."""
-    positions, gradients = stretch.positions.astype(float), stretch.gradients
-    shared = learn_whitening(positions, gradients, chains[0].whitening) if pool else None
-    for chain, own, pulls in zip(chains, positions, gradients, strict=True):
-        whitening = shared or learn_whitening(own[None], pulls[None], chain.whitening)
-        moves = (own - own.mean(axis=0)) / whitening.scale
-        along = moves @ whitening.directions.T
-        white = moves + (along * (1 / whitening.stretch - 1)) @ whitening.directions
-        chain.whitening = whitening
-        chain.decoherence_length = np.sqrt(max(white.var(axis=0).sum(), own.shape[1]) + 1)
-
-
-def _gradient_scales(bound: BoundModel, gradients: np.ndarray) -> Whitening:
-    """Units in which every weight's gradient, (draws, size), is about as large.
-
-    An idle unit feels only its prior, yet may wake at any step, so its layer sets a floor.
-    """
-    power = np.mean(gradients**2, axis=0)
-    for block in bound.layout.values():
-        if block.stop > block.start:
-            power[block.start : block.stop] += 0.1 * power[block.start : block.stop].mean()
-    return Whitening.diagonal(np.where(power > 0, power, 1.0) ** -0.5)
-
-
-def _checks(stretch: Stretch, thinning: int, regime: _Regime) -> tuple[Check, ...]:
-    error, bound = stretch.energy_error.mean(axis=1).max(), regime.max_error
-    share = stretch.divergences.mean() / thinning
+def _checks(statistics: dict[str, np.ndarray], tuning: _Tuning) -> tuple[Check, ...]:
+    error, bound = statistics["energy_error"].mean(axis=1).max(), tuning.max_error
+    undone = statistics["diverging"]
+    share = undone.mean()
     return (
         Check.at_most(
             "energy_error",
@@ -231,8 +212,8 @@ def _checks(stretch: Stretch, thinning: int, regime: _Regime) -> tuple[Check, ..
         Check.at_most(
             "divergences",
             share,
-            regime.max_divergent,
-            f"{stretch.divergences.sum():.0f} steps ({share:.2%}) met an undefined density or a "
+            tuning.max_divergent,
+            f"{undone.sum():.0f} steps ({share:.2%}) met an undefined density or a "
             "sudden change of scale and were undone, so part of the posterior may be missed. "
             "Write hierarchies non-centred, and give bounded quantities a distribution with that "
             "support.",

@@ -7,19 +7,16 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
-from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.sampling import hamiltonian
-from bayesuq._methods.sampling.chains import Kernel, compile_chains
-from bayesuq._methods.sampling.tempering import require_between
-from bayesuq._methods.sampling.trajectories import no_u_turn
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.sampling.hamiltonian import HamiltonianSampler
+from bayesuq._methods.sampling.trajectories import HamiltonianKernel, no_u_turn
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
 
 _MAX_SHARE_CUT_SHORT = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class NUTS(Method):
+class NUTS(HamiltonianSampler):
     """The No-U-Turn Sampler (Hoffman and Gelman 2014), the reference for other methods.
 
     Warm-up learns the scales and strong correlations of the posterior, so data need no scaling.
@@ -36,17 +33,10 @@ class NUTS(Method):
 
     name: ClassVar[str] = "nuts"
 
-    num_draws: int = 1000
-    num_warmup: int = 500
-    num_chains: int = 4
-    target_accept: float = 0.85
     max_tree_depth: int = 10
-    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_between(self, "target_accept", 0, 1)
-        require_between(self, "temperature", 0)
         if isinstance(self.max_tree_depth, bool) or self.max_tree_depth not in range(1, 21):
             raise DataError(
                 "NUTS's max_tree_depth must be a whole number from 1 to 20; "
@@ -54,26 +44,13 @@ class NUTS(Method):
             )
 
     @property
-    def _kernel(self) -> Kernel:
+    def _kernel(self) -> HamiltonianKernel:
         cap = int(self.max_tree_depth)
         # On a well whitened posterior, a fixed step would give every trajectory one length.
-        return Kernel(no_u_turn, cap, jitter=0.2, max_prolonged=2**cap // 8)
+        return HamiltonianKernel(no_u_turn, cap, jitter=0.2, max_prolonged=2**cap // 8)
 
-    def _compile_ahead(self, bound: BoundModel) -> None:
-        compile_chains(bound, self._kernel)
-
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        cap = int(self.max_tree_depth)
-        result = hamiltonian.sample(
-            bound_model(problem),
-            self._kernel,
-            key,
-            num_chains=self.num_chains,
-            num_warmup=self.num_warmup,
-            num_draws=self.num_draws,
-            target_accept=self.target_accept,
-            temperature=self.temperature,
-        )
+    def _sample(self, bound: BoundModel, key: np.ndarray) -> Approximation:
+        result, cap = super()._sample(bound, key), int(self.max_tree_depth)
         depth = np.ceil(np.log2(result.sample_stats["n_steps"] + 1)).astype(int)
         at_cap = depth >= cap
         check = Check.at_most(

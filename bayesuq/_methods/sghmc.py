@@ -7,7 +7,7 @@ import numpy as np
 
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.sampling.stochastic_gradient import StochasticGradientSampler
-from bayesuq._methods.sampling.tempering import require_between
+from bayesuq._methods.sampling.temperature import require_between
 from bayesuq._model.problem import Problem, bound_model
 
 

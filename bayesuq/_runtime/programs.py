@@ -18,7 +18,7 @@ import numpyro
 from jax.extend.core import jaxpr_as_fun, subjaxprs
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._runtime.threads import is_vectorising, joint_call, thread_map
+from bayesuq._runtime.threads import is_vectorising, thread_map
 
 _MAX_PROGRAMS = 256
 _programs: OrderedDict[Hashable, "Program"] = OrderedDict()
@@ -90,8 +90,6 @@ class Program:
         compiler.shutdown(wait=False)
 
     def __call__(self, *arguments: Any) -> Any:
-        if self._vectorised and (join := joint_call.get()):
-            return join(self._call_lanes, arguments)
         with precision(self._dtype):
             if self._calls_python:
                 return _call_with_callbacks(self._executable.result(), arguments)
@@ -120,6 +118,11 @@ class Program:
         stacked = [value for value in arguments if not isinstance(value, Shared)]
         return stack(thread_map(call, range(len(jax.tree.leaves(stacked)[0]))))
 
+    def place(self, arguments: Any) -> Any:
+        """Arguments for many calls of `map`, sent to the device once. Threads slice NumPy's."""
+        with precision(self._dtype):
+            return jax.device_put(arguments) if self._vectorised else arguments
+
     def _compile(self, options: dict[str, Any]) -> None:
         try:
             with self._charged(), precision(self._dtype):
@@ -128,16 +131,6 @@ class Program:
         except Exception as error:
             self._executable.set_exception(error)
         del self._lowered
-
-    def _call_lanes(self, lanes: list[tuple[Any, ...]]) -> list[Any]:
-        assert self._vectorised is not None
-        stacked = [
-            values[0] if isinstance(values[0], Shared) else stack(values)
-            for values in zip(*lanes, strict=True)
-        ]
-        with precision(self._dtype):
-            results = jax.device_get(self._vectorised(*jax.tree.leaves(stacked)))
-        return [self.outputs.unflatten(lane) for lane in zip(*results, strict=True)]
 
     @contextmanager
     def _charged(self) -> Iterator[None]:
@@ -171,7 +164,7 @@ def stack(trees: Sequence[Any]) -> Any:
 
 
 def _vectorise(jaxpr: Any, examples: tuple[Any, ...]) -> Callable[..., Any]:
-    """The traced program over lanes, of flat arguments. It runs no model, so needs no lock."""
+    """The traced program over members, of flat arguments. It runs no model, so needs no lock."""
     axes = [
         None if isinstance(example, Shared) else 0
         for example in examples

@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,9 +11,10 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
+from bayesuq._methods.sampling import chains
 from bayesuq._model.source import Batch
 from bayesuq._runtime import programs as compiling
-from bayesuq._runtime import threads as parallel
+from bayesuq._runtime import threads
 
 X = np.linspace(-2, 2, 60)
 DATA = {"x": X, "y": np.sin(2 * X) + 0.1 * np.random.default_rng(0).normal(size=60)}
@@ -31,15 +33,18 @@ def network(x, y=None):
 
 @pytest.fixture
 def widths(monkeypatch):
-    """Switches the path on, and collects how many lanes each vectorised call had."""
-    seen, call = [], compiling.Program._call_lanes
+    """Switches the path on, and collects how many members each vectorised call had."""
+    seen, call = [], compiling.Program.map
 
-    def spy(program, lanes):
-        seen.append(len(lanes))
-        return call(program, lanes)
+    def spy(program, *arguments):
+        results = call(program, *arguments)
+        first = jax.tree.leaves(results)[0]
+        assert isinstance(first, jax.Array) == threads.is_vectorising()
+        seen.append(len(first))
+        return results
 
     monkeypatch.setenv("BAYESUQ_VECTORISE", "1")
-    monkeypatch.setattr(compiling.Program, "_call_lanes", spy)
+    monkeypatch.setattr(compiling.Program, "map", spy)
     return seen
 
 
@@ -76,26 +81,8 @@ def test_vectorised_network_chains_predict_well_and_ignore_the_clock(widths, mon
     method = bq.MCLMC(num_chains=3, num_warmup=1000, num_draws=20)
     first = fit(network, method)
     assert np.abs(first.predict(DATA).mean - np.sin(2 * X)).mean() < 0.1
-    monkeypatch.setattr(parallel, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(chains, "_CALL_SECONDS", 0)
     assert np.array_equal(first.draws["w2"], fit(network, method).draws["w2"])
-
-
-def test_members_may_end_early_or_fail_without_stalling_the_others(widths):
-    dtype = np.dtype("float64")
-    double = compiling.compile_cached("double", lambda x: 2 * x, (np.ones(()),), dtype)
-
-    def member(times):
-        value = np.ones(())
-        for _ in range(abs(times)):
-            value = double(value)
-        if times < 0:
-            raise bq.InferenceError("lost")
-        return value
-
-    assert parallel.map_members(member, range(40)) == [2.0**times for times in range(40)]
-    assert set(widths) == {20}
-    with pytest.raises(bq.InferenceError, match="lost"):
-        parallel.map_members(member, [3, -1, 5])
 
 
 @pytest.mark.parametrize("vectorise", ["0", "1"])

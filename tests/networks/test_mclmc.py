@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._methods.sampling import microcanonical
+from bayesuq._methods.sampling import chains
 from benchmarks.posteriors import against_reference, load
 
 quiet = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
@@ -45,7 +45,7 @@ def test_counts_are_kept_and_the_clock_changes_no_draw(monkeypatch):
     posterior = bq.fit(line, DATA, SHORT)
     assert posterior.draws["beta"].shape == (60, 3)
     assert posterior.info["num_steps"] == 140
-    monkeypatch.setattr(microcanonical, "ROUND_SECONDS", 1e-9)
+    monkeypatch.setattr(chains, "_CALL_SECONDS", 0)
     np.testing.assert_array_equal(bq.fit(line, DATA, SHORT).draws["beta"], posterior.draws["beta"])
 
 

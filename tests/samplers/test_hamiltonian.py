@@ -7,7 +7,9 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq._methods.sampling import chains
-from bayesuq._methods.sampling.trajectories import no_u_turn
+from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
+from bayesuq._methods.sampling.initial_chains import scattered_chains
+from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel, no_u_turn
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
@@ -159,7 +161,7 @@ def test_sample_statistics_are_those_of_the_draws():
 def test_draws_depend_on_the_seed_and_not_on_timing(monkeypatch):
     method = bq.NUTS(num_warmup=50, num_draws=50)
     first, other = (bad_fit(gamma, {}, method, seed=seed).draws["x"] for seed in (0, 1))
-    monkeypatch.setattr(chains, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(chains, "_CALL_SECONDS", 0)
     assert np.array_equal(first, bad_fit(gamma, {}, method, seed=0).draws["x"])
     assert not np.array_equal(first, other)
 
@@ -212,10 +214,42 @@ def test_a_trajectory_that_closes_its_orbit_between_doublings_ends():
         numpyro.sample("x", dist.Normal().expand([1000]))
 
     # With this step 15 steps are under half an orbit and 31 are over a whole one.
-    kernel, rng = chains.Kernel(no_u_turn, 10, jitter=0), np.random.default_rng(0)
+    start, unit = np.random.default_rng(0).normal(size=1000), Whitening.diagonal(np.ones(1000))
+    members = [chains.Chain(start, unit, derive_key(0), 0.205)]
     sampler = chains.Chains(
-        bind_model(standard, {}), kernel, derive_key(0), count=1, temperature=1, target_accept=0.8
+        bind_model(standard, {}), HamiltonianKernel(no_u_turn, 10, 0), 1, members
     )
-    unit = Whitening.diagonal(np.ones(1000))
-    sampler.members = [chains.Chain(rng.normal(size=1000), unit, 0.205, rng)]
-    assert sampler.advance(20, lambda count: None).statistics["n_steps"].max() == 31
+    assert sampler.advance(20, HamiltonianControls()).statistics["n_steps"].max() == 31
+
+
+def test_warm_up_lets_a_caller_change_the_model_between_windows():
+    data = line_data()
+    bound, shift = bind_model(line, data), np.array([1000.0, 0, 0])
+    shifted = bound.with_data({"y": data["y"] + shift[0]}, None)
+
+    def revise(sampler, window):
+        if sampler.bound is shifted:
+            return window
+        sampler.bound = shifted
+        for chain in sampler.members:
+            chain.position = chain.position + shift
+        return window._replace(positions=window.positions + shift)
+
+    members = scattered_chains(bound, derive_key(0), 4, 1)
+    sampler = chains.Chains(bound, bq.NUTS()._kernel, 1, members)
+    WarmUp(sampler, 0.85, lambda count: None, revise).adapt(400)
+    intercepts = sampler.advance(500, HamiltonianControls()).positions[..., 0]
+    exact = stats.linregress(data["x"], data["y"] + shift[0])
+    assert abs(intercepts.mean() - exact.intercept) < 0.12 * exact.intercept_stderr
+
+
+def test_progress_counts_every_step_once():
+    bound, counts = bind_model(gamma, {}), []
+    sampler = chains.Chains(
+        bound, bq.NUTS()._kernel, 1, scattered_chains(bound, derive_key(0), 3, 1)
+    )
+    kept = np.arange(4, 1500, 5)
+    trace = sampler.advance(1500, HamiltonianControls(), counts.append, kept=kept)
+    assert sum(counts) == 3 * 1500
+    x = trace.positions[..., 0]
+    assert trace.statistics["lp"][:, kept] == pytest.approx(stats.gamma(3).logpdf(np.exp(x)) + x)

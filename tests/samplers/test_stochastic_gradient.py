@@ -8,7 +8,7 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import bayesuq as bq
-from bayesuq._runtime import threads
+from bayesuq._methods.sampling import chains
 from benchmarks.posteriors import load
 
 SAMPLERS = [bq.SGLD, bq.SGHMC, bq.CyclicalSGHMC]
@@ -130,9 +130,9 @@ def test_coupled_rows_are_used_whole_and_never_sliced():
 
 @lenient
 def test_draws_do_not_depend_on_timing(monkeypatch):
-    method = bq.SGLD(num_draws=50, num_warmup=300)
+    method = bq.SGLD(num_draws=10, num_steps=40, num_warmup=40, num_chains=2, step_size=0.5)
     first = bq.fit(normal, {}, method).draws["x"]
-    monkeypatch.setattr(threads, "ROUND_SECONDS", 0)
+    monkeypatch.setattr(chains, "_CALL_SECONDS", 0)
     assert np.array_equal(first, bq.fit(normal, {}, method).draws["x"])
 
 

@@ -10,7 +10,6 @@ from bayesuq._methods.sampling.trajectories import (
     fixed_length,
     no_u_turn,
     pack,
-    random_bits,
     unpack,
 )
 
@@ -72,11 +71,3 @@ def test_trees_are_like_those_of_blackjax():
     assert ours.acceptance_rate.mean() == pytest.approx(theirs.acceptance_rate.mean(), abs=0.002)
     jumps = [np.mean((end - before) ** 2, axis=0) for end in (after, np.asarray(state.position))]
     assert jumps[0] == pytest.approx(jumps[1], rel=0.05)
-
-
-def test_successive_counters_give_independent_bits():
-    words = jnp.arange(100_000, dtype=np.uint32)
-    first, second = (np.asarray(random_bits(words, jnp.int32(counter))) for counter in (2, 3))
-    sample = np.column_stack([first >> 29, second >> 29, first & 7])
-    counts = np.histogramdd(sample, 8, [(0, 8)] * 3)[0]
-    assert stats.chisquare(counts.ravel()).pvalue > 1e-4

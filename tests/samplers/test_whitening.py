@@ -1,7 +1,12 @@
 import numpy as np
 import pytest
 
-from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, unwhiten
+from bayesuq._methods.sampling.whitening import (
+    Whitening,
+    learn_whitening,
+    stacked_operands,
+    unwhiten,
+)
 
 
 def learn(positions, gradients):
@@ -45,7 +50,8 @@ def test_compiled_operands_and_gradients_agree_with_the_map(size):
     rng = np.random.default_rng(size)
     directions = np.linalg.qr(rng.normal(size=(size, 3)))[0].T
     whitening = Whitening(rng.lognormal(size=size), directions, rng.lognormal(size=3))
-    move, pull = rng.normal(size=(2, size))
-    offset = unwhiten(whitening.operands(np.dtype(float)), move)
+    move, gradient = rng.normal(size=(2, size))
+    operands = stacked_operands([Whitening.diagonal(np.ones(size)), whitening])
+    offset = unwhiten([array[1] for array in operands], move)
     assert offset == pytest.approx(whitening.offsets(move))
-    assert offset @ whitening.gradients(pull) == pytest.approx(move @ pull)
+    assert offset @ whitening.gradients(gradient) == pytest.approx(move @ gradient)

@@ -1,259 +1,269 @@
-"""Hamiltonian chains that advance on threads, all through one compiled chunk of transitions."""
+"""The one driver of Markov chains: a compiled chunk of a kernel's steps, and the loop around it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._methods.sampling.tempering import tempered_log_density
-from bayesuq._methods.sampling.trajectories import Move, Outcome, unpack, with_momentum
-from bayesuq._methods.sampling.whitening import Whitening, unwhiten
+from bayesuq._methods.sampling.temperature import tempered_log_density
+from bayesuq._methods.sampling.whitening import Whitening, stacked_operands, unwhiten
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.starts import initial_positions
-from bayesuq._runtime.programs import Program
-from bayesuq._runtime.threads import ROUND_SECONDS, map_members
-from bayesuq._seeds import generator, split_key
+from bayesuq._model.source import Batch
+from bayesuq._runtime.programs import Program, stack
+from bayesuq._seeds import split_key
 
-STATISTICS = ("lp", "energy", "acceptance_rate", "n_steps", "diverging", "step_size")
+Progress = Callable[[int], object]
 
-
-@dataclass(frozen=True)
-class Kernel:
-    """A kind of transition.
-
-    Attributes:
-        transition: A function of `trajectories`.
-        length: Its last argument: its most doublings, or its number of steps.
-        jitter: Each transition scales the step size by a uniform draw from 1 - jitter to 1.
-        max_prolonged: The most states to which a trajectory may be made to run past a U-turn.
-    """
-
-    transition: Callable[..., Outcome]
-    length: int
-    jitter: float
-    max_prolonged: int = 0
+# How long the host may go without a look at progress and at Ctrl-C.
+_CALL_SECONDS = 0.2
+_MAX_STEPS = 1024
 
 
 @dataclass(eq=False)
 class Chain:
-    """Where a chain is, (size,), and how it is tuned."""
+    """Where a chain is, (size,), and how it is tuned. Lengths are in whitened units.
+
+    Attributes:
+        key: Decides the chain's next steps.
+        decoherence_length: The distance over which MCLMC forgets its direction.
+        anchor: For control variates: a position, and the exact gradient there.
+    """
 
     position: np.ndarray
     whitening: Whitening
-    step_size: float
-    random: np.random.Generator
+    key: np.ndarray
+    step_size: float = 0.25
+    decoherence_length: float = np.inf
+    anchor: tuple[np.ndarray, np.ndarray] | None = None
 
 
-class Stretch(NamedTuple):
-    """Consecutive draws: (chains, draws, size) arrays, and (chains, draws) statistics."""
+class Target(NamedTuple):
+    """The distribution to sample, in whitened coordinates centred where the chain stood."""
+
+    bound: BoundModel
+    data: Batch
+    centre: jax.Array
+    operands: tuple[jax.Array, ...]
+    temperature: jax.Array
+
+    def log_density(self, white: jax.Array) -> jax.Array:
+        position = self.centre + unwhiten(self.operands, white)
+        return tempered_log_density(self.bound, position, self.data, self.temperature)
+
+
+class Kernel(Hashable, Protocol):
+    """A kind of step. It holds only what changes the compiled code.
+
+    Attributes:
+        controls: A named tuple of the numbers that the host sets for each step. The first step of
+            a run has all of them zero, and must then only evaluate the target where it stands. So
+            `init` needs no second compiled copy of the model.
+        statistics: The names of the numbers that a step reports. A step that takes a varying
+            number of gradients reports it as `n_steps`.
+    """
+
+    controls: ClassVar[Any]
+    statistics: ClassVar[tuple[str, ...]]
+
+    def init(self, chain: Chain) -> Any:
+        """A named tuple on the host, with a `position` of zero, a `gradient` and a `step_size`.
+
+        It may append coordinates of its own to the position; they are not recorded.
+        """
+
+    def step(self, target: Target, key: jax.Array, state: Any, controls: Any) -> tuple[Any, Any]:
+        """The next state, and the values of `statistics`."""
+
+
+class Trace(NamedTuple):
+    """What chains did. Every array leads with an axis of chains.
+
+    Attributes:
+        positions: (draws, size).
+        gradients: (draws, size) of the log density there, if they were asked for.
+        statistics: (steps,) by name.
+        state: The kernel's last state.
+    """
 
     positions: np.ndarray
     gradients: np.ndarray
     statistics: dict[str, np.ndarray]
+    state: Any
 
 
+@dataclass(eq=False)
 class Chains:
-    """A set of chains on one problem. Callers adapt `members` between calls of `advance`."""
+    """Chains on one model. Between calls of `advance`, callers may change `members` and `bound`.
 
-    def __init__(
-        self,
-        bound: BoundModel,
-        kernel: Kernel,
-        key: np.ndarray,
-        *,
-        count: int,
-        temperature: float,
-        target_accept: float,
-    ) -> None:
-        self._bound, self._kernel = bound, kernel
-        self._settings = temperature, target_accept
-        self._capacity = _capacity(bound)
-        self._budget = 32.0
-        start_key, *keys = split_key(key, count + 1)
-        self.members = []
-        for position, own in zip(initial_positions(bound, start_key, count), keys, strict=True):
-            # Far from the mode, a steep gradient is the only sign of a narrow coordinate.
-            steepness = np.abs(bound.value_and_grad(position)[1]).astype(float) / temperature
-            whitening = Whitening.diagonal(np.maximum(steepness, 1) ** -0.5)
-            self.members.append(Chain(position.astype(float), whitening, 0.25, generator(own)))
+    Attributes:
+        budget: The gradients that a chain affords in one compiled call.
+    """
+
+    bound: BoundModel
+    kernel: Kernel
+    temperature: float
+    members: list[Chain]
+    budget: float = 4
 
     def advance(
         self,
-        count: int,
-        progress: Callable[[int], object],
+        num_steps: int,
+        controls: Any,
+        progress: Progress = lambda count: None,
         *,
-        gains: np.ndarray | None = None,
-        min_states: float = 0,
-        max_states: float = np.inf,
-        stop_on_divergence: bool = False,
-    ) -> Stretch:
-        """Make `count` transitions in every chain.
+        kept: np.ndarray | None = None,
+        keep_gradients: bool = False,
+        until: str | None = None,
+    ) -> Trace:
+        """Make `num_steps` steps in every chain.
 
         Args:
-            count: Transitions per chain.
-            progress: Called with the number of transitions just made.
-            gains: (count,) rates at which the log step size follows the acceptance rate. Given
-                during warm-up, and only then are gradients kept.
-            min_states: Trajectories of fewer states double even if they have turned.
-            max_states: Trajectories stop doubling at this many states.
-            stop_on_divergence: Return fewer draws, soon after a divergence.
+            num_steps: Steps of each chain.
+            controls: The kernel's controls, each a number or (num_steps,).
+            progress: Called with the number of steps just made, by all chains together.
+            kept: The increasing numbers, from 0, of the steps after which to draw; by default all.
+            keep_gradients: Whether to record gradients, and positions in float64, for tuning.
+            until: A statistic. Soon after it is not zero, return fewer steps and draws.
         """
-        shape, size = (len(self.members), count), self._bound.size
-        positions = np.empty((*shape, size))
-        gradients = np.empty((*shape, 0 if gains is None else size))
-        table = np.empty((*shape, len(STATISTICS)))
-        settings = *self._settings, min_states, max_states
-        runs = [_Run(self._bound, self._kernel, chain, settings) for chain in self.members]
-        stop = 0
-        while stop < count:
-            start, stop = stop, min(stop + self._capacity, count)
-            for run in runs:
-                run.load(np.zeros(stop - start) if gains is None else gains[start:stop])
-            self._finish(runs, progress)
-            for index, run in enumerate(runs):
-                white, pulls, table[index, start:stop] = np.split(
-                    np.concatenate(run.output), [size, 2 * size], axis=1
-                )
-                chain = run.chain
-                positions[index, start:stop] = chain.position + chain.whitening.offsets(white)
-                if gains is not None:
-                    gradients[index, start:stop] = chain.whitening.gradients(pulls)
-            if stop_on_divergence and table[:, start:stop, STATISTICS.index("diverging")].any():
+        count, size, names = len(self.members), self.bound.size, self.kernel.statistics
+        capacity = _capacity(self.bound)
+        # Step 0 only evaluates the target. A row of the plan says where to record, then controls.
+        draw_steps = 1 + (np.arange(num_steps) if kept is None else kept)
+        plan = np.zeros((1 + num_steps, 1 + len(controls)))
+        plan[:, 0] = capacity
+        plan[draw_steps, 0] = np.arange(len(draw_steps)) % capacity
+        for column, values in enumerate(controls, 1):
+            plan[1:, column] = values
+        shape = (count, len(draw_steps))
+        positions = np.empty((*shape, size), float if keep_gradients else self.bound.dtype)
+        gradients = np.empty((*shape, size if keep_gradients else 0))
+        table = np.empty((count, len(plan), len(names)))
+
+        keys = np.array([split_key(chain.key, len(plan) + 1) for chain in self.members])
+        program, frames, state = self.prepare()
+        starts = sorted({*range(0, len(plan), _MAX_STEPS), *draw_steps[capacity::capacity]})
+        for start, stop in zip(starts, [*starts[1:], len(plan)], strict=True):
+            state, record, table[:, start:stop] = self._run_chunk(
+                program, frames, state, plan[start:stop], keys[:, start:stop], progress, start == 0
+            )
+            draws = slice(*np.searchsorted(draw_steps, [start, stop]))
+            rows = plan[draw_steps[draws], 0].astype(int)
+            for index, chain in enumerate(self.members):
+                white, white_gradients = np.hsplit(record[index, rows], 2)
+                positions[index, draws] = chain.position + chain.whitening.offsets(white)
+                if keep_gradients:
+                    gradients[index, draws] = chain.whitening.gradients(white_gradients)
+            if until and table[:, max(start, 1) : stop, names.index(until)].any():
                 break
-        for run, position in zip(runs, positions[:, stop - 1], strict=True):
-            run.chain.position = position.copy()
-            run.chain.step_size = run.step_size
-        statistics = dict(zip(STATISTICS, np.moveaxis(table[:, :stop], -1, 0), strict=True))
-        return Stretch(positions[:, :stop], gradients[:, :stop], statistics)
 
-    def _finish(self, runs: list["_Run"], progress: Callable[[int], object]) -> None:
-        """Work through the loaded transitions. The clock decides where calls end, never a draw."""
-        while not all(run.is_done for run in runs):
+        state = jax.device_get(state)
+        for index, chain in enumerate(self.members):
+            chain.position = chain.position + chain.whitening.offsets(state.position[index, :size])
+            chain.step_size, chain.key = float(state.step_size[index]), keys[index, -1]
+        statistics = dict(zip(names, np.moveaxis(table[:, 1:stop], -1, 0), strict=True))
+        return Trace(positions[:, : draws.stop], gradients[:, : draws.stop], statistics, state)
+
+    def prepare(self) -> tuple[Program, Any, Any]:
+        """The program, which starts to compile, and all chains' coordinates and first state."""
+        dtype, members = self.bound.dtype, self.members
+        frames = (
+            np.array([chain.position for chain in members]),
+            stacked_operands([chain.whitening for chain in members]),
+            np.full(len(members), self.temperature),
+        )
+        states = stack([self.kernel.init(chain) for chain in members])
+        frames, states = jax.tree.map(lambda array: array.astype(dtype), (frames, states))
+        examples = (
+            *jax.tree.map(lambda array: array[0], (frames, states)),
+            np.zeros((_MAX_STEPS, 1 + len(self.kernel.controls._fields)), dtype),
+            np.zeros((_MAX_STEPS, 2), np.uint32),
+            np.zeros(3, np.int32),
+        )
+        program = self.bound.compile(_chunk, self.bound.data, *examples, kernel=self.kernel)
+        return program, program.place(frames), states
+
+    def _run_chunk(
+        self,
+        program: Program,
+        frames: Any,
+        state: Any,
+        plan: np.ndarray,
+        keys: np.ndarray,
+        progress: Progress,
+        is_first: bool,
+    ) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Work through a part of the plan. The clock decides where calls end, never a draw."""
+        plans = np.zeros((len(keys), _MAX_STEPS, plan.shape[1]), self.bound.dtype)
+        padded_keys = np.zeros((len(keys), _MAX_STEPS, 2), np.uint32)
+        plans[:, : len(plan)], padded_keys[:, : len(plan)] = plan, keys
+        done, results = np.zeros(len(self.members), int), None
+        while done.min() < len(plan):
             began = time.perf_counter()
-            made = map_members(lambda run: run.call(self._budget), runs)
-            transitions, steps = np.array(made).T
-            self._budget = steps.max() * ROUND_SECONDS / (time.perf_counter() - began)
-            progress(int(transitions.sum()))
+            limits = np.array([[step, len(plan), self.budget] for step in done], np.int32)
+            state, *outputs = program.map(
+                self.bound.data, frames, state, plans, padded_keys, limits
+            )
+            counts, *parts = jax.device_get(outputs)
+            # Each call leaves zeros in the rows that it did not reach.
+            results = parts if results is None else jax.tree.map(np.add, results, parts)
+            progress(int(np.sum(counts[:, 0] - np.maximum(done, is_first))))
+            done, speed = counts[:, 0], counts[:, 1].max() / (time.perf_counter() - began)
+            self.budget = np.clip(speed * _CALL_SECONDS, 1, 2**30)
+        assert results is not None
+        return state, results[0], results[1][:, : len(plan)]
 
 
-def compile_chains(bound: BoundModel, kernel: Kernel) -> None:
-    """Ask for the program that chains will start with."""
-    ones = np.ones(bound.size)
-    chain = Chain(ones, Whitening.diagonal(ones), 1.0, np.random.default_rng(0))
-    _Run(bound, kernel, chain, np.ones(4))
+def evenly_spaced(num_steps: int, num_draws: int) -> np.ndarray:
+    """The steps after which to draw, ending with the last."""
+    return np.arange(1, num_draws + 1) * num_steps // num_draws - 1
 
 
 def _capacity(bound: BoundModel) -> int:
-    """The most transitions in one call."""
-    return int(np.clip(2**18 // bound.size, 4, 256))
-
-
-class _Run:
-    """One chain under one whitening, in coordinates centred where the chain stood at first.
-
-    Transition 0 is made once and not recorded. Its step of size zero, from a very low density, is
-    accepted at once, and so fills in the true density without a second compiled copy of the model.
-    """
-
-    def __init__(self, bound: BoundModel, kernel: Kernel, chain: Chain, settings: Any) -> None:
-        dtype, rows = bound.dtype, 1 + _capacity(bound)
-        self.chain, self._jitter = chain, kernel.jitter
-        self._fixed = (
-            bound.data,
-            chain.position.astype(dtype),
-            chain.whitening.operands(dtype),
-            np.array(settings, dtype),
-        )
-        self._words = np.zeros(rows, np.uint32)
-        # For each transition: its momentum, a factor on its step size, and the gain.
-        self._plan = np.zeros((rows, bound.size + 2), dtype)
-        # A point, then the log step size.
-        self._state = np.zeros(3 * bound.size + 3, dtype)
-        self._state[-3:] = -1e30, 0, np.log(chain.step_size)
-        self._next, self._stop = 0, 1
-        self.output: list[np.ndarray] = []
-        self._program: Program = bound.compile(
-            _chunk, *self._arguments(1), transition=kernel.transition, length=kernel.length
-        )
-
-    @property
-    def step_size(self) -> float:
-        return float(np.exp(self._state[-1]))
-
-    @property
-    def is_done(self) -> bool:
-        return self._next == self._stop
-
-    def load(self, gains: np.ndarray) -> None:
-        """Draw the randomness of the next transitions, which is cheaper than compiling it."""
-        random, count = self.chain.random, len(gains)
-        self._next, self._stop, self.output = min(self._next, 1), 1 + count, []
-        self._words[1 : self._stop] = random.integers(2**32, size=count, dtype=np.uint32)
-        plan = self._plan[1 : self._stop]
-        plan[:, :-2] = random.standard_normal((count, len(self.chain.position)))
-        plan[:, -2] = 1 - self._jitter * random.random(count)
-        plan[:, -1] = gains
-
-    def call(self, budget: float) -> tuple[int, float]:
-        """Advance by about `budget` gradients; return the transitions and gradients made."""
-        (reached, steps), self._state, record = self._program.numpy(*self._arguments(budget))
-        self.output.append(record[max(self._next, 1) : reached])
-        self._next = int(reached)
-        return len(self.output[-1]), float(steps)
-
-    def _arguments(self, budget: float) -> tuple[Any, ...]:
-        limits = np.array([self._next, self._stop, min(max(budget, 1), 2**30)], np.int32)
-        return *self._fixed, self._words, self._plan, self._state, limits
+    """The most draws in one chunk."""
+    return int(np.clip(2**17 // bound.size, 1, 256))
 
 
 def _chunk(
     bound: BoundModel,
-    data: Any,
-    centre: jax.Array,
-    operands: tuple[jax.Array, ...],
-    settings: jax.Array,
-    words: jax.Array,
+    data: Batch,
+    frame: Any,
+    state: Any,
     plan: jax.Array,
-    state: jax.Array,
+    keys: jax.Array,
     limits: jax.Array,
     *,
-    transition: Callable[..., Outcome],
-    length: int,
-) -> Any:
-    """Transitions from `limits[0]` to `limits[1]`, or until `limits[2]` gradients are spent.
+    kernel: Kernel,
+) -> tuple[Any, ...]:
+    """One chain's steps by rows `limits[0]` to `limits[1]` of the plan, or `limits[2]` gradients.
 
-    `settings` are the temperature, the target acceptance rate, and a tree's fewest and most states.
+    Returns the state, the row reached with the gradients spent, each draw's whitened
+    position and gradient, and each step's statistics.
     """
+    target, size = Target(bound, data, *frame), bound.size
 
-    @jax.value_and_grad
-    def density(white: jax.Array) -> jax.Array:
-        return tempered_log_density(bound, centre + unwhiten(operands, white), data, settings[0])
-
-    def advance(carry: Any) -> Any:
-        counts, state, record = carry
-        index, log_step = counts[0].astype(np.uint32), state[-1]
-        own, min_states = plan[index], settings[2] * (index > 0)
-        move = Move(own[-2] * jnp.exp(log_step), words[index], min_states, settings[3])
-        point, rate, steps, diverged = transition(
-            density, with_momentum(state[:-1], own[:-2]), move, length
-        )
-        position, _, gradient, log_density, energy = unpack(point)
-        row = jnp.hstack(
-            [position, gradient, log_density, energy, rate, steps, diverged, move.step_size]
-        )
+    def step(carry: Any) -> Any:
+        state, counts, record, table = carry
+        index = counts[0].astype(np.uint32)
+        row, *controls = jax.lax.dynamic_index_in_dim(plan, index, keepdims=False)
+        state, values = kernel.step(target, keys[index], state, kernel.controls(*controls))
+        cost = dict(zip(kernel.statistics, values, strict=True)).get("n_steps", 1)
+        draw = jnp.concatenate([state.position[:size], state.gradient[:size]])
         return (
-            counts + jnp.array([1, steps], np.int32),
-            jnp.append(point, log_step + own[-1] * (rate - settings[1])),
-            jax.lax.dynamic_update_index_in_dim(record, row, index, 0),
+            state,
+            counts + jnp.array([1, cost], np.int32),
+            jax.lax.dynamic_update_index_in_dim(record, draw, row.astype(np.uint32), 0),
+            jax.lax.dynamic_update_index_in_dim(table, jnp.array(values, float), index, 0),
         )
 
-    record = jnp.zeros((len(words), 2 * bound.size + len(STATISTICS)))
+    # Steps that are not kept write to a spare row.
+    record = jnp.zeros((_capacity(bound) + 1, 2 * size))
+    table = jnp.zeros((len(plan), len(kernel.statistics)))
     return jax.lax.while_loop(
-        lambda carry: (carry[0][0] < limits[1]) & (carry[0][1] < limits[2]),
-        advance,
-        (jnp.array([limits[0], 0]), state, record),
+        lambda carry: (carry[1][0] < limits[1]) & (carry[1][1] < limits[2]),
+        step,
+        (state, jnp.array([limits[0], 0]), record, table),
     )

@@ -1,22 +1,24 @@
 """Where stochastic-gradient chains start, and how they choose their scales and step size."""
 
-from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from bayesuq._errors import InferenceError
-from bayesuq._methods.optimising.objective import Loss, Member
-from bayesuq._methods.optimising.training import Trainer
-from bayesuq._methods.sampling import hamiltonian
-from bayesuq._methods.sampling.chains import Chains, Kernel
-from bayesuq._methods.sampling.langevin import Dynamics, Frame, Schedule, Walk, Walker
-from bayesuq._methods.sampling.launching import chains_at_modes
-from bayesuq._methods.sampling.trajectories import fixed_length
-from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
+from bayesuq._methods.sampling.chains import Chain, Chains, Progress, Trace, evenly_spaced
+from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
+from bayesuq._methods.sampling.initial_chains import (
+    chains_at_modes,
+    scattered_chains,
+    trained_chains,
+)
+from bayesuq._methods.sampling.langevin import LangevinControls, LangevinKernel
+from bayesuq._methods.sampling.trajectories import HamiltonianKernel, fixed_length
+from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, with_layer_floor
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
-from bayesuq._runtime.threads import map_members
-from bayesuq._seeds import generator, split_key
+from bayesuq._seeds import generator
 
 _WINDOWS = (2, 2, 3, 3, 5, 5, 10, 10, 20, 20, 20)
 _TRAINING_EPOCHS = 10
@@ -27,166 +29,175 @@ _STIFF_STEP = 0.5
 # The share by which gradient noise may raise the variance of the draws.
 _HEATING = 0.05
 
-Start = tuple[np.ndarray, Whitening]
 
+@dataclass(frozen=True)
+class LangevinTuning:
+    """Tuning for an ordinary model: starts at modes, control variates and NUTS's mass matrix.
 
-def start_walkers(
-    dynamics: Dynamics, key: np.ndarray, count: int, *, precondition: bool
-) -> list[Walker]:
-    """Walkers in the posterior's bulk, each found by a search of its own."""
-    bound = dynamics.bound
-    search_key, *keys = split_key(key, count + 1)
-    search = _trained if bound.treatment.train_stochastically else _near_modes
-    controlled = bool(dynamics.batch_size) and not bound.treatment.train_stochastically
-    walkers = []
-    for (position, whitening), own in zip(search(dynamics, search_key, count), keys, strict=True):
-        random = generator(own)
-        if not precondition:
-            whitening = Whitening.diagonal(np.ones(bound.size))
-        velocity, anchor = random.standard_normal(bound.size), position if controlled else None
-        walkers.append(Walker(position.astype(float), velocity, whitening, anchor, random))
-    return walkers
-
-
-def _near_modes(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
-    bound, temperature = dynamics.bound, dynamics.temperature
-    if at_modes := chains_at_modes(bound, key, count, temperature):
-        return [(chain.position, chain.whitening) for chain in at_modes]
-    # With no mode to find, as in a centred hierarchy, a little HMC reaches the bulk instead.
-    kernel = Kernel(fixed_length, 8, jitter=0.7)
-    chains = Chains(bound, kernel, key, count=count, temperature=temperature, target_accept=0.8)
-    with bar("starting", count * _HAMILTONIAN_TRANSITIONS) as progress:
-        hamiltonian.adapt(chains, _HAMILTONIAN_TRANSITIONS, progress)
-    return [(chain.position, chain.whitening) for chain in chains.members]
-
-
-def _trained(dynamics: Dynamics, key: np.ndarray, count: int) -> list[Start]:
-    trainer_key, *keys = split_key(key, count + 1)
-    rows = dynamics.bound.num_rows or 1
-    num_steps = int(np.clip(_TRAINING_EPOCHS * rows / (dynamics.batch_size or rows), 1000, 8000))
-    trainer = Trainer(
-        dynamics.bound,
-        trainer_key,
-        num_steps=num_steps,
-        batch_size=dynamics.batch_size,
-        augment=dynamics.augment,
-    )
-    run, starts = trainer.prepare(Loss(), Member(), False), []
-    # A scale that is optimised along with the weights under it shrinks both to zero.
-    frozen = trainer.scales.of_priors
-    with bar("optimising", count * num_steps) as progress:
-        for own in keys:
-            start_key, run_key = split_key(own, 2)
-            found = run(
-                trainer.start(start_key), run_key, Member(), frozen=frozen, advance=progress
-            )
-            starts.append((found.position, Whitening.diagonal(trainer.units)))
-    return starts
-
-
-def warm_up(
-    dynamics: Dynamics,
-    walkers: list[Walker],
-    num_steps: int,
-    progress: Callable[[int], object],
-    *,
-    step_size: float | None,
-    precondition: bool,
-) -> None:
-    """Run windows of steps, after each of which the scales, anchors and step size are renewed."""
-    bound, caution = dynamics.bound, 1.0
-    if precondition and bound.treatment.train_stochastically:
-        for walker in walkers:
-            _even_out(bound, walker, np.mean(_gradients(Frame(dynamics, walker)) ** 2, axis=0))
-    for count in np.diff(np.cumsum([0, *_WINDOWS]) * num_steps // sum(_WINDOWS)):
-        if count == 0:
-            continue
-        _set_step_size(dynamics, walkers, step_size, caution)
-        draws = (
-            1
-            if bound.treatment.train_stochastically
-            else min(count, max(2**20 // bound.size, 16), 200)
-        )
-        schedule = Schedule.constant(count, draws)
-        walk = dynamics.advance(walkers, schedule, progress, keep_gradients=True)
-        # A network's idle units wake with a jolt at any step size.
-        if walk.faults.max() > (1 if bound.treatment.train_stochastically else 0):
-            caution = max(0.7 * caution, 0.1)
-        if precondition:
-            _learn_scales(bound, walkers, walk)
-        for walker, positions in zip(walkers, walk.positions, strict=True):
-            if walker.anchor is not None:
-                walker.anchor = _sound(bound, positions.mean(axis=0), walker.anchor)
-    _set_step_size(dynamics, walkers, step_size, caution)
-
-
-def _sound(bound: BoundModel, position: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-    value, gradient = bound.value_and_grad(position)
-    return position if np.isfinite(value) and np.isfinite(gradient).all() else otherwise
-
-
-def _learn_scales(bound: BoundModel, walkers: list[Walker], walk: Walk) -> None:
-    if bound.treatment.train_stochastically:
-        for walker, moments in zip(walkers, walk.moments, strict=True):
-            _even_out(bound, walker, moments[:, 3].mean(axis=0))
-    elif walk.positions.shape[1] >= 16:
-        shared = learn_whitening(walk.positions.astype(float), walk.gradients, walkers[0].whitening)
-        for walker in walkers:
-            walker.whitening = shared
-
-
-def _even_out(bound: BoundModel, walker: Walker, power: np.ndarray) -> None:
-    """Rescale weights so that `power`, (size,), their gradients' mean square, becomes about 1.
-
-    An idle unit feels only its prior, yet may wake at any step, so its layer sets a floor.
+    Attributes:
+        step_size: The user's, if any.
     """
-    for block in bound.layout.values():
-        if block.stop > block.start:
-            power[block.start : block.stop] += 0.02 * power[block.start : block.stop].mean()
-    walker.whitening = Whitening.diagonal(walker.whitening.scale / np.sqrt(np.fmax(power, 0.25)))
+
+    friction: float
+    step_size: float | None
+    precondition: bool
+
+    num_draws = 1000
+    # The statistics of a step that call for smaller ones.
+    faults: ClassVar[tuple[str, ...]] = ("clipped", "undone")
+
+    def start(
+        self,
+        bound: BoundModel,
+        kernel: LangevinKernel,
+        key: np.ndarray,
+        count: int,
+        temperature: float,
+    ) -> Chains:
+        """Chains in the posterior's bulk, each found by a search of its own."""
+        members = self._search(bound, kernel, key, count, temperature)
+        for chain in members:
+            chain.step_size = 0.0
+            if not self.precondition:
+                chain.whitening = Whitening.diagonal(np.ones(bound.size))
+        return Chains(bound, kernel, temperature, members)
+
+    def warm_up(self, chains: Chains, num_steps: int, progress: Progress) -> None:
+        """Run windows of steps, after each of which scales, anchors and step size are renewed."""
+        caution = 1.0
+        for count in np.diff(np.cumsum([0, *_WINDOWS]) * num_steps // sum(_WINDOWS)):
+            if count:
+                self._set_step_size(chains, caution)
+                trace = self._window(chains, count, progress)
+                if any(trace.statistics[fault].any() for fault in self.faults):
+                    caution = max(0.7 * caution, 0.1)
+        self._set_step_size(chains, caution)
+
+    def _search(
+        self,
+        bound: BoundModel,
+        kernel: LangevinKernel,
+        key: np.ndarray,
+        count: int,
+        temperature: float,
+    ) -> list[Chain]:
+        members = chains_at_modes(bound, key, count, temperature)
+        if not members:
+            # With no mode to find, as in a centred hierarchy, a little HMC reaches the bulk.
+            members = scattered_chains(bound, key, count, temperature)
+            chains = Chains(bound, HamiltonianKernel(fixed_length, 8, 0.7), temperature, members)
+            with bar("starting", count * _HAMILTONIAN_TRANSITIONS) as progress:
+                WarmUp(chains, 0.8, progress).adapt(_HAMILTONIAN_TRANSITIONS)
+        for chain in members if kernel.batch_size else ():
+            chain.anchor = chain.position, bound.value_and_grad(chain.position)[1]
+        return members
+
+    def _window(self, chains: Chains, count: int, progress: Progress) -> Trace:
+        bound, members = chains.bound, chains.members
+        kept = evenly_spaced(count, min(count, max(2**20 // bound.size, 16), 200))
+        controls = LangevinControls(self.friction, 0)
+        trace = chains.advance(count, controls, progress, kept=kept, keep_gradients=True)
+        if self.precondition and len(kept) >= 16:
+            shared = learn_whitening(trace.positions, trace.gradients, members[0].whitening)
+            for chain in members:
+                chain.whitening = shared
+        for chain, mean in zip(members, trace.positions.mean(axis=1), strict=True):
+            if chain.anchor is not None:
+                value, gradient = bound.value_and_grad(mean)
+                if np.isfinite(value) and np.isfinite(gradient).all():
+                    chain.anchor = mean, gradient
+        return trace
+
+    def _noise(self, variances: np.ndarray) -> float:
+        """The variance of a gradient over minibatches that must not heat the chains."""
+        return variances.max()
+
+    def _set_step_size(self, chains: Chains, caution: float) -> None:
+        """The largest step that is well within stability and that gradient noise barely heats."""
+        chosen = self.step_size
+        if chosen is None:
+            stiffness = _stiffness(chains).mean()
+            if not 0 < stiffness < np.inf:
+                raise InferenceError(
+                    "No step size could be chosen, since the density is flat or undefined around "
+                    "the chains. Check that the posterior is proper, pass step_size, or use nuts."
+                )
+            _, mean, _, power = _moments_in_place(chains)
+            noise = self._noise(np.mean(power - mean**2, axis=0)) * _NUM_PROBES / (_NUM_PROBES - 1)
+            sizes = _STIFF_STEP / np.sqrt(stiffness) * 0.95 ** np.arange(600)
+            heating = sizes**2 * noise / (4 * np.tanh(self.friction * sizes / 2))
+            chosen = caution * sizes[min(np.sum(heating > _HEATING), len(sizes) - 1)]
+        for chain in chains.members:
+            chain.step_size = float(chosen)
 
 
-def _set_step_size(
-    dynamics: Dynamics, walkers: list[Walker], given: float | None, caution: float
-) -> None:
-    """The largest step that is well within stability and that gradient noise barely heats."""
-    if given is None:
-        frames = [Frame(dynamics, walker) for walker in walkers]
-        stiffness, noise = zip(*map_members(_probe, frames), strict=True)
-        pooled = np.mean(noise, axis=0)
+class NetworkLangevinTuning(LangevinTuning):
+    """Tuning for a network: starts that Adam trained, and scales that even out the gradients."""
+
+    num_draws = 250
+    # A network's idle units wake with a jolt at any step size.
+    faults = ("undone",)
+
+    def warm_up(self, chains: Chains, num_steps: int, progress: Progress) -> None:
+        self._even_out(chains, _moments_in_place(chains)[3])
+        super().warm_up(chains, num_steps, progress)
+
+    def _search(
+        self,
+        bound: BoundModel,
+        kernel: LangevinKernel,
+        key: np.ndarray,
+        count: int,
+        temperature: float,
+    ) -> list[Chain]:
+        rows = bound.num_rows or 1
+        steps = int(np.clip(_TRAINING_EPOCHS * rows / (kernel.batch_size or rows), 1000, 8000))
+        return trained_chains(bound, key, count, steps, kernel.batch_size, kernel.augment)
+
+    def _window(self, chains: Chains, count: int, progress: Progress) -> Trace:
+        controls = LangevinControls(self.friction, 1 / count)
+        trace = chains.advance(count, controls, progress, kept=np.arange(0))
+        self._even_out(chains, trace.state.moments[:, 3])
+        return trace
+
+    def _noise(self, variances: np.ndarray) -> float:
         # No useful step keeps every one of a network's weights cool.
-        variance = pooled.mean() if dynamics.bound.treatment.train_stochastically else pooled.max()
-        if not 0 < np.mean(stiffness) < np.inf:
-            raise InferenceError(
-                "No step size could be chosen, since the density is flat or undefined around the "
-                "chains. Check that the posterior is proper, pass step_size, or use nuts."
-            )
-        sizes = _STIFF_STEP / np.sqrt(np.mean(stiffness)) * 0.95 ** np.arange(600)
-        heating = sizes**2 * variance / (4 * np.tanh(dynamics.friction * sizes / 2))
-        given = caution * sizes[min(np.sum(heating > _HEATING), len(sizes) - 1)]
-    for walker in walkers:
-        walker.step_size = float(given)
+        return variances.mean()
+
+    def _even_out(self, chains: Chains, powers: np.ndarray) -> None:
+        """Rescale so that `powers`, (chains, size), the gradients' mean squares, become about 1."""
+        for chain, power in zip(chains.members, powers, strict=True):
+            if self.precondition:
+                floored = np.fmax(with_layer_floor(power, chains.bound.layout, 0.02), 0.25)
+                chain.whitening = Whitening.diagonal(chain.whitening.scale / np.sqrt(floored))
 
 
-def _gradients(frame: Frame) -> np.ndarray:
-    """Whitened gradients, (probes, size), where the walker stands, each on another minibatch."""
-    here = np.zeros_like(frame.walker.position)
-    batches = frame.walker.random.integers(2**32, size=_NUM_PROBES)
-    return np.array([frame.gradient(here, batch) for batch in batches])
+def _moments_in_place(chains: Chains) -> np.ndarray:
+    """`LangevinState.moments`, (4, chains, size), over minibatches where the chains stand."""
+    controls = LangevinControls(1, 1 / _NUM_PROBES, factor=0)
+    return chains.advance(_NUM_PROBES, controls, kept=np.arange(0)).state.moments.swapaxes(0, 1)
 
 
-def _probe(frame: Frame) -> tuple[float, np.ndarray]:
-    """The largest curvature, by power iteration, and each gradient's variance over minibatches."""
-    random, size = frame.walker.random, len(frame.walker.position)
-    batch, direction = int(random.integers(2**32)), random.standard_normal(size)
-    base, stiffness = frame.gradient(np.zeros(size), batch), 0.0
+def _stiffness(chains: Chains) -> np.ndarray:
+    """The largest curvature around each chain, by power iteration on one minibatch."""
+
+    def gradients_at(offsets: np.ndarray) -> np.ndarray:
+        # Copies keep their keys, and so draw the same minibatch every time.
+        copies = [
+            replace(chain, position=chain.position + chain.whitening.offsets(offset))
+            for chain, offset in zip(chains.members, offsets, strict=True)
+        ]
+        trace = replace(chains, members=copies).advance(0, LangevinControls(0, 0))
+        return trace.state.gradient.astype(float)
+
+    shape = len(chains.members), chains.bound.size
+    directions = generator(chains.members[0].key).standard_normal(shape)
+    base, stiffness = gradients_at(np.zeros(shape)), np.zeros(shape[0])
     # Differences over about one step see the kinks that a second derivative would miss.
-    reach = frame.walker.step_size or 1e-3
+    reach = chains.members[0].step_size or 1e-3
     for _ in range(_NUM_PROBES):
-        moved = frame.gradient(direction * reach / np.linalg.norm(direction), batch)
-        if not (moved.any() and (moved - base).any()):
-            direction = -direction
-            continue
-        direction = moved - base
-        stiffness = float(np.linalg.norm(direction)) / reach
-    return stiffness, _gradients(frame).var(axis=0, ddof=1)
+        moved = gradients_at(reach * directions / np.linalg.norm(directions, axis=1)[:, None])
+        usable = moved.any(axis=1) & (moved != base).any(axis=1)
+        directions = np.where(usable[:, None], moved - base, -directions)
+        stiffness = np.where(usable, np.linalg.norm(directions, axis=1) / reach, stiffness)
+    return stiffness

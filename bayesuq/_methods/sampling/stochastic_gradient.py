@@ -1,6 +1,8 @@
 """What the stochastic-gradient samplers share: their settings, their run and their checks."""
 
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import stdtrit
@@ -10,9 +12,10 @@ from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.scales import has_minibatches
-from bayesuq._methods.sampling.langevin import Augment, Dynamics, Schedule, Walk
-from bayesuq._methods.sampling.langevin_tuning import start_walkers, warm_up
-from bayesuq._methods.sampling.tempering import require_between, temperature_notes
+from bayesuq._methods.sampling.chains import Chains, Progress, evenly_spaced
+from bayesuq._methods.sampling.langevin import Augment, LangevinControls, LangevinKernel
+from bayesuq._methods.sampling.langevin_tuning import LangevinTuning, NetworkLangevinTuning
+from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_minibatches
 from bayesuq._progress import bar
@@ -21,6 +24,23 @@ _BATCH_SIZE = 128
 _STEPS_PER_DRAW = 20
 _TEMPERATURE_TOLERANCE = 0.2
 _MAX_FAULTY_SHARE = 1e-4
+_NUM_SEGMENTS = 8
+
+
+class StepSchedule(NamedTuple):
+    """What each step after warm-up does.
+
+    Attributes:
+        factors: (steps,) multiply the step size.
+        heated: (steps,) whether noise is injected.
+        counted: (steps,) whether the step belongs to the sample.
+        kept: (draws,) the increasing numbers of the steps that are stored.
+    """
+
+    factors: np.ndarray
+    heated: np.ndarray
+    counted: np.ndarray
+    kept: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,44 +72,37 @@ class StochasticGradientSampler(Method):
                 f"{owner}'s augment must be a function of (key, batch); got {self.augment!r}."
             )
 
-    def _schedule(self, num_steps: int, num_draws: int) -> Schedule:
-        return Schedule.constant(num_steps, num_draws)
+    def _schedule(self, num_steps: int, num_draws: int) -> StepSchedule:
+        every = np.ones(max(num_steps, num_draws), bool)
+        return StepSchedule(every * 1.0, every, every, evenly_spaced(len(every), num_draws))
 
     def _sample(self, bound: BoundModel, key: np.ndarray, friction: float) -> Approximation:
         # Overdamped dynamics count time in squares of the integrator's step.
         power = 2 if friction == np.inf else 1
-        dynamics = Dynamics(
-            bound, self._batch_size(bound), self.augment, friction, self.temperature
-        )
-        walkers = start_walkers(dynamics, key, self.num_chains, precondition=self.precondition)
+        kind = NetworkLangevinTuning if bound.treatment.train_stochastically else LangevinTuning
+        tuning = kind(friction, self.step_size and self.step_size ** (1 / power), self.precondition)
+        kernel = LangevinKernel(self._batch_size(bound), self.augment)
+        chains = tuning.start(bound, kernel, key, self.num_chains, self.temperature)
         with bar("warm-up", self.num_chains * self.num_warmup) as progress:
-            warm_up(
-                dynamics,
-                walkers,
-                self.num_warmup,
-                progress,
-                step_size=self.step_size and self.step_size ** (1 / power),
-                precondition=self.precondition,
-            )
-        num_draws = self.num_draws or (250 if bound.treatment.train_stochastically else 1000)
+            tuning.warm_up(chains, self.num_warmup, progress)
+        num_draws = self.num_draws or tuning.num_draws
         schedule = self._schedule(self.num_steps or _STEPS_PER_DRAW * num_draws, num_draws)
         with bar("sampling", self.num_chains * len(schedule.factors)) as progress:
-            walk = dynamics.advance(walkers, schedule, progress)
+            positions, faults, temperatures = _follow(chains, schedule, friction, progress)
 
-        faults = (walk.faults > 0) & schedule.counted
-        sizes = np.outer([walker.step_size for walker in walkers], schedule.factors[schedule.kept])
-        step_size = walkers[0].step_size ** power
-        rows = f"batches of {dynamics.batch_size} rows" if dynamics.batch_size else "all rows"
-        rows += "" if walkers[0].anchor is None else ", with control variates"
+        sizes = np.outer([c.step_size for c in chains.members], schedule.factors[schedule.kept])
+        step_size = chains.members[0].step_size ** power
+        rows = f"batches of {kernel.batch_size} rows" if kernel.batch_size else "all rows"
+        rows += "" if chains.members[0].anchor is None else ", with control variates"
         note = f"Gradients came from {rows}; the step size was {step_size:.3g}."
         return Approximation(
-            walk.positions,
+            positions,
             markov=True,
             sample_stats={
                 "step_size": sizes**power,
                 "diverging": np.diff(faults.cumsum(axis=1)[:, schedule.kept], prepend=0) > 0,
             },
-            checks=(*_temperature_checks(bound, walk), _fault_check(faults, schedule)),
+            checks=(*_temperature_checks(bound, temperatures), _fault_check(faults, schedule)),
             notes=(*temperature_notes(self.temperature), note),
             info={"step_size": step_size, "num_steps": len(schedule.factors)},
         )
@@ -103,19 +116,42 @@ class StochasticGradientSampler(Method):
         return size if size < (bound.num_rows or 0) and has_minibatches(bound) else None
 
 
-def _temperature_checks(bound: BoundModel, walk: Walk) -> tuple[Check, ...]:
-    """Whether the draws are too wide or too narrow, which R-hat and ESS cannot see.
+def _follow(
+    chains: Chains, schedule: StepSchedule, friction: float, progress: Progress
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The draws, which steps were faulty, and (estimates, size) configurational temperatures.
 
     Under the posterior, each coordinate's covariance with the gradient is -1. Minus that covariance
     is its configurational temperature: for a Gaussian, its variance over the true one. Each step's
-    minibatch is drawn after its position, so minibatch gradients estimate it without bias.
+    minibatch is drawn after its position, so minibatch gradients estimate it without bias. Every
+    chain gives an estimate in each of a few segments, and their spread shows the error.
     """
-    level, pull, product, _ = np.moveaxis(walk.moments, 2, 0)
-    estimates = (level.mean(axis=1, keepdims=True) * pull - product).reshape(-1, bound.size)
+    factors, heated, counted, kept = schedule
+    count, size = len(chains.members), chains.bound.size
+    positions = np.empty((count, len(kept), size), chains.bound.dtype)
+    faults = np.empty((count, len(factors)), bool)
+    segments = np.array_split(np.flatnonzero(counted), min(_NUM_SEGMENTS, counted.sum()))
+    origin, parts = np.zeros((count, size)), []
+    for start, stop in pairwise([0, *(segment[-1] + 1 for segment in segments)]):
+        steps, draws = slice(start, stop), slice(*np.searchsorted(kept, [start, stop]))
+        weights = counted[steps] / counted[steps].sum()
+        controls = LangevinControls(friction, weights, factors[steps], heated[steps])
+        trace = chains.advance(stop - start, controls, progress, kept=kept[draws] - start)
+        positions[:, draws] = trace.positions
+        faults[:, steps] = sum(trace.statistics.values()) * counted[steps]
+        level, slope, product, _ = trace.state.moments.swapaxes(0, 1)
+        parts.append([level + origin, slope, product + origin * slope])
+        origin = origin + trace.state.position
+    level, slope, product = np.swapaxes(parts, 0, 1)
+    return positions, faults, (level.mean(axis=0) * slope - product).reshape(-1, size)
+
+
+def _temperature_checks(bound: BoundModel, estimates: np.ndarray) -> tuple[Check, ...]:
+    """Whether the draws are too wide or too narrow, which R-hat and ESS cannot see."""
     temperatures, count = estimates.mean(axis=0), len(estimates)
     overall = temperatures.mean()
     checks = [_temperature_check("temperature", "The draws", overall, _TEMPERATURE_TOLERANCE)]
-    if not bound.treatment.train_stochastically and count > 1:
+    if bound.treatment.interpret_parameters and count > 1:
         chance = stdtrit(count - 1, 1 - 0.005 / bound.size) / np.sqrt(count)
         bounds = _TEMPERATURE_TOLERANCE + np.minimum(chance * estimates.std(axis=0, ddof=1), 0.4)
         worst = int(np.argmax(np.abs(temperatures - 1) - bounds))
@@ -139,7 +175,7 @@ def _temperature_check(name: str, subject: str, temperature: float, bound: float
     return Check.at_most(f"{name}_error", abs(temperature - 1), bound, reason)
 
 
-def _fault_check(faults: np.ndarray, schedule: Schedule) -> Check:
+def _fault_check(faults: np.ndarray, schedule: StepSchedule) -> Check:
     share = faults[:, schedule.counted].mean()
     reason = (
         f"{faults.sum()} steps ({share:.2%}) met an undefined density or a gradient too steep for "

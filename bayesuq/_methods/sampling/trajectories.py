@@ -1,4 +1,4 @@
-"""Hamiltonian transitions under the identity metric, written to compile quickly.
+"""Hamiltonian transitions under the identity mass matrix, written to compile quickly.
 
 On a small model most of a fit's time goes to compiling the transition, and XLA's time grows with
 the number of arrays that a loop carries. So a point of phase space is one vector, and a whole
@@ -6,23 +6,28 @@ No-U-Turn tree is one loop over leapfrog steps. The tests compare it with BlackJ
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bayesuq._methods.sampling.chains import Chain, Target
+from bayesuq._methods.sampling.noise import hash_word, normal, uniform
+
 _DIVERGENT = 1000.0
 # A million such weights still add up within float32.
 _MAX_LOG_WEIGHT = 70.0
+_STATISTICS = ("lp", "energy", "acceptance_rate", "n_steps", "diverging", "step_size")
 
 # From a position to its log density and gradient.
 Density = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class Move(NamedTuple):
-    """What the host decides for one transition.
+    """What is decided before a trajectory starts.
 
     Attributes:
         word: 32 random bits, from which the transition's coin tosses are made.
@@ -36,13 +41,77 @@ class Move(NamedTuple):
     max_states: Any
 
 
-class Outcome(NamedTuple):
+class Transition(NamedTuple):
     """The point that a transition chose, and how its trajectory went."""
 
     point: jax.Array
     acceptance_rate: jax.Array
     num_steps: jax.Array
     diverged: jax.Array
+
+
+class HamiltonianControls(NamedTuple):
+    """The log step size follows the acceptance rate at the rate `gain`. See also `Move`."""
+
+    gain: Any = 0.0
+    target_accept: Any = 0.0
+    min_states: Any = 0.0
+    max_states: Any = np.inf
+
+
+class HamiltonianState(NamedTuple):
+    point: Any
+    step_size: Any
+
+    @property
+    def position(self) -> Any:
+        return unpack(self.point)[0]
+
+    @property
+    def gradient(self) -> Any:
+        return unpack(self.point)[2]
+
+
+@dataclass(frozen=True)
+class HamiltonianKernel:
+    """A fresh momentum, then a trajectory.
+
+    Attributes:
+        trajectory: `no_u_turn` or `fixed_length`.
+        length: Its last argument: its most doublings, or its number of steps.
+        jitter: Each transition scales the step size by a uniform draw from 1 - jitter to 1.
+        max_prolonged: The most states to which a trajectory may be made to run past a U-turn.
+    """
+
+    trajectory: Callable[..., Transition]
+    length: int
+    jitter: float
+    max_prolonged: int = 0
+
+    controls: ClassVar = HamiltonianControls
+    statistics: ClassVar[tuple[str, ...]] = _STATISTICS
+
+    def init(self, chain: Chain) -> HamiltonianState:
+        # From so low a density, the first step is accepted at once.
+        return HamiltonianState(np.r_[np.zeros(3 * len(chain.position)), -1e30, 0], chain.step_size)
+
+    def step(
+        self, target: Target, key: jax.Array, state: HamiltonianState, controls: HamiltonianControls
+    ) -> tuple[HamiltonianState, Any]:
+        position, _, gradient, log_density, _ = unpack(state.point)
+        momentum = normal(key, len(position))
+        start = pack(
+            position, momentum, gradient, log_density, momentum @ momentum / 2 - log_density
+        )
+        # The key's own two words are as random as any that are made from it.
+        factor = (controls.max_states > 0) * (1 - self.jitter * uniform(key[0]))
+        move = Move(factor * state.step_size, key[1], controls.min_states, controls.max_states)
+        point, rate, steps, diverged = self.trajectory(
+            jax.value_and_grad(target.log_density), start, move, self.length
+        )
+        step_size = state.step_size * jnp.exp(controls.gain * (rate - controls.target_accept))
+        values = *unpack(point)[3:], rate, steps, diverged, move.step_size
+        return HamiltonianState(point, step_size), values
 
 
 def pack(position: Any, momentum: Any, gradient: Any, log_density: Any, energy: Any) -> jax.Array:
@@ -57,21 +126,16 @@ def unpack(point: Any) -> tuple[Any, ...]:
     return *vectors, point[..., 3 * size], point[..., 3 * size + 1]
 
 
-def with_momentum(point: jax.Array, momentum: jax.Array) -> jax.Array:
-    position, _, gradient, log_density, _ = unpack(point)
-    return pack(position, momentum, gradient, log_density, momentum @ momentum / 2 - log_density)
-
-
-def fixed_length(density: Density, start: jax.Array, move: Move, num_steps: int) -> Outcome:
+def fixed_length(density: Density, start: jax.Array, move: Move, num_steps: int) -> Transition:
     """Leapfrog steps, whose end is accepted or rejected."""
     end = lax.fori_loop(0, num_steps, lambda _, at: _leapfrog(density, at, move.step_size), start)
     error = _energy_error(start, end)
     rate = jnp.minimum(_weight(error), 1)
-    chosen = lax.select(_uniform(move.word) < rate, end, start)
-    return Outcome(chosen, rate, jnp.array(num_steps), error > _DIVERGENT)
+    chosen = lax.select(uniform(move.word) < rate, end, start)
+    return Transition(chosen, rate, jnp.array(num_steps), error > _DIVERGENT)
 
 
-def no_u_turn(density: Density, start: jax.Array, move: Move, max_depth: int) -> Outcome:
+def no_u_turn(density: Density, start: jax.Array, move: Move, max_depth: int) -> Transition:
     """Multinomial NUTS with biased progressive sampling (Betancourt 2017), built iteratively.
 
     States are numbered as they are made, from 0, so a doubling runs from one power of two to the
@@ -100,9 +164,9 @@ def no_u_turn(density: Density, start: jax.Array, move: Move, max_depth: int) ->
 
         weight = _weight(error)
         new_weight += weight
-        toss = random_bits(move.word, 2 * number)
-        takes = _uniform(toss) * new_weight < weight
-        moves = _uniform(random_bits(move.word, 2 * number + 1)) * tree_weight < new_weight
+        toss = hash_word(move.word, 2 * number)
+        takes = uniform(toss) * new_weight < weight
+        moves = uniform(hash_word(move.word, 2 * number + 1)) * tree_weight < new_weight
         moves &= closes & ~spoilt
         swaps = closes & ((toss & 1) == 1)
         candidate = lax.select(takes, tip, candidate)
@@ -127,7 +191,7 @@ def no_u_turn(density: Density, start: jax.Array, move: Move, max_depth: int) ->
     (*_, chosen), _, (made, _, _, accepted, diverged, _) = lax.while_loop(
         lambda carry: carry[2][-1] == 0, step, ((start,) * 4, marks, tally)
     )
-    return Outcome(chosen, accepted / made, made, diverged)
+    return Transition(chosen, accepted / made, made, diverged)
 
 
 def _smallest_turn(
@@ -170,20 +234,3 @@ def _energy_error(start: jax.Array, end: jax.Array) -> jax.Array:
 def _weight(error: jax.Array) -> jax.Array:
     """A state's density over the start's. Only a chain far from the posterior reaches the cap."""
     return jnp.exp(jnp.minimum(-error, _MAX_LOG_WEIGHT))
-
-
-def random_bits(word: jax.Array, counter: jax.Array) -> jax.Array:
-    """A hash of a counter, as in SplitMix, with MurmurHash3's finaliser.
-
-    JAX's own generator compiles a loop wherever a key is used. 32 bits are enough only because
-    every transition gets a fresh word, and its momentum, from NumPy.
-    """
-    word += np.uint32(0x9E3779B9) * counter.astype(np.uint32)
-    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
-    return word ^ (word >> 16)
-
-
-def _uniform(bits: jax.Array) -> jax.Array:
-    """From the top 24 bits, which float32 holds exactly."""
-    return (bits >> 8).astype(float) / 2**24

@@ -11,6 +11,8 @@ from typing import Any, Self
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from bayesuq._model.coordinates import Layout
+
 _MAX_DENSE = 128
 # Wider problems pad their directions to one of these counts, so that few programs are compiled.
 _WIDTHS = (0, 32, 256)
@@ -53,15 +55,18 @@ class Whitening:
             return white
         return white + (white @ self.directions.T * (stretch - 1)) @ self.directions
 
-    def operands(self, dtype: np.dtype) -> tuple[np.ndarray, ...]:
-        """The arrays that `unwhiten` needs, in shapes that seldom depend on the rank."""
-        size, rank = len(self.scale), len(self.stretch)
-        if size <= _MAX_DENSE:
-            return (self.offsets(np.eye(size)).astype(dtype),)
-        padding = next(width for width in _WIDTHS if width >= rank) - rank
-        directions = np.pad(self.directions, ((0, padding), (0, 0)))
-        arrays = self.scale, directions, np.pad(self.stretch - 1, (0, padding))
-        return tuple(array.astype(dtype) for array in arrays)
+
+def stacked_operands(whitenings: list[Whitening]) -> tuple[np.ndarray, ...]:
+    """The arrays that `unwhiten` needs, by chain, in shapes that seldom depend on the ranks."""
+    size, rank = len(whitenings[0].scale), max(len(each.stretch) for each in whitenings)
+    if size <= _MAX_DENSE:
+        return (np.array([each.offsets(np.eye(size)) for each in whitenings]),)
+    shape = len(whitenings), next(width for width in _WIDTHS if width >= rank)
+    directions, excess = np.zeros((*shape, size)), np.zeros(shape)
+    for row, each in enumerate(whitenings):
+        directions[row, : len(each.stretch)] = each.directions
+        excess[row, : len(each.stretch)] = each.stretch - 1
+    return np.array([each.scale for each in whitenings]), directions, excess
 
 
 def unwhiten(operands: tuple[Any, ...], white: Any) -> Any:
@@ -81,14 +86,14 @@ def learn_whitening(
     Coordinates that did not move keep their `previous` scale.
     """
     with np.errstate(all="ignore"):
-        moves, pulls = _centred(positions), _centred(gradients)
-        scale = _balance(moves, pulls)
+        moves, slopes = _centred(positions), _centred(gradients)
+        scale = _balance(moves, slopes)
     usable = np.isfinite(scale) & (scale > 0)
     if not usable.any():
         return previous
     scale = np.where(usable, scale, previous.scale)
     half = positions.shape[1] // 2
-    if not correlations or half < 4 or not np.isfinite(pulls).all():
+    if not correlations or half < 4 or not np.isfinite(slopes).all():
         return Whitening.diagonal(scale)
 
     # Directions come from one half and their stretch from the other. A direction that only
@@ -110,6 +115,15 @@ def learn_whitening(
     return Whitening(scale, directions[kept], stretch[kept])
 
 
+def with_layer_floor(power: np.ndarray, layout: Layout, share: float) -> np.ndarray:
+    """A network's mean squared gradients, (size,), each raised by a share of its site's mean.
+
+    An idle unit feels only its prior, yet may wake at any step, so it must not get a long stride.
+    """
+    layers = (power[block.start : block.stop].astype(float) for block in layout.values())
+    return np.concatenate([layer + share * layer.mean() for layer in layers if layer.size])
+
+
 def _centred(values: np.ndarray) -> np.ndarray:
     # Subtracting a draw first leaves exact zeros where a chain stood still.
     values = values - values[:, :1]
@@ -117,26 +131,26 @@ def _centred(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, values.shape[-1])
 
 
-def _balance(moves: np.ndarray, pulls: np.ndarray) -> np.ndarray:
+def _balance(moves: np.ndarray, slopes: np.ndarray) -> np.ndarray:
     """For each column, the unit in which positions and gradients vary equally."""
-    return np.sqrt(np.linalg.norm(moves, axis=0) / np.linalg.norm(pulls, axis=0))
+    return np.sqrt(np.linalg.norm(moves, axis=0) / np.linalg.norm(slopes, axis=0))
 
 
-def _principal_directions(moves: np.ndarray, pulls: np.ndarray) -> np.ndarray:
-    """Eigenvectors, as rows, of the S that solves `S cov(pulls) S = cov(moves)` in their span."""
+def _principal_directions(moves: np.ndarray, slopes: np.ndarray) -> np.ndarray:
+    """Eigenvectors, as rows, of the S that solves `S cov(slopes) S = cov(moves)` in their span."""
     count, size = moves.shape
-    largest = max(np.abs(moves).max(), np.abs(pulls).max())
+    largest = max(np.abs(moves).max(), np.abs(slopes).max())
     if not 0 < largest < np.inf:
         return np.zeros((0, size))
-    span = np.linalg.qr(np.vstack([moves, pulls]).T)[0] if 2 * count < size else np.eye(size)
-    moves, pulls = moves @ span / largest, pulls @ span / largest
+    span = np.linalg.qr(np.vstack([moves, slopes]).T)[0] if 2 * count < size else np.eye(size)
+    moves, slopes = moves @ span / largest, slopes @ span / largest
     # With fewer draws than dimensions, an unseen direction must not pass for a very narrow one.
     ridge = 1e-8 + (0.3 * np.median(np.linalg.svdvals(moves)) if count <= size else 0)
     # Working with triangular roots keeps the precision that covariances would square away.
-    move_root, pull_root = (
+    move_root, slope_root = (
         np.linalg.qr(np.vstack([values, ridge * np.eye(span.shape[1])]), mode="r")
-        for values in (moves, pulls)
+        for values in (moves, slopes)
     )
-    _, singular, right = np.linalg.svd(move_root @ pull_root.T)
-    root = solve_triangular(pull_root, right.T * np.sqrt(singular))
+    _, singular, right = np.linalg.svd(move_root @ slope_root.T)
+    root = solve_triangular(slope_root, right.T * np.sqrt(singular))
     return (span @ np.linalg.svd(root)[0]).T

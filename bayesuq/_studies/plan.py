@@ -1,6 +1,7 @@
 """From a study file to its cells, each with a key made of all that determines it."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -10,8 +11,8 @@ import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.registry import METHODS
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.source import read_source
+from bayesuq._model.bound import BoundModel, bind
+from bayesuq._model.source import Source, read_source
 from bayesuq._report.columns import COLUMNS
 from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
@@ -69,18 +70,29 @@ class Group:
     def bench(self) -> tuple[Analysis, Scorer]:
         """The model analysed on these rows, and how to score it. Raises what is wrong."""
         split, file = self.split, self.file
+        with self._as_source() as source:
+            analysis = Analysis.of(source)
+            bound = analysis.fresh()
+            held_out = read_held_out(bound, split.test, split.calibration, file.level)
+            for site, draws in (split.reference or {}).items():
+                _check_reference(bound, site, np.asarray(draws))
+        return analysis, Scorer(held_out, file.level, self.seed, file.conformal_bayes)
+
+    def fingerprint(self) -> str:
+        """Of the traced model, which shows whatever it reads from a file or another package."""
+        with self._as_source() as source:
+            structure = bind(source).structure
+        return "" if structure.has_callbacks else structure.fingerprint
+
+    @contextmanager
+    def _as_source(self) -> Iterator[Source]:
         with under(f"models.{self.model} on datasets.{self.dataset}"):
             try:
-                analysis = Analysis.of(read_source(split.model, split.train, **self.options))
-                bound = analysis.fresh()
-                held_out = read_held_out(bound, split.test, split.calibration, file.level)
+                yield read_source(self.split.model, self.split.train, **self.options)
             except (BayesuqError, MemoryError):
                 raise
             except Exception as error:  # The model is the user's, and may raise anything.
                 raise DataError(f"The model raised {type(error).__name__}: {error}") from error
-            for site, draws in (split.reference or {}).items():
-                _check_reference(bound, site, np.asarray(draws))
-        return analysis, Scorer(held_out, file.level, self.seed, file.conformal_bayes)
 
 
 @dataclass(frozen=True)
@@ -157,7 +169,7 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
             group = Group(file, dataset, label, run, split, options, data)
             shared = digest(
                 code,
-                model.source.digest if model.source else repr(split.model),
+                [model.source.digest, group.fingerprint()] if model.source else repr(split.model),
                 [options, data, file.seed, run, file.level, file.conformal_bayes],
             )
             for name in labels:

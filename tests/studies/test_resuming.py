@@ -51,11 +51,12 @@ def test_a_change_redoes_the_cells_that_it_touches(example, name, old, new, redo
     assert len(keys(example) - before) == redone
 
 
-def test_a_file_that_the_model_reads_at_import_counts(example):
-    example.edit("10.0", 'float(open(__file__ + ".txt").read())', "prior.py")
+@pytest.mark.parametrize(("name", "old"), [("prior.py", "10.0"), ("model.py", "prior.SCALE")])
+def test_a_file_that_the_model_reads_counts(example, name, old):
+    example.edit(old, 'float(__import__("numpy").loadtxt(__file__ + ".txt"))', name)
     found = []
     for text in ("1", "2"):
-        (example.folder / "prior.py.txt").write_text(text)
+        (example.folder / f"{name}.txt").write_text(text)
         found.append(keys(example))
     assert not found[0] & found[1]
 

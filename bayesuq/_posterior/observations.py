@@ -6,7 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.censoring import with_bounds
+from bayesuq._model.dataflow import names
+from bayesuq._model.distributions import scorable
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Site, per_row
 from bayesuq._model.source import Batch
@@ -47,6 +51,35 @@ def _observations(bound: BoundModel, position: Any, data: Batch) -> dict[str, An
 
     sites = bound.sites(position, data)
     return {name: parts(site) for name, site in sites.items() if site.role == "observed"}
+
+
+def require_target(bound: BoundModel) -> str:
+    """The target's site, if its data was given."""
+    if missing := bound.structure.observed_arguments([bound.target]) & {*bound.source.placeholders}:
+        raise DataError(f"This fit has no {min(missing)!r} to check. Add it to the data.")
+    return bound.target
+
+
+def reads_own_target(bound: BoundModel) -> bool:
+    """Whether a distribution is computed from the target's data, as from its own lags."""
+    structure = bound.structure
+    own = structure.observed_arguments([bound.target])
+    read = [names(site.distribution_from, "argument") for site in structure.sites.values()]
+    # In `obs=y / exposure`, the distribution may read the exposure.
+    return not own.difference(*read)
+
+
+def target_outcomes(bound: BoundModel, position: np.ndarray) -> tuple[np.ndarray, bool]:
+    """The training rows' target, as `Posterior.observed` gives one, and whether it is discrete."""
+    inputs = (position.astype(bound.dtype), bound.data)
+    *bounded, is_discrete = bound.compile(_target_outcomes, *inputs, quick=True).numpy(*inputs)
+    return with_bounds(*bounded), bool(is_discrete)
+
+
+def _target_outcomes(bound: BoundModel, position: Any, data: Batch) -> tuple[Any, ...]:
+    site = bound.sites(position, data)[bound.target]
+    (value, lower, upper), distribution = site.bounded_value, site.outcome[0]
+    return scorable(distribution, value), lower, upper, distribution.is_discrete
 
 
 def unscaled_log_prob(site: Site) -> Any:

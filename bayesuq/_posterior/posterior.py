@@ -16,7 +16,10 @@ from bayesuq._predictive.predictive import Predictive, predictive_of
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
+    import pandas
     import xarray
+
+    from bayesuq._checking.held_out import HeldOutScores
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -61,6 +64,51 @@ class Posterior:
         """
         return observed_once(self._state.require_model(), data)
 
+    def check_predictions(self, groups: Any = None) -> "pandas.DataFrame":
+        """Compare the training data with replicates from the fit, on statistics that suit them.
+
+        Args:
+            groups: (rows,) labels, or an argument's name, by which to check the residuals. By
+                default, up to three arguments that hold labels or whole numbers that repeat.
+
+        Returns:
+            A row per statistic: its `observed` and `expected` values, the `p_value` of a replicate
+            that is higher, whether that is `flagged` as too extreme, and if so a `finding`.
+        """
+        from bayesuq._checking.predictive_checks import check_predictions
+
+        return check_predictions(fit_state(self), groups)
+
+    def loo(
+        self, *, max_refits: int | None = None, progress: bool | None = None
+    ) -> "HeldOutScores":
+        """Score each training row as if it had been left out of the fit.
+
+        The draws are reweighted, and NUTS refits the model for rows where that fails.
+
+        Args:
+            max_refits: Refit only if at most this many rows need it. By default 25; or none for a
+                network, or data of over 100,000 numbers.
+            progress: Whether to show the refits' progress; by default, in a terminal or a notebook.
+
+        Raises:
+            UnsupportedModelError: The draws cannot be reweighted, or the rows cannot be told apart.
+        """
+        from bayesuq._checking.loo import loo
+
+        return loo(fit_state(self), max_refits, progress)
+
+    def sensitivity(self) -> "pandas.DataFrame":
+        """How far each parameter moves when the prior, or the likelihood, is raised to a power.
+
+        Returns:
+            A row per parameter: its sensitivity to the `prior` and to the `likelihood`. If the
+            first reaches 0.05 it is `flagged`, with the `site` at fault and a `finding`.
+        """
+        from bayesuq._checking.sensitivity import sensitivity
+
+        return sensitivity(fit_state(self))
+
     def to_arviz(self) -> "xarray.DataTree":
         """The fit in ArviZ's layout, with prior, predictive and log density groups.
 
@@ -75,6 +123,12 @@ class Posterior:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `bq.load`, ArviZ or xarray. It holds the training data."""
         save_tree(posterior_tree(self), path, "posterior")
+
+    def save_report(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page: the verdict, estimates, traces, checks and a methods paragraph."""
+        from bayesuq._report.fit_page import save_fit_report
+
+        save_fit_report(fit_state(self), path)
 
     def __repr__(self) -> str:
         return display.as_text(fit_state(self))

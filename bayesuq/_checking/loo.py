@@ -1,0 +1,179 @@
+"""Leave-one-out scores by Pareto smoothed importance sampling (Vehtari et al., 2017).
+
+An approximation's draws are also weighted towards the posterior (Magnusson et al., 2019).
+"""
+
+from contextlib import suppress
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp, softmax
+
+from bayesuq._checking.held_out import HeldOutScores
+from bayesuq._checking.refits import is_cheap, refit, refitted_score
+from bayesuq._checking.row_likelihoods import row_latents, row_likelihoods
+from bayesuq._diagnostics.importance import effective_size, pareto_k, smoothed_log_weights
+from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.censoring import is_missing
+from bayesuq._model.evaluation import at_positions
+from bayesuq._model.targets import why_no_rows
+from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
+from bayesuq._posterior.posterior import as_posterior
+from bayesuq._posterior.record import FitState
+from bayesuq._posterior.replicates import row_factor
+from bayesuq._progress import bar, showing
+from bayesuq._seeds import derive_key
+
+FEWEST_DRAWS = 100
+_USUAL_REFITS = 25
+_MAX_ERROR = 0.1
+# These checks fail when weighting moves the draws, which is what is done here.
+_MENDED = ("importance_mean_shift", "importance_sd_factor")
+_REMEDY = "Use bq.cross_validate"
+
+
+def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldOutScores:
+    bound = state.require_model()
+    _require_rows(bound)
+    require_posterior_draws(state, "leave rows out", f"{_REMEDY}, or fit with nuts")
+    if max_refits is None:
+        max_refits = _USUAL_REFITS if is_cheap(bound) else 0
+    elif isinstance(max_refits, bool) or not isinstance(max_refits, Integral) or max_refits < 0:
+        raise DataError(f"max_refits must be a whole number of at least 0; got {max_refits!r}.")
+    observed, is_discrete = target_outcomes(bound, state.draws.positions[0])
+    counted = ~is_missing(observed).reshape(len(observed), -1).all(axis=1)
+    fit, notes = state, []
+    pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
+    if fit.draws.log_q is not None and max_refits and not (reliable.all() and _is_sound(fit)):
+        notes.append(f"Weighting could not correct {fit.method}, so nuts was run in its place.")
+        fit = refit(state, bound)
+        pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
+    elif fit.draws.log_q is not None:
+        notes.append(f"The draws of {fit.method} were weighted towards the exact posterior.")
+    if latents := row_latents(bound):
+        notes.append(f"Each row's {' and '.join(repr(n) for n, _ in latents)} was integrated out.")
+    doubtful = np.flatnonzero(~reliable)
+    if not _is_sound(fit):
+        reliable = ~counted
+        notes.append(
+            f"No row is reliable, since the verdict on the draws of {fit.method} is "
+            f"{fit.diagnostics.verdict!r}. Mend the fit, or use bq.cross_validate."
+        )
+    elif len(doubtful):
+        can_refit = is_plain and len(bound.structure.row_sites) == 1
+        if can_refit and len(doubtful) <= max_refits:
+            with showing(progress, "loo"), bar("refits", len(doubtful)) as advance:
+                for row in doubtful:
+                    # Some models cannot weigh their rows, and a refit may find no posterior.
+                    with suppress(BayesuqError):
+                        pointwise[row], reliable[row] = refitted_score(fit, bound, int(row))
+                    advance(1)
+            if len(mended := doubtful[reliable[doubtful]]):
+                notes.append(f"Weights failed on {_rows(mended)}, so nuts refitted the model.")
+        if not reliable.all():
+            more = can_refit and len(doubtful) > max_refits
+            notes.append(
+                f"The scores of {_rows(np.flatnonzero(~reliable))} cannot be trusted, and are "
+                f"likely too high. {_REMEDY}{f', or pass max_refits={len(doubtful)}' * more}."
+            )
+    return HeldOutScores(
+        pointwise=pointwise if counted.all() else np.ma.MaskedArray(pointwise, ~counted),
+        reliable=reliable,
+        observed=observed,
+        target=bound.target,
+        is_discrete=is_discrete,
+        scheme="leave-one-out",
+        notes=tuple(notes),
+        pareto_k=k,
+        get_posterior=partial(as_posterior, state),
+    )
+
+
+def require_posterior_draws(state: FitState, purpose: str, remedy: str) -> None:
+    """Refuse draws that neither follow the posterior nor can be weighted towards it."""
+    draws = state.draws
+    if state.method == "prior":
+        raise UnsupportedModelError(f"Cannot {purpose} with draws from the prior. {remedy}.")
+    has_basis = draws.markov or draws.log_q is not None or state.diagnostics.verdict == "ok"
+    if not has_basis or draws.anchors is not None:
+        raise UnsupportedModelError(
+            f"Cannot {purpose} by weighting the draws of {state.method}: they are not shown to "
+            f"follow the posterior, and have no density to correct them with. {remedy}."
+        )
+    if len(draws.positions) < FEWEST_DRAWS:
+        raise UnsupportedModelError(
+            f"Cannot {purpose} by weighting only {len(draws.positions)} draws; at least "
+            f"{FEWEST_DRAWS} are needed. {remedy}."
+        )
+
+
+def _require_rows(bound: BoundModel) -> None:
+    structure = bound.structure
+    reason = None
+    if structure.target is None and len(structure.row_sites) > 1:
+        bound.target  # noqa: B018 (it asks for target=)
+    if structure.target not in structure.row_sites:
+        reason = why_no_rows(structure).reason
+    elif reads_own_target(bound):
+        reason = "the model reads its target elsewhere too, so a row left out would still be seen"
+    elif factor := row_factor(bound):
+        reason = f"the factor {factor!r} may be part of each row's likelihood"
+    if reason:
+        raise UnsupportedModelError(
+            f"Cannot leave single rows out, since {reason}. {_REMEDY}, or bq.backtest for a series."
+        )
+    require_target(bound)
+
+
+def _is_sound(fit: FitState) -> bool:
+    if fit.draws.log_q is None:
+        return fit.diagnostics.verdict == "ok"
+    return all(check.passed or check.name in _MENDED for check in fit.diagnostics.checks)
+
+
+def _log_density(bound: BoundModel, position: Any, data: Any) -> Any:
+    return bound.log_density(position, data)
+
+
+def _by_importance(
+    fit: FitState, bound: BoundModel, counted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    """Each row's score, Pareto k and reliability; and whether only weights scale the rows."""
+    positions, correction = fit.draws.positions, np.zeros(len(fit.draws.positions))
+    if fit.draws.log_q is not None:
+        correction = at_positions(bound, _log_density, positions) - fit.draws.log_q
+    possible = correction > -np.inf
+    weights = np.ones(len(counted)) if bound.source.weights is None else bound.source.weights
+    scores, ks, reliable, is_plain = np.zeros(len(counted)), np.zeros(len(counted)), ~counted, True
+    rows = row_likelihoods(bound, positions, row_latents(bound), derive_key(fit.seed, "loo"))
+    for row, (plain, term) in enumerate(rows):
+        if not counted[row]:
+            continue
+        is_plain &= weights[row] == 0 or bool(np.isclose(term[0], weights[row] * plain[0], 1e-4))
+        with np.errstate(invalid="ignore"):
+            log_weights, ks[row], is_stable = without_row(
+                np.where(possible, correction - term, -np.inf)
+            )
+            weighted = np.where(possible, log_weights + plain, -np.inf)
+        scores[row] = logsumexp(weighted)
+        error = np.linalg.norm(softmax(weighted) - np.exp(log_weights))
+        reliable[row] = is_stable and error <= _MAX_ERROR
+    return scores, ks, reliable, is_plain
+
+
+def without_row(log_ratios: np.ndarray) -> tuple[np.ndarray, float, bool]:
+    """Smoothed log weights that add up to one, their Pareto k, and whether they can be used."""
+    count = len(log_ratios)
+    smoothed, k = smoothed_log_weights(log_ratios), pareto_k(log_ratios)
+    # Weights that are all but even have no tail, whatever shape their rounding errors have.
+    is_stable = k <= min(0.7, 1 - 1 / np.log10(count)) or effective_size(log_ratios) > 0.95 * count
+    return smoothed - logsumexp(smoothed), k, bool(is_stable)
+
+
+def _rows(rows: np.ndarray) -> str:
+    shown = ", ".join(map(str, rows[:8]))
+    more = f" and {len(rows) - 8:,} more" if len(rows) > 8 else ""
+    return f"row{'s' * (len(rows) > 1)} {shown}{more}"

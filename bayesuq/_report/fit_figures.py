@@ -1,0 +1,64 @@
+"""The figures of one fit's report."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bayesuq._model.censoring import is_censored, is_missing
+from bayesuq._model.evaluation import data_size
+from bayesuq._posterior.observations import target_outcomes
+from bayesuq._posterior.record import FitState
+from bayesuq._posterior.replicates import replicates
+from bayesuq._report.figures import Panel, embedded
+from bayesuq._seeds import derive_key
+from bayesuq.plots._style import name_axes, panels
+
+_COLOUR = "#0072B2"
+_NUM_REPLICATES = 30
+_NUM_LEVELS = 200
+
+
+@contextmanager
+def _drawn(found: list[Panel], caption: str) -> Iterator[Any]:
+    figure = Figure(figsize=(3.6, 2.4), layout="constrained")
+    yield panels(figure.add_subplot(), 1)[0]
+    found.append(Panel(embedded(figure, "svg"), caption))
+
+
+def histograms(parameters: dict[str, np.ndarray]) -> list[Panel]:
+    """Of the middle 99% of each parameter's draws, if they vary."""
+    found: list[Panel] = []
+    for name, draws in parameters.items():
+        low, high = np.quantile(np.nan_to_num(draws), (0.005, 0.995))
+        if 1e-12 * abs(high) < high - low < 1e300:
+            with _drawn(found, name) as ax:
+                ax.hist(draws, 40, range=(low, high), color=_COLOUR, histtype="stepfilled")
+                ax.set_yticks([])
+                ax.spines["left"].set_visible(False)
+    return found
+
+
+def replicate_curves(state: FitState) -> list[Panel]:
+    """The data's distribution function over those of replicates, unless some rows are censored."""
+    bound = state.require_model()
+    observed = target_outcomes(bound, state.draws.positions[0])[0]
+    found: list[Panel] = []
+    if is_censored(observed).any():
+        return found
+    count = int(np.clip(50_000_000 // data_size(bound), 1, _NUM_REPLICATES))
+    draws = np.linspace(0, len(state.draws.positions), count, False).astype(int)
+    drawn = replicates(bound, state.draws.points(draws), derive_key(state.seed, "report"))
+    seen, levels = ~is_missing(observed), np.linspace(0, 1, _NUM_LEVELS)
+
+    def curve(values: np.ndarray) -> np.ndarray:
+        return np.quantile(np.asarray(values, float)[seen], levels, method="inverted_cdf")
+
+    with _drawn(found, "The data (black) and replicates (blue)") as ax:
+        for values in drawn[bound.target]:
+            ax.step(curve(values), levels, where="post", color=_COLOUR, alpha=0.25, linewidth=0.8)
+        ax.step(curve(observed), levels, where="post", color="black")
+        name_axes(ax, bound.target, "Share at or below")
+    return found

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
+from bayesuq._model.operations import CALLS
+
 
 class Origin(NamedTuple):
     """Something that a value was computed from."""
@@ -19,20 +21,20 @@ NETWORK = Origin("network")
 _HIDDEN = Origin("hidden units")
 _ACTIVATIONS = {"tanh", "logistic", "max", "erf", "erfc", "log1p", "expm1", "select_n", "sin"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "remat2",
-    "checkpoint",
-}
 _MIN_HIDDEN_UNITS = 3
 
 
 def names(origins: Origins, kind: str) -> frozenset[str]:
     return frozenset(origin.name for origin in origins if origin.kind == kind)
+
+
+def called(equation: Any) -> Any:
+    """The program that an equation merely calls on its operands, or `None`."""
+    if equation.primitive.name not in CALLS:
+        return None
+    body = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
+    matches = len(getattr(body, "jaxpr", body).invars) == len(equation.invars)
+    return body if matches else None
 
 
 @dataclass
@@ -66,11 +68,10 @@ class Dataflow:
 
     def _apply(self, equation: Any, inputs: list[Origins]) -> list[Origins]:
         operation = equation.primitive.name
-        inner = list(core.jaxprs_in_params(equation.params))
-        if operation in _CALLS and len(inner) == 1 and len(inner[0].invars) == len(inputs):
-            return self.through(inner[0], inputs)
+        if (body := called(equation)) is not None:
+            return self.through(getattr(body, "jaxpr", body), inputs)
         merged: Origins = frozenset().union(*inputs)
-        for body in inner:
+        for body in core.jaxprs_in_params(equation.params):
             merged = merged.union(*self.through(body, [merged] * len(body.invars)))
         self._note(equation, inputs)
         if operation == "name":

@@ -31,6 +31,11 @@ def require_minibatches(bound: BoundModel, purpose: str) -> None:
             f"{purpose} needs minibatches, but the model reads {min(untraced)!r} with NumPy or "
             "Python. Use jax.numpy on it, and pass counts such as the number of groups."
         )
+    if not independent_rows(bound).is_shown:
+        raise UnsupportedModelError(
+            f"{purpose} needs minibatches, but a callback reads the rows, and may mix them. Call "
+            "it under jax.vmap, one row at a time."
+        )
     if not independent_rows(bound).rest_is_fixed:
         raise UnsupportedModelError(
             f"{purpose} needs minibatches, but a prior or factor of the model is computed from "

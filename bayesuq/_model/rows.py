@@ -1,110 +1,54 @@
-"""Finding the rows by evidence: a few rows alone must score as they do among all the rows."""
+"""Whether rows are independent: shown from the model's traces, then tried on a few rows."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import combinations, islice
+from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._errors import BayesuqError, UnsupportedModelError
-from bayesuq._model.arguments import Arguments, is_numbers
+from bayesuq._errors import UnsupportedModelError
+from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import fitted, this_step
-from bayesuq._model.distributions import scorable, unwrap
-from bayesuq._model.sites import Message, Site, bijection_of, per_row, run_model
+from bayesuq._model.distributions import scorable
+from bayesuq._model.row_analysis import RowAnalysis, RowArguments, row_analysis
+from bayesuq._model.sites import Message, bijection_of, per_row, run_model
 from bayesuq._model.starts import reference_position
-from bayesuq._model.targets import CoupledRows, why_no_rows
+from bayesuq._model.targets import CoupledRows, refuse_no_target, series_site, why_no_rows
 
-_MAX_CANDIDATES = 32
-_NUM_SUBSETS = 12
+_NUM_SUBSETS = 6
+_IN_ORDER = "For the rows that follow the training rows, use forecast"
+# For each way to read other rows, worst first: the kind of coupling, and what to say of a site.
+_COUPLINGS: dict[str, tuple[Any, str]] = {
+    "recursion": ("scan", f"comes from a loop over the rows, so their order matters. {_IN_ORDER}"),
+    "tied": ("tied_latent", f"is, or reads, a latent tied across rows. {_IN_ORDER}"),
+    "position": ("unknown", f"depends on where each row stands among the others. {_IN_ORDER}"),
+    "mixing": ("unknown", f"reads other rows, through {{}}. {_IN_ORDER}"),
+    "length": ("unknown", "depends on the number of rows. Pass that as a float, a fixed setting"),
+    "unknown": ("unknown", "passes its rows through {}, which may mix them. Apply it by jax.vmap"),
+    "process": ("joint", "is, or reads, a Gaussian process over the rows. Use a basis expansion"),
+    "statistic": (
+        "statistic",
+        "reads a statistic of the rows, such as their mean or their number. Compute it outside "
+        "the model, and pass it in",
+    ),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
-class IndependentRows:
-    """How to present a model with other rows.
+class IndependentRows(RowArguments):
+    """Rows that each read only their own entries.
 
     Attributes:
-        arrays: Arguments with an entry per row.
-        counts: Arguments that hold the number of rows.
-        plates: Plates over the rows.
         latents: Latent sites with an entry per row, each with the axis of its rows.
         rest_is_fixed: Whether priors and factors stay the same when rows are left out.
+        is_shown: Whether traces show the independence. If NumPy or a callback reads the rows,
+            no trace can, and it is only known that no subset of them contradicted it.
     """
 
-    arrays: tuple[str, ...]
-    counts: tuple[str, ...]
-    plates: tuple[str, ...]
     latents: tuple[tuple[str, int], ...] = ()
     rest_is_fixed: bool = False
-
-    def take(self, arguments: Arguments, indices: Any) -> Arguments:
-        """The arguments for the rows at `indices`."""
-        values = arguments.values
-        taken = {name: values[name][indices] for name in self.arrays}
-        return self.sized(arguments, taken, len(indices))
-
-    def sized(self, arguments: Arguments, values: Mapping[str, Any], size: int) -> Arguments:
-        """The arguments with new `values`, for `size` rows."""
-        counts = dict.fromkeys(self.counts, size)
-        return arguments.updated({**values, **counts}, dict.fromkeys(self.plates, size))
-
-
-def changed_axes(stored: Sequence[int], wanted: Sequence[int], message: Message) -> list[int]:
-    """The axes on which a latent's shape differs from the fit's, if its members are independent."""
-    if message["infer"].get("_scan_current_index") is not None or stored == wanted:
-        return []
-    shape = message["fn"].shape(message["kwargs"]["sample_shape"])
-    independent = len(shape) - unwrap(message["fn"])[0].event_dim
-    axes = [axis for axis, (a, b) in enumerate(zip(stored, wanted, strict=False)) if a != b]
-    if len(stored) != len(wanted) or max(axes) >= independent:
-        raise UnsupportedModelError(
-            f"Site {message['name']!r} changes shape with the data, from {tuple(stored)} to "
-            f"{tuple(wanted)}, and its prior ties its elements together, so new ones cannot be "
-            "drawn. Fit with all of its elements present."
-        )
-    return axes
-
-
-def _sites_of_rows(
-    bound: BoundModel, position: Any, arguments: Arguments, indices: Any, axes: dict[str, int]
-) -> tuple[dict[str, Site], bool]:
-    """Run the model on the training rows at `indices`, noting in `axes` the latents per row."""
-    resized = []
-
-    def latent(message: Message) -> Any:
-        bijection, wanted = bijection_of(message)
-        block = fitted(bound.layout, message)
-        value = this_step(block.read(position), message)
-        for axis in changed_axes(block.shape, wanted, message):
-            if (block.shape[axis], wanted[axis]) == (bound.num_rows, len(indices)):
-                axes[message["name"]] = axis
-                value = jnp.take(value, indices, axis)
-            else:
-                resized.append(message["name"])
-        return bijection(value)
-
-    return run_model(bound.source.function, arguments, latent), bool(resized)
-
-
-def _probe(bound: BoundModel, position: Any, arguments: Arguments, indices: Any) -> dict[str, Any]:
-    """Everything that must not depend on which other rows are present."""
-    axes: dict[str, int] = {}
-    sites, resized = _sites_of_rows(bound, position, arguments, indices, axes)
-    terms: dict[str, Any] = {"axes": {name: jnp.zeros(axis) for name, axis in axes.items()}}
-    # The shapes of those empty arrays carry the axes out of the compiled code.
-    terms["log_probs"] = {
-        name: site.log_prob
-        for name, site in sites.items()
-        if site.role != "deterministic"
-        and (name in bound.structure.row_sites or name in axes or not resized)
-    }
-    terms["values"] = {
-        name: scorable(sites[name].distribution, sites[name].value)
-        for name in bound.structure.row_sites
-    }
-    return terms
+    is_shown: bool = False
 
 
 def row_structure(bound: BoundModel) -> IndependentRows | CoupledRows:
@@ -122,73 +66,75 @@ def independent_rows(
     return rows
 
 
+def analysed_rows(bound: BoundModel) -> RowAnalysis:
+    """What is known of the rows of the site to predict, coupled or not; or a refusal."""
+    if not (bound.structure.target or series_site(bound.structure)):
+        refuse_no_target(bound.structure)
+    analysis = row_analysis(bound)
+    if isinstance(analysis, CoupledRows):
+        raise UnsupportedModelError(f"Cannot predict, since {analysis.reason}.")
+    return analysis
+
+
+def coupling_of(analysis: RowAnalysis) -> CoupledRows | None:
+    """The worst way in which a site of the rows reads other rows, if any does."""
+    for cause, (kind, text) in _COUPLINGS.items():
+        for site, origins in analysis.causes.items():
+            if found := sorted(origin.name for origin in origins if origin.kind == cause):
+                reason = f"the model couples its rows: site {site!r} {text.format(found[0])}"
+                return CoupledRows(kind, site, reason)
+    return None
+
+
 def _find_rows(bound: BoundModel) -> IndependentRows | CoupledRows:
-    if bound.num_rows is None:
-        return why_no_rows(bound.structure)
-    site, declared = bound.structure.row_sites[0], bound.source.rows
-    if not next(_candidates(bound, declared)).arrays:
-        reason = (
-            f"site {site!r} has {bound.num_rows} rows and no argument has as "
-            "many, so the model slices or reshapes its data. Pass one entry per row, with any "
-            "lagged values as an argument of their own"
-        )
-        return CoupledRows("unknown", site, reason)
-    failures = []
-    for candidate in islice(_candidates(bound, declared), _MAX_CANDIDATES):
-        try:
-            found = _test(bound, candidate)
-        except UnsupportedModelError:
-            reason = "a latent site has an element per row, and its prior ties them together"
-            found = CoupledRows("tied_latent", None, reason)
-        except BayesuqError:
-            raise
-        except Exception as error:
-            # A wrong guess breaks the model in whatever way its author's code happens to.
-            reason = f"it fails on a subset of them ({next(iter(str(error).splitlines()), '')})"
-            found = CoupledRows("unknown", None, reason)
-        if isinstance(found, IndependentRows):
-            return found
-        failures.append(found)
-    return replace(
-        failures[0],
-        reason=f"the model couples its rows: {failures[0].reason}. Standardising or indexing by "
-        "position inside the model, a Gaussian process and a recursion over rows all do this. "
-        "Prepare such inputs outside the model, with the training rows' statistics, and pass them "
-        "in as arguments",
+    analysis = row_analysis(bound) if bound.num_rows else why_no_rows(bound.structure)
+    if isinstance(analysis, CoupledRows):
+        return analysis
+    if coupled := coupling_of(analysis) or _second_opinion(bound, analysis):
+        return coupled
+    rest = [flow for name, flow in analysis.sites.items() if name not in analysis.causes]
+    rows = analysis.rows
+    return IndependentRows(
+        rows.arrays,
+        rows.counts,
+        rows.plates,
+        analysis.latents,
+        rest_is_fixed=not any(flow.origins or flow.axes for flow in rest),
+        is_shown=not analysis.kinds and set(rows.arrays) <= set(bound.arguments.arrays),
     )
 
 
-def _candidates(bound: BoundModel, declared: Sequence[str] | None) -> Iterator[IndependentRows]:
-    """Guesses, starting from everything that has the rows' length."""
-    size, values = bound.num_rows, bound.arguments.values
-    sites = bound.structure.sites
-    arrays = [n for n, value in values.items() if is_numbers(value) and value.shape[:1] == (size,)]
-    counts = [n for n, value in values.items() if type(value) is int and value == size]
-    observed = bound.structure.observed_arguments(bound.structure.row_sites)
-    optional = counts + [name for name in arrays if name not in observed]
-    if declared is not None:
-        arrays = [name for name in arrays if name in declared or name in observed]
-        optional = [name for name in counts if name not in declared]
+def _row_terms(
+    bound: BoundModel,
+    position: Any,
+    arguments: Arguments,
+    indices: Any,
+    *,
+    latents: tuple[tuple[str, int], ...],
+) -> dict[str, Any]:
+    """For the training rows at `indices`, all that must not depend on which others are present."""
+    axes = dict(latents)
 
-    def plates_around(site_names: Sequence[str]) -> tuple[str, ...]:
-        plates = {p: n for name in site_names for p, n in sites[name].plates.items()}
-        return tuple(plate for plate, length in plates.items() if length == size)
+    def latent(message: Message) -> Any:
+        name = message["name"]
+        value = this_step(fitted(bound.layout, message).read(position), message)
+        value = jnp.take(value, indices, axes[name]) if name in axes else value
+        return bijection_of(message)[0](value)
 
-    plate_choices = dict.fromkeys(
-        [plates_around(list(sites)), plates_around(bound.structure.row_sites), ()]
-    )
-    for num_dropped in range(len(optional) + 1):
-        for dropped in combinations(optional, num_dropped):
-            for plates in plate_choices:
-                yield IndependentRows(
-                    tuple(name for name in arrays if name not in dropped),
-                    tuple(name for name in counts if name not in dropped),
-                    plates,
-                )
+    sites = run_model(bound.source.function, arguments, latent)
+    terms = {name: [jnp.moveaxis(sites[name].log_prob, axis, 0)] for name, axis in latents}
+    for name in bound.structure.row_sites:
+        site = sites[name]
+        terms[name] = [
+            per_row(site.log_prob, len(indices)),
+            scorable(site.distribution, site.value),
+        ]
+    return terms
 
 
-def _test(bound: BoundModel, rows: IndependentRows) -> IndependentRows | CoupledRows:
-    size, arguments = bound.num_rows or 0, bound.arguments
+def _second_opinion(bound: BoundModel, analysis: RowAnalysis) -> CoupledRows | None:
+    """Finds what traces cannot: NumPy's work, a callback's, or a Python branch on the size."""
+    size, rows, arguments = analysis.size, analysis.rows, bound.arguments
     rng = np.random.default_rng(0)
     subset_size = 5 if size != 5 else 4
     # Each subset of an untraced array needs a compilation of its own.
@@ -203,35 +149,31 @@ def _test(bound: BoundModel, rows: IndependentRows) -> IndependentRows | Coupled
 
     def evaluate(position: np.ndarray, arguments: Arguments, indices: np.ndarray) -> Any:
         inputs = (position, arguments, indices)
-        return bound.compile(_probe, *inputs, quick=True).numpy(*inputs)
+        program = bound.compile(_row_terms, *inputs, quick=True, latents=analysis.latents)
+        return program.numpy(*inputs)
 
-    rest_is_fixed, axes = True, {}
-    # At several scales, since unscaled inputs can saturate a link.
-    for position in (reference_position(bound) * scale for scale in (1, 1e-2, 1e-5)):
+    for position in trial_positions(bound):
         whole = evaluate(position, arguments, np.arange(size))
         for indices in subsets:
-            part = evaluate(position, rows.take(arguments, indices), indices)
-            axes = {name: len(marker) for name, marker in part["axes"].items()}
-            for name, log_prob in whole["log_probs"].items():
-                if name in bound.structure.row_sites:
-                    expected = per_row(log_prob, size)[indices]
-                    same = agree(bound, per_row(part["log_probs"][name], subset_size), expected)
-                    if not (
-                        same and agree(bound, part["values"][name], whole["values"][name][indices])
-                    ):
-                        reason = (
-                            f"site {name!r} scores a row differently when other rows are absent"
-                        )
-                        return CoupledRows("statistic", name, reason)
-                elif name in axes:
-                    if not agree(
-                        bound, part["log_probs"][name], log_prob.take(indices, axes[name])
-                    ):
-                        reason = f"the prior of a row's {name!r} depends on other rows"
-                        return CoupledRows("tied_latent", name, reason)
-                else:
-                    rest_is_fixed &= agree(bound, part["log_probs"].get(name, np.nan), log_prob)
-    return replace(rows, latents=tuple(axes.items()), rest_is_fixed=rest_is_fixed)
+            try:
+                part = evaluate(position, rows.take(arguments, indices), indices)
+            except Exception as error:
+                problem = next(iter(str(error).splitlines()), "")
+                return CoupledRows("unknown", None, f"the model fails on a few rows ({problem})")
+            for name, terms in whole.items():
+                pairs = zip(part[name], terms, strict=True)
+                if not all(agree(bound, few, every[indices]) for few, every in pairs):
+                    reason = (
+                        f"the model couples its rows: site {name!r} scores a row differently when "
+                        "other rows are absent. Compute such inputs outside the model"
+                    )
+                    return CoupledRows("statistic", name, reason)
+    return None
+
+
+def trial_positions(bound: BoundModel) -> list[np.ndarray]:
+    """Positions at several scales, since unscaled inputs can saturate a link."""
+    return [reference_position(bound) * scale for scale in (1, 1e-2, 1e-5)]
 
 
 def agree(bound: BoundModel, actual: Any, expected: Any) -> bool:

@@ -137,6 +137,16 @@ def _require_declared(
             )
 
 
+def series_site(structure: Structure) -> str | None:
+    """The one site that observes an argument inside `scan`, unless another holds data."""
+    scanned = [
+        name
+        for name, site in structure.sites.items()
+        if site.role == "observed" and site.scanned and names(site.value_from, "argument")
+    ]
+    return scanned[0] if len(scanned) == 1 and not _candidates(structure) else None
+
+
 def why_no_rows(structure: Structure) -> CoupledRows:
     for name, site in structure.sites.items():
         if site.role == "observed" and site.scanned:

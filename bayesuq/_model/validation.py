@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
@@ -16,6 +18,7 @@ from bayesuq._model.source import Batch
 
 # Far enough below zero to be out of bounds even after JAX has wrapped it around.
 _FAR = 2**30
+_WITH_TOTALS = ("Binomial", "BetaBinomial", "Multinomial", "DirichletMultinomial")
 
 
 def refuse_unhandled_nan(bound: BoundModel) -> None:
@@ -25,6 +28,31 @@ def refuse_unhandled_nan(bound: BoundModel) -> None:
         unhandled = structure.used - structure.dataflow.nan_tested
         arrays = {n: array for n, array in bound.arguments.arrays.items() if n in unhandled}
         refuse_non_finite(arrays, allow_infinite=True)
+
+
+def refuse_rounded_counts(bound: BoundModel) -> None:
+    """In 32 bits, whole numbers wrap around past 2**31, and counts are rounded past 2**24."""
+    if bound.dtype != np.float32:
+        return
+    counted = [n for n, s in bound.structure.sites.items() if s.family.startswith(_WITH_TOTALS)]
+    counts = bound.structure.observed_arguments(counted)
+    for name, value in bound.arguments.values.items():
+        if is_numbers(value) or type(value) is int:
+            array = np.asarray(value)
+            limit = 2**24 if name in counts else 2**31 - 1 if array.dtype.kind == "i" else np.inf
+            if (np.abs(array) > limit).any():
+                raise DataError(
+                    f"Argument {name!r} reaches {np.nanmax(np.abs(array)):.4g}, too large a whole "
+                    "number for the precision of float32. Fit with dtype='float64'."
+                )
+
+
+def _slopes(bound: BoundModel, position: Any, data: Batch) -> dict[str, Any]:
+    def log_probs(position: Any) -> dict[str, Any]:
+        sites = bound.sites(position, data)
+        return {name: site.log_prob for name, site in sites.items() if site.role != "deterministic"}
+
+    return jax.jvp(log_probs, (position,), (jnp.ones_like(position),))[1]
 
 
 def _scores(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Any, Any, Any]]:
@@ -38,6 +66,7 @@ def _scores(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[An
 def explain_no_start(bound: BoundModel) -> BayesuqError:
     """Why no position has a finite density and gradient."""
     refuse_non_finite(bound.arguments.values)
+    refuse_rounded_counts(bound)
     inputs = (np.full(bound.size, 1e-3, bound.dtype), bound.data)
     scores = bound.compile(_scores, *inputs, quick=True).numpy(*inputs)
     for name, facts in bound.structure.sites.items():
@@ -53,8 +82,18 @@ def explain_no_start(bound: BoundModel) -> BayesuqError:
             return DataError(
                 f"Site {name!r} has log density {log_prob[first]}{place} wherever it was tried. "
                 "Check that its value lies inside its support and that its parameters are valid: "
-                "scales positive, probabilities between 0 and 1."
+                "scales and means of counts positive, probabilities between 0 and 1."
             )
+    # A custom_vjp has no forward derivative, and then no row can be named.
+    with suppress(TypeError):
+        slopes = bound.compile(_slopes, *inputs, quick=True).numpy(*inputs)
+        for name, slope in slopes.items():
+            if slope.ndim and 0 < (bad := np.argwhere(~np.isfinite(slope))).size < slope.size:
+                return DataError(
+                    f"The gradient of site {name!r} is NaN in row {bad[0, 0]} (counting from 0). "
+                    "A mean or scale of exactly zero does this, as from an exposure of zero. Drop "
+                    "such rows: a count that must be zero says nothing of the parameters."
+                )
     return InferenceError(
         "The model's gradient is NaN wherever it was tried. Look for a square root or a norm at "
         "zero, or a jnp.where whose unused branch is NaN."
@@ -72,25 +111,29 @@ def outside_support(site: str, source: str, value: np.ndarray, inside: np.ndarra
     )
 
 
-def _checked(bound: BoundModel, arguments: Arguments, *, function: Callable[..., Any]) -> Any:
-    def run(arguments: Arguments) -> Any:
-        return function(bound, jnp.zeros(bound.size), arguments)
+def _checked(bound: BoundModel, *inputs: Any, function: Callable[..., Any]) -> Any:
+    def run(*inputs: Any) -> Any:
+        return function(bound, jnp.zeros(bound.size), *inputs)
 
-    return checkify.checkify(run, errors=checkify.index_checks)(arguments)[0]
+    return checkify.checkify(run, errors=checkify.index_checks)(*inputs)[0]
 
 
 def refuse_bad_indices(
-    bound: BoundModel, arguments: Arguments, function: Callable[..., Any], first_row: int = 0
+    bound: BoundModel,
+    arguments: Arguments,
+    function: Callable[..., Any],
+    first_row: int = 0,
+    *others: Any,
 ) -> None:
     """JAX clamps an index past the end and wraps a negative one; both take another group.
 
-    `function(problem, position, arguments)` runs the part of the model that matters.
+    `function(bound, position, arguments, *others)` runs the part of the model that matters.
     """
     suspects = index_suspects(bound, arguments)
 
     def out_of_bounds(arguments: Arguments) -> tuple[int, int] | None:
-        program = bound.compile(_checked, arguments, quick=True, function=function)
-        message = program(arguments).get()
+        program = bound.compile(_checked, arguments, *others, quick=True, function=function)
+        message = program(arguments, *others).get()
         found = re.search(r"index (-?\d+) is out of bounds .* size (\d+)", message or "")
         return None if found is None else (int(found[1]), int(found[2]))
 
@@ -99,7 +142,8 @@ def refuse_bad_indices(
         return DataError(
             f"Argument {name!r} is {suspects[name][first]} in row {first_row + first[0]} (counting "
             f"from 0), which indexes outside an array of {size}. Number groups from 0; for a new "
-            "group, also pass the larger number of groups."
+            "group, also pass the larger number of groups. If the model counts them itself, number "
+            "new groups straight after the known ones."
         )
 
     if suspects and (found := out_of_bounds(arguments)):
@@ -115,7 +159,10 @@ def refuse_bad_indices(
         if is_traced and array.dtype.kind == "i":
             found = out_of_bounds(arguments.updated({name: array - _FAR * lowest}))
             if found and found[0] < 0 and found[0] + _FAR - found[1] < 0:
-                raise refuse(name, lowest, found[1])
+                # A scatter does not wrap its indices, which a shift the other way shows.
+                above = out_of_bounds(arguments.updated({name: array + _FAR * lowest}))
+                if not above or above[0] < _FAR:
+                    raise refuse(name, lowest, found[1])
         elif not is_traced and array.min() < 0:
             raise refuse(name, lowest, len(np.unique(array)) - 1)
 

@@ -176,8 +176,9 @@ def test_groups_counted_inside_the_model_survive_a_subset_of_rows():
     np.testing.assert_allclose(
         posterior.predict({"group": [3]}).mean, posterior.draws["effect"][0, 3]
     )
-    with pytest.raises(bq.DataError, match="'group' is 4"):
-        posterior.predict({"group": [4]})
+    assert posterior.predict({"group": [4]}).std == pytest.approx(np.hypot(2.0, 0.5), rel=0.08)
+    with pytest.raises(bq.DataError, match=r"'group' is 6 in row 0.*straight after"):
+        posterior.predict({"group": [6]})
 
 
 def test_arrays_that_only_happen_to_have_the_rows_length_are_not_rows():
@@ -193,14 +194,6 @@ def test_arrays_that_only_happen_to_have_the_rows_length_are_not_rows():
     np.testing.assert_allclose(posterior.predict({"x": x}).mean, expected)
     with pytest.raises(bq.UnsupportedModelError, match="'w' grows"):
         posterior.predict({"x": x, "knots": np.append(knots, 2.5)})
-
-
-def centred(x, y=None):
-    line(x - x.mean(), y)
-
-
-def scaled_by_maximum(x, y=None):
-    line(jnp.sign(x) / jnp.sign(x).max(), y)
 
 
 def trend_by_position(x, y=None):
@@ -234,8 +227,6 @@ def reads_its_target(x, y=None):
 @pytest.mark.parametrize(
     "model",
     [
-        centred,
-        scaled_by_maximum,
         trend_by_position,
         marginal_process,
         random_walk,

@@ -98,7 +98,7 @@ def compare(
     given = {label: item for label, item in candidates.items() if not isinstance(item, Method)}
     pending = {label: item for label, item in candidates.items() if isinstance(item, Method)}
     with call_cache():
-        once("unchanged", (bound,), lambda: None)  # It has only just been analysed.
+        once("unchanged", (bound,), lambda: bound)  # It has only just been analysed.
         held_out = read_held_out(bound, test, calibration_data, level)
         for label, fitted in given.items():
             held_out.check(label, fitted)

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 from scipy.special import logsumexp, softmax
 
 from bayesuq._diagnostics.importance import CHECK_DRAWS
@@ -19,7 +20,7 @@ from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalG
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import Mode, search
-from bayesuq._methods.optimising.scales import has_minibatches, site_mask
+from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
@@ -35,7 +36,7 @@ class Laplace(LaplaceSettings):
     From Tierney and Kadane (1986); for networks, Daxberger et al. (2021), "Laplace redux", and
     Immer et al. (2021), "Improving predictions of Bayesian neural nets via local linearization".
     Settings left at `None` are chosen from the model, and `diagnostics.notes` says how.
-    `posterior.info["log_evidence"]` is the log marginal likelihood.
+    `posterior.info["log_evidence"]` is the log marginal likelihood; `None` if a prior is improper.
 
     Attributes:
         num_draws: By default 2,000, or 500 for a network, and fewer for a very large model.
@@ -56,7 +57,6 @@ class Laplace(LaplaceSettings):
     """
 
     name = "laplace"
-    _has_density = True
 
     at: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
 
@@ -69,7 +69,7 @@ class Laplace(LaplaceSettings):
         scale_key, fit_key, draw_key = split_key(key, 3)
         given = None if self.at is None else _given_mask(bound, self.at)
         plan = LaplacePlan(bound, self, scale_key, given)
-        bound = plan.bound
+        bound, rivals = plan.bound, None
         if self.at is not None:
             position = _given_position(plan, self.at)
             component = tune_and_expand(plan, position, fit_key, optimise=False)
@@ -80,10 +80,11 @@ class Laplace(LaplaceSettings):
         else:
             mode = search(bound, fit_key, Loss(), self.num_steps, thorough=True)
             component = _expand_mode(plan, mode, fit_key)
-            check = _rivals_check(plan, component, mode, fit_key)
+            check, rivals = _rivals_check(plan, component, mode, fit_key), np.array(mode.rivals)
             component = component._replace(checks=(*component.checks, check))
-        evidence = log_evidence(plan, component)
-        return draw_mixture(plan, [component], np.zeros(1), draw_key, {"log_evidence": evidence})
+        info = {"log_evidence": log_evidence(plan, component)}
+        result = draw_mixture(plan, [component], np.zeros(1), draw_key, info)
+        return replace(result, abandoned=rivals)
 
 
 def _expand_mode(plan: LaplacePlan, mode: Mode, key: np.ndarray) -> LocalGaussian:
@@ -151,6 +152,18 @@ def _given_position(plan: LaplacePlan, at: Mapping[str, Any]) -> np.ndarray:
     return position
 
 
+def _improper_sites(plan: LaplacePlan) -> list[str]:
+    """The sites integrated over whose priors do not integrate to one."""
+    names = site_names(plan.bound, np.isin(np.arange(plan.bound.size), plan.free))
+    facts = plan.bound.structure.sites
+    # A user's own class may be proper without a sampler; NumPyro's never is.
+    return [
+        name
+        for name in names
+        if facts[name].masked or (not facts[name].can_sample and hasattr(dist, facts[name].family))
+    ]
+
+
 def draw_mixture(
     plan: LaplacePlan,
     components: list[LocalGaussian],
@@ -180,6 +193,13 @@ def draw_mixture(
     for check in (check for component in components for check in component.checks):
         if check.name not in worst or worst[check.name].passed:
             worst[check.name] = check
+    notes = plan.notes()
+    if improper := _improper_sites(plan):
+        info = {name: None if "log_evidence" in name else value for name, value in info.items()}
+        notes += (
+            f"There is no log evidence: the priors of {improper} are improper or masked, so it is "
+            "defined only up to a constant. Give them proper priors, or compare models by loo().",
+        )
     return Approximation(
         positions[None],
         log_q=log_q[None] if comparable else None,
@@ -187,6 +207,6 @@ def draw_mixture(
         anchors=anchors if plan.linearize else None,
         anchor_index=index[None] if plan.linearize else None,
         checks=tuple(worst.values()),
-        notes=plan.notes(),
+        notes=notes,
         info={**info, "curvature": plan.curvature, "structure": plan.structure},
     )

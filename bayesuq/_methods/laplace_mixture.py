@@ -14,14 +14,16 @@ from bayesuq._methods.laplace import draw_mixture
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.optimise import explain, finite_starts, minimise
+from bayesuq._methods.optimising.peaks import find_peaks
 from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.starts import initial_positions, prior_positions
-from bayesuq._seeds import split_key
+from bayesuq._model.rough_prior import rough_prior_positions
+from bayesuq._model.starts import initial_positions
+from bayesuq._seeds import generator, split_key
 
 
 @dataclass(frozen=True, kw_only=True)
 class LaplaceMixture(LaplaceSettings):
-    """A Laplace approximation at each mode that is reached from a prior draw.
+    """A Laplace approximation at each mode that is reached from starts spread over the prior.
 
     From Eschenhagen et al. (2021), "Mixtures of Laplace approximations for improved post-hoc
     uncertainty in deep learning". The modes are the model's own: round optima of perturbed data
@@ -71,23 +73,34 @@ class LaplaceMixture(LaplaceSettings):
 def _distinct_modes(plan: LaplacePlan, key: np.ndarray, count: int) -> list[LocalGaussian]:
     bound = plan.bound
     prior_key, safe_key, curvature_key = split_key(key, 3)
-    objective = Objective(bound, Loss(), count=count)
+    objective, random = Objective(bound, Loss(), count=count), generator(prior_key)
     # Every draw from a vague prior may miss the main mode, so a quarter start near the origin.
     safe = initial_positions(bound, safe_key, -(-count // 4))
-    starts = finite_starts(objective, prior_positions(bound, prior_key, count), safe[0])
+    draws = rough_prior_positions(bound, random.standard_normal((count, bound.size)))
+    starts = finite_starts(objective, draws, safe[0])
     starts[: len(safe)] = safe
-    if plan.is_tuning:
-        found = [tune_and_expand(plan, start, curvature_key, optimise=True) for start in starts]
-        modes = [component.position for component in found]
-    else:
-        optima = minimise(objective, starts, np.arange(count), plan.settings.num_steps)
-        if Status.CONVERGED not in optima.status:
-            raise InferenceError(explain(bound, optima, int(optima.status.argmax())))
-        modes = list(optima.positions[optima.status == Status.CONVERGED])
     components: list[LocalGaussian] = []
-    for number, mode in enumerate(modes):
-        if not any(component.is_at(mode, plan.free) for component in components):
-            components.append(
-                found[number] if plan.is_tuning else plan.gaussian_at(mode, curvature_key)
-            )
+
+    def is_new(mode: np.ndarray) -> bool:
+        return not any(component.is_at(mode, plan.free) for component in components)
+
+    def descend_from(starts: np.ndarray) -> None:
+        optima = minimise(objective, starts, np.arange(len(starts)), plan.settings.num_steps)
+        for mode in filter(is_new, optima.positions[optima.status == Status.CONVERGED]):
+            components.append(plan.gaussian_at(mode, curvature_key))
+        if not components:
+            raise InferenceError(explain(bound, optima, int(optima.status.argmax())))
+
+    if plan.is_tuning:
+        for start in starts:
+            found = tune_and_expand(plan, start, curvature_key, optimise=True)
+            components += [found] * is_new(found.position)
+        return components
+    descend_from(starts)
+    if len(plan.free) == bound.size:
+        # Few starts fall into a narrow mode, so it is looked for as `fit` will look for it.
+        best = max(components, key=lambda component: log_evidence(plan, component))
+        draws = best.position + best.gaussian.colour(random.standard_normal((500, bound.size)))
+        if peaks := find_peaks(bound, draws, random):
+            descend_from(np.array([peak.position for peak in peaks]))
     return components

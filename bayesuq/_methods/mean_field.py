@@ -28,7 +28,6 @@ class MeanField(GaussianFamily):
     """
 
     name = "mean_field"
-    _has_density = True
 
     def _compile_ahead(self, bound: BoundModel) -> None:
         is_plain = self.batch_size is None and self.augment is None

@@ -97,7 +97,10 @@ class Pathfinder(Method):
         else:
             notes = ("The draws are not resampled: a handful would have taken all the weight.",)
         return Approximation(
-            positions[None, : self.num_draws].astype(dtype), checks=checks, notes=notes
+            positions[None, : self.num_draws].astype(dtype),
+            checks=checks,
+            notes=notes,
+            abandoned=np.array([component.mean for component in components]),
         )
 
 

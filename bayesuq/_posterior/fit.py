@@ -4,21 +4,27 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from bayesuq._diagnostics.densities import density_and_latents, log_densities
 from bayesuq._diagnostics.importance import importance_checks, resample
+from bayesuq._diagnostics.missed_mass import missed_mass_check
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.optimising.objective import site_at
+from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.discrete import summed_out
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
 from bayesuq._model.problem import as_problem, validate
+from bayesuq._model.rough_prior import compile_rough_prior
 from bayesuq._model.source import read_source
 from bayesuq._posterior.discrete_draws import with_discrete_draws
 from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
@@ -88,9 +94,11 @@ def _compile_ahead(method: Method, bound: BoundModel) -> None:
     """Most of a small fit is compilation, and one program seldom keeps two cores busy."""
     method._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
     bound.density  # noqa: B018
+    if not bound.treatment.train_stochastically:
+        compile_rough_prior(bound)
     compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
-    if method._can_be_ok and bound.treatment.interpret_parameters:  # noqa: SLF001
-        compile_at_positions(bound, _density_and_latents)
+    if bound.treatment.interpret_parameters and method._can_be_ok:  # noqa: SLF001
+        compile_at_positions(bound, density_and_latents)
 
 
 def fit_bound(
@@ -123,6 +131,10 @@ def fit_bound(
     # Linearised draws stand for predictions, not for the weights' posterior.
     if answer.log_q is not None and answer.anchors is None:
         checks += _importance(bound, positions, np.ravel(answer.log_q))
+    if Diagnostics(checks).verdict == "ok" and method.name != "prior":
+        # Draws that only serve the checks count too, unless they have weights.
+        seen = positions if answer.log_weights is None else draws.positions
+        checks += (_missed_mass(bound, seen, answer, derive_key(seed, label, "modes")),)
     notes = [*answer.notes]
     notes += [bound.treatment.reason] if bound.treatment.reason else []
     return FitState(
@@ -206,13 +218,19 @@ def _mixing(
     return tuple(replace(check, certifies=False) for check in checks)
 
 
-def _density_and_latents(bound: BoundModel, position: Any, data: Any) -> tuple[Any, list[Any]]:
-    sites = bound.sites(position, data)
-    # A small error in the log of a scale is a large one in the scale, so both are checked.
-    bounded = [sites[name].value.ravel() for name in bound.layout if sites[name].is_bounded]
-    return sum(bound.add_up(sites)), bounded
-
-
 def _importance(bound: BoundModel, positions: np.ndarray, log_q: np.ndarray) -> tuple[Check, ...]:
-    log_p, bounded = at_positions(bound, _density_and_latents, positions)
+    log_p, _, bounded = at_positions(bound, density_and_latents, positions)
+    # A small error in the log of a scale is a large one in the scale, so both are checked.
     return importance_checks(np.hstack([positions, *bounded]), log_p, log_q)
+
+
+def _missed_mass(
+    bound: BoundModel, draws: np.ndarray, answer: Approximation, key: np.ndarray
+) -> Check:
+    """Neither chains nor importance weights can show a mode that no draw comes near."""
+    temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
+    draws = draws.astype(float)
+    peaks = find_peaks(bound, draws, generator(key), answer.abandoned)
+    count = min(points_affordable(bound) // 4, 250)
+    sampled = partial(log_densities, bound, temperature=temperature)
+    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound))

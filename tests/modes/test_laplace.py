@@ -1,6 +1,9 @@
 import jax
 import jax.numpy as jnp
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.experimental.ode import odeint
 import numpyro
 import numpyro.distributions as dist
 import pytest
@@ -171,3 +174,54 @@ def test_the_mixture_weights_modes_by_evidence_or_equally():
     assert posterior.diagnostics.verdict == "ok"
     equal = toys.fit_bad("moves a mean", two_modes, {}, bq.LaplaceMixture(weighting="equal"))
     assert (equal.draws["value"] < 0).mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "prior", [dist.ImproperUniform(dist.constraints.real, (), ()), dist.Normal().mask(False)]
+)
+def test_an_improper_prior_has_no_evidence(prior):
+    def model():
+        numpyro.sample("obs", dist.Normal(numpyro.sample("level", prior), 1), obs=3.0)
+
+    posterior = bq.fit(model, None, "laplace")
+    assert posterior.draws["level"].mean() == pytest.approx(3, abs=0.1)
+    assert posterior.info["log_evidence"] is None
+    assert any("['level'] are improper" in note for note in posterior.diagnostics.notes)
+
+
+@jax.custom_vjp
+def ruled_exp(x):
+    return jnp.exp(x)
+
+
+@jax.custom_vjp
+def foreign_exp(x):
+    return jax.pure_callback(np.exp, x, x, vmap_method="sequential")
+
+
+ruled_exp.defvjp(lambda x: (ruled_exp(x),) * 2, lambda value, slope: (value * slope,))
+foreign_exp.defvjp(lambda x: (foreign_exp.fun(x),) * 2, lambda value, slope: (value * slope,))
+
+
+@pytest.mark.parametrize(
+    "decay",
+    [
+        lambda rate, t: ruled_exp(-rate * t),
+        pytest.param(lambda rate, t: foreign_exp(-rate * t), marks=pytest.mark.slow),
+        pytest.param(
+            lambda rate, t: odeint(lambda z, _, k: -k * z, 1.0, t, rate), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_curvature_needs_no_forward_mode(decay):
+    def model(t, y):
+        rate = numpyro.sample("rate", dist.Normal(1, 0.5))
+        numpyro.sample("obs", dist.Normal(decay(rate, t), 0.01), obs=y)
+
+    # With no residuals at the prior's mean, the curvature is the Fisher information.
+    t = np.linspace(0, 4, 30)
+    posterior = bq.fit(model, {"t": t, "y": np.exp(-t)}, "laplace", network=False)
+    precision = 4 + np.sum((t * np.exp(-t) / 0.01) ** 2)
+    exact = np.log(2 / np.sqrt(precision)) + 30 * stats.norm(0, 0.01).logpdf(0)
+    assert posterior.info["log_evidence"] == pytest.approx(exact, abs=1e-4)
+    assert posterior.diagnostics.verdict == "ok"

@@ -54,6 +54,8 @@ class Recipe:
 class Optimiser(Method):
     """The settings of methods that optimise. Subclasses document them."""
 
+    _can_be_ok = False
+
     num_steps: int | None = None
     batch_size: int | None = None
     augment: Callable[..., Any] | None = None

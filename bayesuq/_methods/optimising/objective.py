@@ -1,5 +1,7 @@
 """What optimisers minimise: a loss for each member of a batch, with its derivatives."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -74,8 +76,37 @@ def site_at(bound: BoundModel, coordinate: int) -> str:
     )
 
 
+def _forward(both: Callable[..., Any], position: jax.Array, vectors: Any) -> tuple[Any, ...]:
+    """The value and gradient that `both` gives, and the Hessian times each of `vectors`."""
+    (value, gradient), (_, products) = jax.vmap(
+        lambda vector: jax.jvp(both, (position,), (vector,)), out_axes=((None, None), 0)
+    )(vectors)
+    return value, gradient, products
+
+
+def _reverse(both: Callable[..., Any], position: jax.Array, vectors: Any) -> tuple[Any, ...]:
+    gradient, pull_back, value = jax.vjp(lambda point: both(point)[::-1], position, has_aux=True)
+    return value, gradient, jax.lax.map(lambda vector: pull_back(vector)[0], vectors)
+
+
+def _differenced(both: Callable[..., Any], position: jax.Array, vectors: Any) -> tuple[Any, ...]:
+    reach = jnp.finfo(position.dtype).eps ** (1 / 3) * (0.01 + jnp.abs(position))
+    steps = 1 / jnp.max(jnp.abs(vectors) / reach, axis=1, keepdims=True, initial=1e-30)
+    points = jnp.vstack([position, position + steps * vectors, position - steps * vectors])
+    values, gradients = jax.lax.map(both, points)
+    ahead, behind = jnp.split(gradients[1:], 2)
+    return values[0], gradients[0], (ahead - behind) / (2 * steps)
+
+
 def _derivatives(
-    bound: BoundModel, positions: Any, members: Member, vectors: Any, data: Any, *, loss: Loss
+    bound: BoundModel,
+    positions: Any,
+    members: Member,
+    vectors: Any,
+    data: Any,
+    *,
+    loss: Loss,
+    multiply: Callable[..., Any],
 ) -> tuple[jax.Array, ...]:
     def one(position: jax.Array, member: Member) -> tuple[jax.Array, ...]:
         own = data if member.row_weights is None else data.reweighted(member.row_weights)
@@ -87,12 +118,7 @@ def _derivatives(
             return loss(bound, kept, own, member) + jnp.sum((point - kept) ** 2) / 2
 
         both = jax.value_and_grad(own_loss)
-        if vectors is None:
-            return both(position)
-        (value, gradient), (_, products) = jax.vmap(
-            lambda vector: jax.jvp(both, (position,), (vector,)), out_axes=((None, None), 0)
-        )(vectors)
-        return value, gradient, products
+        return both(position) if vectors is None else multiply(both, position, vectors)
 
     return jax.vmap(one)(positions, members)
 
@@ -153,9 +179,12 @@ class Objective:
     def _compile(self, vectors: np.ndarray | None) -> Program:
         positions = np.zeros((self._batch, self.bound.size), self.bound.dtype)
         members = take(self.members, np.zeros(self._batch, int))
-        return self.bound.compile(
-            _derivatives, positions, members, vectors, self._data, loss=self.loss
-        )
+        inputs = (_derivatives, positions, members, vectors, self._data)
+        # A `custom_vjp` has no forward mode, and its rule may have no derivative at all.
+        for multiply in (_forward, _reverse):
+            with suppress(TypeError, ValueError, NotImplementedError):
+                return self.bound.compile(*inputs, loss=self.loss, multiply=multiply)
+        return self.bound.compile(*inputs, loss=self.loss, multiply=_differenced)
 
     @cached_property
     def first_order(self) -> Program:

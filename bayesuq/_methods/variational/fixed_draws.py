@@ -51,6 +51,15 @@ class Gaussian(NamedTuple):
         return self.mean + _push(self.scale, noise)
 
 
+class GaussianFit(NamedTuple):
+    """The best Gaussian, and the means (starts, size) at which all the starts ended."""
+
+    gaussian: Gaussian
+    checks: tuple[Check, ...]
+    info: dict[str, float]
+    ends: np.ndarray | None = None
+
+
 @dataclass(frozen=True)
 class _Sample:
     """Half of each antithetic pair (pairs, size), with the pair's rows and augmentation key."""
@@ -71,7 +80,7 @@ class _Solution:
 
 def fit_on_fixed_draws(
     bound: BoundModel, key: np.ndarray, batching: Batching, *, dense: bool, num_steps: int | None
-) -> tuple[Gaussian, tuple[Check, ...], dict[str, float]]:
+) -> GaussianFit:
     """The best Gaussian, diagonal or `dense`, with checks on its convergence and figures on it."""
     start_key, noise_key = split_key(key, 2)
     bound = bound.astype("float64")  # Line searches compare losses that differ by little.
@@ -116,7 +125,8 @@ def fit_on_fixed_draws(
         f"The ELBO's optimum was not reached in {steps} steps: the fit was still moving by "
         f"{distance:.2g} standard deviations (at most {_CONVERGED}). {remedy}, or use nuts.",
     )
-    return best.gaussian, (converged, agreement), {"elbo": -best.loss, "num_steps": steps}
+    info, ends = {"elbo": -best.loss, "num_steps": steps}, [each.gaussian.mean for each in rivals]
+    return GaussianFit(best.gaussian, (converged, agreement), info, np.array(ends))
 
 
 class _Fitter:

@@ -48,11 +48,11 @@ def fit_gaussian(
         start = Gaussian(initial_positions(bound, fit_key, 1)[0], np.full(bound.size, 0.01))
         result = _anneal(bound, anneal_key, batching, start, 1.0, dense, num_steps)
     elif dense and bound.size > MAX_DENSE:
-        start, _, _ = fit_on_fixed_draws(bound, fit_key, batching, dense=False, num_steps=None)
+        start = fit_on_fixed_draws(bound, fit_key, batching, dense=False, num_steps=None).gaussian
         result = _anneal(bound, anneal_key, batching, start, start.scale, dense, num_steps)
     else:
         result = fit_on_fixed_draws(bound, fit_key, batching, dense=dense, num_steps=num_steps)
-    gaussian, checks, info = result
+    gaussian, checks, info, ends = result
 
     checked, notes = importance_plan(bound, batching, num_draws)
     noise = generator(draw_key).standard_normal((checked or num_draws, bound.size))
@@ -60,6 +60,7 @@ def fit_gaussian(
         gaussian.draw(noise).astype(bound.dtype, copy=False)[None],
         log_q=-0.5 * np.einsum("ij,ij->i", noise, noise)[None] if checked else None,
         num_draws=num_draws,
+        abandoned=ends,
         checks=checks,
         notes=notes,
         info=info,
@@ -95,7 +96,7 @@ def _anneal(
     unit: float | np.ndarray,
     dense: bool,
     num_steps: int | None,
-) -> tuple[Gaussian, tuple[Check, ...], dict[str, float]]:
+) -> GaussianFit:
     """Fit by stochastic gradients from the diagonal `start`, moving the mean by `unit`s."""
     size = bound.size
     parameters = np.concatenate([start.mean, np.log(start.scale), np.zeros(dense * size**2)])
@@ -108,7 +109,7 @@ def _anneal(
     scale = np.exp(log_scale)
     if dense:
         scale = scale[:, None] * (np.eye(size) + np.tril(shear.reshape(size, size), -1) / size**0.5)
-    return Gaussian(mean, scale), checks, info
+    return GaussianFit(Gaussian(mean, scale), checks, info)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from bayesuq._errors import InferenceError, InferenceWarning
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
+from bayesuq._methods.prior import without_target
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
@@ -47,6 +48,7 @@ def fit(
     weights: Any = None,
     dtype: Any = None,
     network: bool | None = None,
+    coords: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> Posterior:
     """Fit a NumPyro model, and check the result.
@@ -54,6 +56,7 @@ def fit(
     Args:
         model: A plain NumPyro model.
         data: Its arguments by name, as a dict or a DataFrame. Other entries are ignored.
+            A target that is `None` asks for the method `"prior"`.
         method: A method's name, or its settings, such as `bq.NUTS(num_draws=2000)`.
         seed: The same seed gives the same result.
         target: The observed site to predict; needed only if the model has several.
@@ -63,6 +66,8 @@ def fit(
             for a network on a GPU.
         network: Whether to treat the model as a neural network, which changes methods' defaults.
             By default it is guessed, and a note says when the guess was yes.
+        coords: Labels for the members of plates, by plate name, for summaries and ArviZ. A column
+            of text or a pandas categorical that indexes a plate labels it by itself.
         progress: Whether to show progress bars; by default, in a terminal or a notebook.
 
     Raises:
@@ -75,10 +80,18 @@ def fit(
     """
     method = resolve_method(method)
     started = time.perf_counter()
-    key = derive_key(seed, method.name)
     source = read_source(
-        model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
+        model,
+        data,
+        target=target,
+        rows=rows,
+        weights=weights,
+        dtype=dtype,
+        network=network,
+        coords=coords,
     )
+    source, method = without_target(source, method)
+    key = derive_key(seed, method.name)
     bound = bind(source)
     _compile_ahead(method, summed_out(bound))
     validate(bound)

@@ -121,15 +121,16 @@ def resample(weights: np.ndarray, count: int, random: np.random.Generator) -> np
 
 def pareto_k(log_weights: np.ndarray) -> float:
     """The shape of the weights' upper tail. `log_weights` is (draws,), at least 25 of them."""
-    return _smooth(log_weights)[1]
+    return pareto_smoothed(log_weights)[1]
 
 
 def smoothed_log_weights(log_weights: np.ndarray) -> np.ndarray:
     """`log_weights` (draws,) with the largest replaced by quantiles of the fitted tail."""
-    return _smooth(log_weights)[0]
+    return pareto_smoothed(log_weights)[0]
 
 
-def _smooth(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+def pareto_smoothed(log_weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Both of those at once."""
     count = len(log_weights)
     length = int(min(count / 5, 3 * np.sqrt(count)))
     smoothed = log_weights - log_weights.max()

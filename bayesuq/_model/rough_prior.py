@@ -15,7 +15,7 @@ from numpyro.distributions import constraints
 from numpyro.distributions.transforms import biject_to
 
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import flatten, this_step
+from bayesuq._model.coordinates import this_step
 from bayesuq._model.distributions import can_sample, core, unwrap
 from bayesuq._model.evaluation import at_positions, compile_at_positions
 from bayesuq._model.sites import Message, bijection_of, run_model
@@ -39,12 +39,14 @@ def _rough_position(bound: BoundModel, noise: Any, data: Batch) -> Any:
     def latent(message: Message) -> Any:
         bijection, shape = bijection_of(message)
         block = bound.layout.get(message["name"])
-        own = jnp.zeros(shape) if block is None else this_step(block.read(noise), message)
+        # Other coordinates than the model's may leave a site out, or hold it in another shape.
+        is_held = block and block.shape == bound.structure.layout[message["name"]].shape
+        own = this_step(block.read(noise), message) if block and is_held else jnp.zeros(shape)
         plain = bijection(_PLAIN_SPREAD * own)
         value = _rough_value(message["fn"], own) if plain.shape == shape else None
         return plain if value is None else jnp.broadcast_to(value, shape)
 
-    return flatten(bound.layout, run_model(bound.source.function, data.arguments, latent))
+    return bound.coordinates.locate(run_model(bound.source.function, data.arguments, latent), data)
 
 
 def _rough_value(distribution: Any, noise: Any) -> Any:
@@ -67,8 +69,10 @@ def _rough_value(distribution: Any, noise: Any) -> Any:
         low, high = (getattr(support, end, None) for end in ("lower_bound", "upper_bound"))
         if value is None or low is high is None:
             return value
-        if high is None or low is None:
-            return low + jnp.abs(value - low) if high is None else high - jnp.abs(value - high)
+        if high is None:
+            return low + jnp.abs(value - low)
+        if low is None:
+            return high - jnp.abs(value - high)
         plain = biject_to(support)(_PLAIN_SPREAD * noise)
         return jnp.where((low < value) & (value < high), value, plain)
     if isinstance(family, dist.MultivariateNormal | dist.MultivariateStudentT):

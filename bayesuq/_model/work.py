@@ -17,7 +17,9 @@ def count_work(jaxpr: Jaxpr) -> float:
         if name in ("while", "pure_callback", "io_callback"):
             return math.inf
         size = max((getattr(result.aval, "size", 1) for result in equation.outvars), default=0)
-        shape = getattr(equation.invars[0].aval, "shape", ()) if equation.invars else ()
+        shape: tuple[int, ...] = (
+            getattr(equation.invars[0].aval, "shape", ()) if equation.invars else ()
+        )
         if name == "dot_general":
             summed = equation.params["dimension_numbers"][0][0]
             size *= 1 + math.prod(shape[axis] for axis in summed) / _MATRIX_SPEED

@@ -35,6 +35,7 @@ from bayesuq._progress import showing
 from bayesuq._seeds import derive_key, generator
 
 _USUAL_DRAWS = 4000
+_SEARCH_VALUES = 4_000_000
 
 
 def fit(
@@ -140,7 +141,7 @@ def fit_bound(
     latents = {name: values[name] for name in bound.layout}
     checks = (*answer.checks, *_overflow_checks(latents))
     if answer.markov:
-        checks += _mixing(bound, positions[kept], latents, num_chains)
+        checks += _mixing(bound, draws.positions, latents, num_chains)
     # Linearised draws stand for predictions, not for the weights' posterior.
     if answer.log_q is not None and answer.anchors is None:
         checks += _importance(bound, positions, np.ravel(answer.log_q))
@@ -172,9 +173,9 @@ def _kept_draws(answer: Approximation, positions: np.ndarray, kept: np.ndarray) 
     elif answer.log_q is not None and answer.log_weights is None:
         log_q = np.ravel(answer.log_q)[kept]
     stats = {name: np.ravel(stat)[kept] for name, stat in answer.sample_stats.items()}
-    return Draws(
-        positions[kept], len(answer.positions), answer.markov, anchors, index, stats, log_q
-    )
+    if answer.log_weights is not None or len(kept) < len(positions):  # Else spare a large copy.
+        positions = positions[kept]
+    return Draws(positions, len(answer.positions), answer.markov, anchors, index, stats, log_q)
 
 
 def _validated_positions(bound: BoundModel, method: Method, answer: Approximation) -> np.ndarray:
@@ -242,7 +243,7 @@ def _missed_mass(
 ) -> Check:
     """Neither chains nor importance weights can show a mode that no draw comes near."""
     temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
-    draws = draws.astype(float)
+    draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
     peaks = find_peaks(bound, draws, generator(key), answer.abandoned)
     count = min(points_affordable(bound) // 4, 250)
     sampled = partial(log_densities, bound, temperature=temperature)

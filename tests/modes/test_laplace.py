@@ -1,12 +1,10 @@
 import jax
 import jax.numpy as jnp
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.experimental.ode import odeint
 import numpyro
 import numpyro.distributions as dist
 import pytest
+from jax.experimental.ode import odeint
 from numpyro.infer import Trace_ELBO
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 from scipy import stats

@@ -80,7 +80,9 @@ def test_a_place_that_the_method_abandoned_is_evidence():
 
 def test_a_hierarchy_with_no_finite_mode_is_weighed_too():
     y, random = 9 + 0.7 * NOISE[:30], np.random.default_rng(0)
-    mu, tau = (a.ravel() for a in np.meshgrid(np.linspace(2.7, 3.3, 200), np.linspace(1e-3, 2, 400)))
+    mu, tau = (
+        a.ravel() for a in np.meshgrid(np.linspace(2.7, 3.3, 200), np.linspace(1e-3, 2, 400))
+    )
     log_p = stats.norm(mu[:, None] ** 2, np.hypot(tau, 0.6)[:, None]).logpdf(y).sum(axis=1)
     p = np.exp(log_p - mu**2 / 50 - tau**2 / 8)
     chosen = random.choice(len(p), (4000, 1), p=p / p.sum())
@@ -132,5 +134,7 @@ def test_starts_cover_the_priors_that_the_data_allow_and_no_others():
     far, period, tail, slope = problem.initial_positions(np.zeros(2, np.uint32), 200).T
     priors = stats.norm(300, 10), stats.gamma(20, scale=100), stats.norm(500, 20)
     for values, prior in zip((far, np.exp(period), np.exp(tail)), priors, strict=True):
-        assert np.quantile(prior.cdf(values), [0.1, 0.5, 0.9]) == pytest.approx([0.1, 0.5, 0.9], abs=0.12)
+        assert np.quantile(prior.cdf(values), [0.1, 0.5, 0.9]) == pytest.approx(
+            [0.1, 0.5, 0.9], abs=0.12
+        )
     assert np.abs(slope).max() < 3

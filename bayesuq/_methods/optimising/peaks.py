@@ -50,7 +50,7 @@ def find_peaks(
         draws: (draws, size) from the posterior.
         abandoned: (count, size) places to climb from in any case.
     """
-    count = points_affordable(bound)
+    count, work = points_affordable(bound), bound.structure.work
     some = draws[random.permutation(len(draws))[: count // 24]]
     order = np.argsort(-log_densities(bound, some))
     hills = _Hills(bound, draws, some[order[0]], some[order[len(some) // 2]])
@@ -66,11 +66,11 @@ def find_peaks(
     points, scores = points[np.argsort(-scores)], -np.sort(-scores)
 
     # Far down the slopes no valley shows, since anywhere on the way is higher.
-    blind = prior[[0, 1, len(prior) // 8][: 2 + count // 4096]]
+    blind = prior[[0, 1, len(prior) // 8][: 1 + (work < 2e7) + (work < 1e5)]]
     for start in (*(() if abandoned is None else abandoned[: 2 * _MAX_CLIMBS]), *blind):
         hills.climb(start)
     screened = 0
-    for _ in range(_MAX_CLIMBS):
+    for _ in range(_MAX_CLIMBS if work < 2e7 else 2):
         for top in hills.tops[screened:] if len(points) else ():
             between = points + _ON_THE_WAY[:, None, None] * (top - points)
             lowest = (
@@ -222,7 +222,7 @@ class _Hills:
     def peaks(self) -> list[Peak]:
         heights = np.array(self._heights)
         # No plausible difference in width makes up for more than this in height.
-        least = heights[0] - 25 - 5 * self._bound.size
+        least = heights[0] - 25 - 5 * min(self._bound.size, 100)
         rivals = [i for i in 1 + np.argsort(-heights[1:]) if heights[i] > least][:_MAX_WEIGHED]
         if not rivals:
             return []

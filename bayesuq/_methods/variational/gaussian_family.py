@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._diagnostics.importance import CHECK_DRAWS
-from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.variational.densities import Augment, Batching
 from bayesuq._methods.variational.fixed_draws import (
     MAX_DENSE,
     MAX_SAMPLE,
     Gaussian,
+    GaussianFit,
     fit_on_fixed_draws,
 )
 from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan

@@ -114,6 +114,7 @@ def _images(own: np.ndarray, source: Peak, target: Peak) -> Iterator[tuple[np.nd
     offsets = own - source.position
     yield target.position + offsets, 0.0
     moved = np.abs(target.position - source.position) > 2 * own.std(axis=0)
-    yield target.position + np.where(moved, -offsets, offsets), 0.0
+    yield np.where(moved, target.position - offsets, own), 0.0
+    yield np.where(moved, -own, own), 0.0
     offsets[:, source.varied] = source.whiten(own) @ target.root.T
     yield target.position + offsets, np.log(np.diag(target.root) / np.diag(source.root)).sum()

@@ -109,4 +109,4 @@ def _prior_positions(bound: BoundModel, keys: Any, data: Batch) -> Any:
 
 def prior_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:
     inputs = (split_key(key, count), bound.data)
-    return np.array(bound.compile(_prior_positions, *inputs).numpy(*inputs))
+    return np.array(bound.compile(_prior_positions, *inputs, quick=True).numpy(*inputs))

@@ -73,9 +73,9 @@ def test_a_light_mode_matters_only_if_it_would_change_the_spread():
 
 
 def test_a_place_that_the_method_abandoned_is_evidence():
-    hidden = {"weight": 0.5, "centre": 7.0, "width": 1e-7, "drawn": 0}
+    hidden = {"weight": 0.5, "centre": 7.0, "width": 1e-6, "drawn": 0}
     assert missed(fit_two_modes(**hidden)).passed
-    assert not missed(fit_two_modes(**hidden, abandoned=np.array([[1, 1, 7 + 1e-7]]))).passed
+    assert not missed(fit_two_modes(**hidden, abandoned=np.array([[1, 1, 7 + 1e-6]]))).passed
 
 
 def test_a_hierarchy_with_no_finite_mode_is_weighed_too():

@@ -239,14 +239,17 @@ class _Hills:
         Gradients are differenced over one sd, which also measures kinks and flat tops.
         """
         root = 1e-3 * np.diag(self.sds[varied])
-        for _ in range(5):
+        floor = self._loss(top)[0]
+        for _ in range(8):
             steps = np.zeros((len(varied), len(top)))
             steps[:, varied] = root.T
-            changes = np.array([self._loss(top + s)[1] - self._loss(top - s)[1] for s in steps])
-            curvature = changes[:, varied] @ root / 2
-            if not np.isfinite(curvature).all():
-                root = root / 4
+            found = [self._loss(top + step) for step in (*steps, *-steps)]
+            losses, gradients = (np.array(part) for part in zip(*found, strict=True))
+            usable = (losses < floor + 8) & np.isfinite(gradients).all(axis=1)
+            if (too_long := ~usable.reshape(2, -1).all(axis=0)).any():
+                root[:, too_long] /= 10
                 continue
+            curvature = np.subtract(*np.split(gradients[:, varied], 2)) @ root / 2
             values, vectors = np.linalg.eigh((curvature + curvature.T) / 2)
             values = np.abs(values).clip(1e-8, 1e12)
             root = root @ vectors / np.sqrt(values)

@@ -151,12 +151,6 @@ class Trainer:
         spread = self._spread if shrunken else self._prior_spread
         return self._centre + spread * generator(key).standard_normal(self.bound.size)
 
-    def prepare(self, loss: Loss, member: Member, guarded: bool) -> Callable[..., Trained]:
-        """`train` for one member at a time."""
-        return lambda start, key, member, **options: self.train(
-            loss, start[None], key[None], stack([member]), **options
-        )[0]
-
     def train(
         self,
         loss: Loss,

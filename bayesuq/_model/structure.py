@@ -18,8 +18,8 @@ from bayesuq._model.censoring import observation
 from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
-from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
+from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 

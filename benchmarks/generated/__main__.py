@@ -5,6 +5,8 @@ named by their numbers are run again.
 """
 
 import argparse
+import shlex
+import subprocess
 
 import pandas as pd
 
@@ -21,11 +23,14 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=520, help="how many models there are")
     options = parser.parse_args()
     path = FOLDER / "fits.csv"
+    commit = subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} rev-parse --short HEAD")
     FOLDER.mkdir(exist_ok=True)
-    table = pd.read_csv(path) if path.exists() else pd.DataFrame({"model": []}, dtype=int)
+    table = (
+        pd.read_csv(path, dtype={"commit": str}) if path.exists() else pd.DataFrame({"model": []})
+    )
     for number in options.models or sorted(set(range(options.count)) - set(table["model"])):
-        fits = pd.DataFrame(run_trial(number, *plan(number)))
-        table = pd.concat([table[table["model"] != number], fits])
+        fits = pd.DataFrame(run_trial(number, *plan(number))).assign(commit=commit)
+        table = pd.concat([table[table["model"] != number], fits]) if len(table) else fits
         table.sort_values(["model", "respelt"]).to_csv(path, index=False, float_format="%.4g")
         print(number, *fits["verdict"], flush=True)
     write_report(pd.read_csv(path), FOLDER)

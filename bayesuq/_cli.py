@@ -4,7 +4,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -12,6 +12,9 @@ from typer import Argument, Option
 from bayesuq._commands.settings import Cache, Cluster, Modelling, Reading, with_shared_options
 from bayesuq._commands.terminal import complain, reporting_warnings
 from bayesuq._errors import BayesuqError
+
+# Click's in older releases of Typer and its own in newer ones, and public in neither.
+_USAGE_ERROR: Any = typer.BadParameter.__base__
 
 app = typer.Typer(
     help="Uncertainty for a table's target, from a ready model or your own NumPyro model.",
@@ -140,7 +143,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         with reporting_warnings():
             status = app(words or ["--help"], prog_name="bayesuq", standalone_mode=False, obj=words)
-    except typer.TyperException as error:
+    except _USAGE_ERROR as error:
         complain(f"{error.format_message().rstrip('.')}. See --help.")
         status = error.exit_code
     except BayesuqError as error:

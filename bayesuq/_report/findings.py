@@ -219,7 +219,9 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
         if faulty
         else "The calibration test rejects no method at the 1% level."
     )
-    return sentences + _coverage(results.level, table, values)
+    return sentences + (
+        _coverage(results.level, table, values) if "coverage" in values[best] else []
+    )
 
 
 def _coverage(level: float, table: Any, values: dict[str, dict[str, np.ndarray]]) -> list[str]:

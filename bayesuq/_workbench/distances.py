@@ -15,7 +15,7 @@ from bayesuq._report.results import Element, mean_and_error
 from bayesuq._report.tolerances import differs
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.held_out import HeldOut
-from bayesuq._workbench.scores import NUM_SAMPLES, outline, unmasked_rows
+from bayesuq._workbench.scores import NUM_SAMPLES, outline, scored_rows
 
 MIN_DRAWS = 16
 _BLOCKS = 8
@@ -55,7 +55,7 @@ class Yardstick:
                     )
         for test, base in reference.outlines.items():
             data, y = held_out.tests[test]
-            keep = unmasked_rows(y)
+            keep = scored_rows(y)
             self._predictions[test] = PredictionYardstick(
                 predictor.predict(data), base, keep, reference.num_draws, seed
             )

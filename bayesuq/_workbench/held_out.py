@@ -12,9 +12,10 @@ from bayesuq._conformal.recalibration import Recalibrated, posterior_of, recalib
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import is_frame, parameters
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.censoring import is_censored
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._workbench.comparison import Fitted
-from bayesuq._workbench.scores import unmasked_rows
+from bayesuq._workbench.scores import has_censored_rows, scored_rows
 
 
 @dataclass
@@ -37,7 +38,7 @@ class HeldOut:
 
     @property
     def test_sizes(self) -> dict[str, int]:
-        return {name: int(unmasked_rows(y).sum()) for name, (_, y) in self.tests.items()}
+        return {name: int(scored_rows(y).sum()) for name, (_, y) in self.tests.items()}
 
     def check(self, label: str, fitted: Fitted) -> None:
         """Refuse a fit made beforehand that these rows cannot score."""
@@ -86,10 +87,16 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
             held_out.notes.append(f"{what}. {error}")
             continue
         held_out.tests[name] = data, y
-        if masked := int((~unmasked_rows(y)).sum()):
+        if masked := int((~scored_rows(y)).sum()):
             held_out.notes.append(
-                f"{masked:,} of the {len(y):,} rows in {where} are masked or censored, and are "
-                "left out of the scores."
+                f"{masked:,} of the {len(y):,} rows in {where} are masked, and are left out of the "
+                "scores. If their outcomes decided that, as with censoring, the scores are biased: "
+                "use a likelihood such as dist.RightCensoredDistribution."
+            )
+        if has_censored_rows(y):
+            held_out.notes.append(
+                f"Some rows in {where} are censored. NLL and the calibration test score them by "
+                "their likelihood. RMSE, CRPS and coverage need the true values, so there are none."
             )
     if calibration_data is not None and held_out.tests:
         if any(calibration_data is data for data in sets.values()):
@@ -99,7 +106,7 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
             )
         y = _outcomes(bound, calibration_data, "calibration_data")
         held_out.calibration = calibration_data
-        count = held_out.num_calibration = int(unmasked_rows(y).sum())
+        count = held_out.num_calibration = int(scored_rows(y).sum())
         if count < level * (count + 1):
             held_out.notes.append(
                 f"{count} calibration rows are too few for level {level:g}, so every conformal "
@@ -128,7 +135,7 @@ def _outcomes(bound: BoundModel, data: Any, where: str) -> np.ndarray:
         y = observed_once(bound, data)
     except DataError as error:
         raise DataError(f"In {where}: {error}") from error
-    if not unmasked_rows(y).any():
+    if not scored_rows(y).any():
         raise DataError(f"In {where}: every row is masked, so there is nothing to score.")
     return y
 
@@ -139,6 +146,11 @@ def _require_same_outcomes(label: str, fitted: Fitted, data: Any, y: np.ndarray)
     except UnsupportedModelError:
         # Its prediction will be refused too, with a note.
         return
+    if seen.shape == y.shape and (is_censored(seen) & ~np.ma.getmaskarray(y)).any():
+        raise DataError(
+            f"Rows that the fit {label!r} knows to be censored are exact to the model, so they "
+            "would be scored at their bounds. Pass compare the model that censors them."
+        )
     if seen.shape != y.shape or not np.ma.allclose(seen, y, rtol=1e-4):
         raise DataError(
             f"The fit {label!r} observes another target than the model does (another site, or "

@@ -7,6 +7,7 @@ import numpy as np
 
 from bayesuq import metrics
 from bayesuq._conformal.split import region_of
+from bayesuq._model.censoring import bounds_of, is_censored, is_missing
 from bayesuq._predictive.predictive import Predictive, on_rows, sample_chunks
 from bayesuq._predictive.regions import LabelSets
 from bayesuq._report.results import CURVE_LEVELS, influence, mean_and_error
@@ -28,7 +29,7 @@ class Scores:
     """What one method earned on one test set.
 
     Attributes:
-        keep: (test rows,) which rows have nothing masked.
+        keep: (test rows,) which rows have no outcome missing.
         columns: Entries of the table.
         rows: Arrays with an entry per kept row, behind the columns and the report's plots.
         outline: The predictive in brief, for distances; see `outline`.
@@ -46,7 +47,8 @@ class Scores:
         self.columns |= {name: mean, f"{name}_se": error}
 
     def add_region(self, prefix: str, region: Any, y: np.ndarray) -> None:
-        self.add(f"{prefix}coverage", self.kept(region.contains(y)))
+        if not has_censored_rows(y):
+            self.add(f"{prefix}coverage", self.kept(region.contains(y)))
         self.add(f"{prefix}region_size", self.kept(region.sizes))
         if hasattr(region, "mask"):
             self.add(f"{prefix}empty_rate", self.kept(region.sizes) == 0)
@@ -55,8 +57,13 @@ class Scores:
         return np.ma.getdata(values)[self.keep]
 
 
-def unmasked_rows(y: np.ndarray) -> np.ndarray:
-    return ~np.ma.getmaskarray(y).reshape(len(y), -1).any(axis=1)
+def scored_rows(y: np.ndarray) -> np.ndarray:
+    return ~is_missing(y).reshape(len(y), -1).any(axis=1)
+
+
+def has_censored_rows(y: np.ndarray) -> bool:
+    """If so, only the likelihood can score all rows; the exact ones are a biased sample."""
+    return bool(is_censored(y)[scored_rows(y)].any())
 
 
 def per_row(values: np.ndarray) -> np.ndarray:
@@ -66,7 +73,7 @@ def per_row(values: np.ndarray) -> np.ndarray:
 
 def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Scores:
     """Every column that needs no reference and no calibration rows."""
-    scores = Scores(unmasked_rows(y))
+    scores = Scores(scored_rows(y))
     scores.add("nll", -scores.kept(predictive.log_prob(y)))
     region = predictive.region(level=level)
     scores.add_region("", region, y)
@@ -74,8 +81,9 @@ def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Sco
         _score_classes(scores, predictive, y, seed)
     else:
         _score_numbers(scores, predictive, y, seed)
-        ends = scores.kept(region.lower), scores.kept(region.upper)
-        scores.add("interval_score", interval_score_rows(*ends, scores.kept(y), level))
+        if not has_censored_rows(y):
+            ends = scores.kept(region.lower), scores.kept(region.upper)
+            scores.add("interval_score", interval_score_rows(*ends, scores.kept(y), level))
     return scores
 
 
@@ -84,6 +92,8 @@ def score_conformal(
 ) -> None:
     """Add the conformal columns, from a predictor that was calibrated on `rows` rows."""
     scores.add_region("conformal_", region_of(conformal, predictive, level), y)
+    if has_censored_rows(y):
+        return
     # Past rows / (rows + 1) a conformal region is everything.
     scores.rows["conformal_curve"] = np.column_stack(
         [
@@ -125,17 +135,19 @@ def _quantiles(ordered: np.ndarray) -> np.ndarray:
 
 def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: int) -> None:
     outcome = np.ma.filled(y, 0).astype(float)
-    scores.add("rmse", scores.kept((predictive.mean - outcome) ** 2))
+    lower, upper = bounds_of(y)
+    # A censored outcome lies above its lower bound, so samples at that bound are below it.
+    lower = np.where(lower < upper, np.nextafter(lower, np.inf), lower)
     crps, quantiles, ranks, start = [], [], [], 0
     count = int(np.clip(NUM_SAMPLES * MANY_ROWS // len(y), _LEAST_SAMPLES, NUM_SAMPLES))
     for chunk in sample_chunks(predictive, count, seed):
-        ordered, here = np.sort(chunk, axis=0), outcome[start : start + chunk.shape[1]]
-        crps.append(crps_rows(ordered, here))
+        ordered, here = np.sort(chunk, axis=0), slice(start, start + chunk.shape[1])
+        crps.append(crps_rows(ordered, outcome[here]))
         if len(y) <= MANY_ROWS:
             quantiles.append(_quantiles(ordered))
-        ranks.append(np.stack([(ordered < here).sum(axis=0), (ordered <= here).sum(axis=0)], -1))
-        start += len(here)
-    scores.add("crps", scores.kept(np.concatenate(crps)))
+        ends = ordered < lower[here], ordered <= upper[here]
+        ranks.append(np.stack([end.sum(axis=0) for end in ends], -1))
+        start = here.stop
     scores.outline = (
         scores.kept(np.concatenate(quantiles))
         if quantiles
@@ -146,6 +158,10 @@ def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: 
     pit = metrics.randomized_pit(below, up_to, seed=seed).reshape(len(rank), -1)
     scores.rows["pit"] = pit
     scores.columns["calibration_p"] = _combined([metrics.pit_test(column) for column in pit.T])
+    if has_censored_rows(y):
+        return
+    scores.add("rmse", scores.kept((predictive.mean - outcome) ** 2))
+    scores.add("crps", scores.kept(np.concatenate(crps)))
     # Spreading each rank evenly over its step keeps few samples from adding coverage.
     jumps = (rank + generator(derive_key(seed, "curve")).random((*pit.shape, 1))) / (count + 1)
     # An equal-tailed interval holds an outcome just when the CDF's jump there meets its middle.

@@ -65,6 +65,24 @@ class Ball(Method):
         return Approximation(draws, markov=self.markov, checks=(check,))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Gaussian(Method):
+    """The exact posterior of any model whose log density is quadratic, widened by `spread`."""
+
+    spread: float = 1.0
+    passes: bool = True
+
+    def run(self, problem, key):
+        points = np.vstack([np.zeros(problem.size), np.eye(problem.size)])
+        at_origin, *others = (problem.value_and_grad(point)[1] for point in points)
+        covariance = np.linalg.inv(at_origin - np.array(others))
+        draws = np.random.default_rng(key).multivariate_normal(
+            covariance @ at_origin, self.spread**2 * covariance, (1, 4000), tol=1e-5
+        )
+        check = Check("exact", 0, 0, self.passes, "It is wrong. Use another.", certifies=True)
+        return Approximation(draws, checks=(check,))
+
+
 class Broken(Method):
     def run(self, problem, key):
         raise ZeroDivisionError("<b>boom</b>")

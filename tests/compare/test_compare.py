@@ -24,6 +24,7 @@ from tests.compare.cases import (
     Ball,
     Broken,
     Exact,
+    Gaussian,
     MustNotRun,
     classifier,
     classifier_rows,
@@ -303,6 +304,36 @@ def test_masked_rows_are_left_out(result):
     assert row.nll == pytest.approx(-predictive.log_prob(TEST["y"])[seen].mean())
     assert row.rmse < 1
     assert row.crps < 1
+
+
+def test_censored_rows_are_scored_by_their_likelihood():
+    def capped(x, cut, y=None):
+        beta = numpyro.sample("beta", dist.Normal(0, 10).expand([2]).to_event(1))
+        outcome = dist.Normal(beta[0] + beta[1] * x, NOISE)
+        numpyro.sample("obs", dist.RightCensoredDistribution(outcome, cut), obs=y)
+
+    train, test, held_out = (
+        {"x": rows["x"], "y": rows["y"].clip(max=1.5), "cut": rows["y"] > 1.5}
+        for rows in (TRAIN, TEST, CALIBRATION)
+    )
+    methods = {"same": Exact(), "ignores it": bq.fit(line, train, Gaussian())}
+    with pytest.warns(bq.InferenceWarning, match="censored"):
+        result = bq.compare(
+            capped, train, test, methods, reference=Exact(), calibration_data=held_out
+        )
+    design = np.column_stack([np.ones(100), TEST["x"]])
+    sd = np.sqrt(NOISE**2 + np.einsum("ij,jk,ik->i", design, COVARIANCE, design))
+    exact = stats.norm(design @ MEAN, sd)
+    losses = -np.where(test["cut"], exact.logsf(1.5), exact.logpdf(TEST["y"]))
+    table = result.table
+    assert table.nll["same"] == pytest.approx(losses.mean(), abs=0.01)
+    assert table.nll["ignores it"] > table.nll["same"] + 0.1
+    assert table.calibration_p["ignores it"] < 0.01 < table.calibration_p["same"]
+    assert table.region_size["same"] == pytest.approx(2 * 1.645 * sd.mean(), rel=0.01)
+    assert not {"rmse", "crps", "coverage", "conformal_coverage", "interval_score"} & set(table)
+    assert any("are censored" in text for text in result.findings)
+    with pytest.raises(bq.DataError, match="knows to be censored"):
+        bq.compare(line, train, test, [result.posteriors["same"]], reference=None)
 
 
 def test_classes_are_scored_as_scikit_learn_does():

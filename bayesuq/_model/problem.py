@@ -14,7 +14,11 @@ from bayesuq._model.discrete import summed_out
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.source import Batch, Source, read_source
 from bayesuq._model.starts import initial_positions, prior_positions, reference_position
-from bayesuq._model.validation import refuse_bad_indices, refuse_unhandled_nan
+from bayesuq._model.validation import (
+    refuse_bad_indices,
+    refuse_rounded_counts,
+    refuse_unhandled_nan,
+)
 from bayesuq._runtime.programs import Program
 
 
@@ -138,6 +142,7 @@ def bound_model(problem: Problem) -> BoundModel:
 def validate(bound: BoundModel) -> None:
     """Refuse data on which the model's density is undefined, or is silently wrong."""
     refuse_unhandled_nan(bound)
+    refuse_rounded_counts(bound)
     reference_position(summed_out(bound))
     refuse_bad_indices(bound, bound.arguments, _density_of_arguments)
     if bound.source.weights is not None:

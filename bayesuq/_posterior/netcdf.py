@@ -64,7 +64,8 @@ def open_tree(path: str | os.PathLike[str]) -> tuple[str, "xarray.DataTree"]:
     if not file.is_file():
         raise DataError(f"There is no file {path}.")
     try:
-        tree = xarray.load_datatree(file, engine="h5netcdf")
+        with xarray.open_datatree(file, engine="h5netcdf") as opened:
+            tree = opened.load()
     except (OSError, KeyError, RuntimeError, ValueError) as error:
         raise DataError(
             f"{path} is not a saved bayesuq file, or it is truncated or damaged ({error}). "

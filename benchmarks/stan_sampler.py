@@ -36,7 +36,7 @@ def compiled(name: str):
 def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.ndarray], dict]:
     """{variable: (chains, draws, ...)}, and what Stan's own processes cost and reported."""
     program = compiled(name)
-    data = {key: value + 1 if key in _INDICES else value for key, value in data.items()}
+    data = {key: np.add(value, key in _INDICES) for key, value in data.items()}
     data["N"] = max(len(value) for value in data.values() if np.ndim(value))
     wall, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     result = program.sample(data, seed=seed, show_progress=False, **options)

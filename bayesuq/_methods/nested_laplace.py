@@ -168,7 +168,7 @@ def _proposals(
     """Student-t points, spread more evenly than random ones, and their log density."""
     if not len(centre):
         return np.zeros((count, 0)), np.zeros(count)
-    uniform = stats.qmc.Halton(len(centre) + 1, rng=generator(key)).random(count)
+    uniform = stats.qmc.Halton(len(centre) + 1, seed=generator(key)).random(count)
     stretch = np.sqrt(_DEGREES_OF_FREEDOM / stats.chi2.ppf(uniform[:, :1], _DEGREES_OF_FREEDOM))
     white, root = special.ndtri(uniform[:, 1:]) * stretch, np.linalg.cholesky(covariance)
     log_q = stats.multivariate_t.logpdf(white, np.zeros(len(centre)), df=_DEGREES_OF_FREEDOM)

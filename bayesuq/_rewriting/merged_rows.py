@@ -17,14 +17,13 @@ _MAX_DISTINCT_SHARE = 0.6
 
 def merged_rows(bound: BoundModel) -> tuple[BoundModel, int] | None:
     """The model on its distinct rows, and how many they are; `None` if that is wrong or no gain."""
-    count, arrays = bound.num_rows or 0, bound.arguments.arrays
-    per_row = sorted(name for name, array in arrays.items() if array.shape[:1] == (count,))
-    if count < _MIN_ROWS or not per_row or not _repeats_enough(bound, per_row):
+    if not repeats_rows(bound):
         return None
+    arrays = bound.arguments.arrays
     rows = row_structure(bound)
     if not (isinstance(rows, IndependentRows) and rows.rest_is_fixed and not rows.latents):
         return None
-    if not set(rows.arrays) <= set(arrays):
+    if not (rows.is_shown and set(rows.arrays) <= set(arrays)):
         return None
     first, group = _distinct([arrays[name] for name in rows.arrays])
     # Sizes come in steps of at most an eighth, so that other data can share the compiled code.
@@ -36,11 +35,13 @@ def merged_rows(bound: BoundModel) -> tuple[BoundModel, int] | None:
     return replace(bound, data=data), len(first)
 
 
-def _repeats_enough(bound: BoundModel, names: list[str]) -> bool:
-    arrays, most = (
-        [bound.arguments.arrays[n] for n in names],
-        _MAX_DISTINCT_SHARE * (bound.num_rows or 0),
-    )
+def repeats_rows(bound: BoundModel) -> bool:
+    """Whether the arguments that are as long as the rows repeat enough for merging to pay."""
+    count = bound.num_rows or 0
+    arrays = [array for array in bound.arguments.arrays.values() if array.shape[:1] == (count,)]
+    if count < _MIN_ROWS or not arrays:
+        return False
+    most = _MAX_DISTINCT_SHARE * count
     # One continuous column settles it, without sorting whole rows.
     if any(len(np.unique(array.reshape(len(array), -1)[:, :1])) > most for array in arrays):
         return False

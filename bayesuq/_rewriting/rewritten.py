@@ -10,7 +10,7 @@ from bayesuq._model.evaluation import data_size, in_model_coordinates
 from bayesuq._model.starts import reference_position
 from bayesuq._rewriting.centring import non_centred
 from bayesuq._rewriting.integrated import Integrated, without_effects
-from bayesuq._rewriting.merged_rows import merged_rows
+from bayesuq._rewriting.merged_rows import merged_rows, repeats_rows
 from bayesuq._rewriting.opportunities import centrable, opportunities
 from bayesuq._rewriting.precision import Sparsity
 from bayesuq._rewriting.sufficient import Regression, Statistics, sufficient_statistics, summarised
@@ -42,6 +42,15 @@ class Compressed(NamedTuple):
 
     def finish(self, bound: BoundModel) -> BoundModel:
         return bound if self.summary is None else summarised(bound, *self.summary)
+
+
+def may_rewrite(bound: BoundModel, *, reparameterize: bool, marginalize: bool) -> bool:
+    """Whether `rewrite` is likely to find something. Nothing is compiled."""
+    if bound.treatment.train_stochastically:
+        return False
+    if reparameterize and centrable(bound):
+        return True
+    return marginalize and (any(opportunities(bound)) or repeats_rows(bound))
 
 
 def rewrite(original: BoundModel, *, reparameterize: bool, marginalize: bool) -> Rewritten | None:

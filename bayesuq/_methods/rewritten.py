@@ -1,0 +1,126 @@
+"""Samplers that move in a rewritten model, and return draws of the model as it was written."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bayesuq._diagnostics.mixing import mixing_checks
+from bayesuq._errors import DataError
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.sampling.chains import Chains, Trace
+from bayesuq._methods.sampling.whitening import Whitening
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import in_model_coordinates
+from bayesuq._model.problem import Problem, bound_model
+from bayesuq._progress import bar
+from bayesuq._rewriting.centring import recentre
+from bayesuq._rewriting.rewritten import lift, may_rewrite, rewrite
+from bayesuq._seeds import derive_key
+
+# Twice what the checks ask for, since an estimate of the ESS is itself noisy.
+_WANTED_ESS = 800
+_ENOUGH_DRAWS = 2000
+_MAX_THINNING = 10
+
+# Given chains and their last window of warm-up, it may change their coordinates, and the window's.
+Revise = Callable[[Chains, Trace], Trace]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewritingSampler(Method):
+    """The settings that `NUTS`, which documents them, shares with `HMC` and `MCLMC`."""
+
+    temperature: float = 1.0
+    reparameterize: bool = True
+    marginalize: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for setting in "reparameterize", "marginalize":
+            if not isinstance(value := getattr(self, setting), bool):
+                raise DataError(
+                    f"{type(self).__name__}'s {setting} must be True or False; got {value!r}."
+                )
+
+    @abstractmethod
+    def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
+        """Draws in the coordinates of `bound`, or in the last that `revise` gave the chains."""
+
+    def _may_rewrite(self, bound: BoundModel) -> bool:
+        """If so, a program for the model as written may never be needed."""
+        return may_rewrite(bound, reparameterize=self.reparameterize, marginalize=self.marginalize)
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound, notes = bound_model(problem), ()
+        # A tempered density's integral is not the integral, tempered.
+        marginalize = self.marginalize and self.temperature == 1
+        rewritten = rewrite(bound, reparameterize=self.reparameterize, marginalize=marginalize)
+        if rewritten is not None:
+            centring, lift_key = (
+                _LearntCentring(rewritten.bound),
+                derive_key(int(key[0]), "effects"),
+            )
+            answer = self._sample(rewritten.bound, key, centring.revise)
+            positions = lift(bound, centring.bound, answer.positions, lift_key)
+            if positions is not None:
+                left = answer.abandoned
+                if left is not None and len(left):
+                    left = in_model_coordinates(centring.bound, left, lift_key)[0]
+                notes = (*rewritten.notes, *answer.notes)
+                return replace(answer, positions=positions, abandoned=left, notes=notes)
+            notes = ("A rewriting of the model lost its density at some draws, and was dropped.",)
+        answer = self._sample(bound, key, lambda chains, window: window)
+        return replace(answer, notes=(*notes, *answer.notes))
+
+
+@dataclass(eq=False)
+class _LearntCentring:
+    bound: BoundModel
+
+    def revise(self, chains: Chains, window: Trace) -> Trace:
+        if "evidence" not in self.bound.data.constants or window.positions.shape[1] < 10:
+            return window
+        bound, positions = recentre(self.bound, window.positions, window.gradients)
+        flat = positions.reshape(-1, bound.size)
+        heights, slopes = zip(*map(bound.value_and_grad, flat), strict=True)
+        gradients = np.reshape(slopes, positions.shape).astype(float)
+        if not np.isfinite(gradients).all():
+            return window
+        self.bound = chains.bound = bound
+        for chain, own in zip(chains.members, positions, strict=True):
+            chain.position = own[-1]
+            chain.whitening = Whitening.diagonal(np.ones(bound.size))
+        statistics = window.statistics | {"lp": np.reshape(heights, positions.shape[:2])}
+        return window._replace(positions=positions, gradients=gradients, statistics=statistics)
+
+
+def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
+    """`trace`; or, if a hierarchy mixes soundly but slowly, as many draws from a longer run.
+
+    No centring suits effects that multiply each other, and their scales then creep into the tails.
+    """
+    num_chains, num_draws = trace.positions.shape[:2]
+    is_centred = "evidence" in chains.bound.data.constants
+    if (
+        not is_centred
+        or num_chains * num_draws < _ENOUGH_DRAWS
+        or trace.statistics["diverging"].any()
+    ):
+        return trace
+    checks = mixing_checks({"position": trace.positions}, on_predictions=False)
+    effective = min(check.value for check in checks if check.name.startswith("ess"))
+    if not _WANTED_ESS / _MAX_THINNING < effective < 0.7 * _WANTED_ESS:
+        return trace
+    factor = math.ceil(_WANTED_ESS / effective)
+    with bar("sampling on", num_chains * num_draws * (factor - 1)) as progress:
+        kept = np.arange(factor - 1, factor * num_draws, factor) - num_draws
+        more = chains.advance(kept[-1] + 1, controls, progress, kept=kept[kept >= 0])
+    every = {n: np.hstack([steps, more.statistics[n]]) for n, steps in trace.statistics.items()}
+    statistics = {name: steps[:, factor - 1 :: factor] for name, steps in every.items()}
+    statistics["diverging"] = every["diverging"].reshape(num_chains, -1, factor).max(axis=2)
+    positions = np.hstack([trace.positions[:, factor - 1 :: factor], more.positions])
+    return more._replace(positions=positions, statistics=statistics)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend import core
 
-from bayesuq._model.operations import CALLS
+from bayesuq._model.operations import CALLS, scan_carry
 
 
 class Origin(NamedTuple):
@@ -21,6 +21,8 @@ NETWORK = Origin("network")
 _HIDDEN = Origin("hidden units")
 _ACTIVATIONS = {"tanh", "logistic", "max", "erf", "erfc", "log1p", "expm1", "select_n", "sin"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
+# The steps of an ODE solver or a root finder look like layers.
+_SOLVERS = ("while", "custom_vjp_call")
 _MIN_HIDDEN_UNITS = 3
 
 
@@ -39,7 +41,7 @@ def called(equation: Any) -> Any:
 
 @dataclass
 class Dataflow:
-    """Carries origins through a jaxpr. Every output of a loop depends on all of its inputs.
+    """Carries origins through a jaxpr. Every output of a `while` depends on all of its inputs.
 
     `numpyro.ops.provenance` gives the dependence alone; this also sees the operations.
 
@@ -62,7 +64,11 @@ class Dataflow:
             return frozenset() if isinstance(atom, core.Literal) else known.get(atom, frozenset())
 
         for equation in jaxpr.eqns:
-            outputs = self._apply(equation, [read(atom) for atom in equation.invars])
+            operands = [read(atom) for atom in equation.invars]
+            outputs = self._apply(equation, operands)
+            if equation.primitive.name in _SOLVERS:
+                made = {_HIDDEN, NETWORK}.difference(*operands)
+                outputs = [found - made for found in outputs]
             known.update(zip(equation.outvars, outputs, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
@@ -70,6 +76,8 @@ class Dataflow:
         operation = equation.primitive.name
         if (body := called(equation)) is not None:
             return self.through(getattr(body, "jaxpr", body), inputs)
+        if operation == "scan":
+            return self._scan(equation, inputs)
         merged: Origins = frozenset().union(*inputs)
         for body in core.jaxprs_in_params(equation.params):
             merged = merged.union(*self.through(body, [merged] * len(body.invars)))
@@ -77,6 +85,15 @@ class Dataflow:
         if operation == "name":
             merged |= {Origin("tag", equation.params["name"])}
         return [self._follow_layers(equation, inputs, merged)] * len(equation.outvars)
+
+    def _scan(self, equation: Any, inputs: list[Origins]) -> list[Origins]:
+        body, carry = equation.params["jaxpr"], scan_carry(equation)
+        while True:
+            outputs = self.through(getattr(body, "jaxpr", body), inputs)
+            carried = [old | new for old, new in zip(inputs[carry], outputs, strict=False)]
+            if carried == inputs[carry]:
+                return carried + outputs[len(carried) :]
+            inputs = [*inputs[: carry.start], *carried, *inputs[carry.stop :]]
 
     def _note(self, equation: Any, inputs: list[Origins]) -> None:
         operation = equation.primitive.name

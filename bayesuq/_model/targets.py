@@ -17,6 +17,7 @@ from bayesuq._model.arguments import (
     refuse_non_finite,
 )
 from bayesuq._model.dataflow import names
+from bayesuq._model.missing import OBSERVED
 from bayesuq._model.source import Source
 from bayesuq._model.structure import Structure
 
@@ -96,6 +97,7 @@ def _choose_target(structure: Structure, model: Model, target: str | None) -> st
     """The named site; else the only one that holds data, or whose argument defaults to None."""
     observed = [name for name, site in structure.sites.items() if site.role == "observed"]
     if target is not None:
+        target += OBSERVED if target + OBSERVED in observed and target not in observed else ""
         if target not in observed:
             raise DataError(
                 f"target= must name an observed site, and {target!r} is none. The model observes "

@@ -1,0 +1,71 @@
+"""Which sites of a model have missing values, and what to say of them."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from bayesuq._model.arguments import Arguments, Model, is_numbers
+from bayesuq._model.coordinates import Block, discover_layout
+from bayesuq._model.dataflow import names
+from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED
+from bayesuq._model.structure import Structure, analyse
+from bayesuq._runtime.programs import tracing
+
+
+def with_gaps(
+    model: Model, arguments: Arguments, structure: Structure, dtype: np.dtype
+) -> tuple[Arguments, Structure]:
+    """The arguments with their `gaps`, and the structure that the model then has."""
+    sites = structure.sites
+    read = frozenset().union(*(site.density_from | site.value_from for site in sites.values()))
+    tags = sorted(tag for tag in names(read, "tag") if tag.startswith(LEFT_OUT_TAG))
+    gaps = [tag.removeprefix(LEFT_OUT_TAG) for tag in tags]
+    gaps += [name for name in sites if _holds_nan(arguments, structure, name)]
+    if not gaps:
+        return arguments, structure
+    arguments = replace(arguments, static=replace(arguments.static, gaps=tuple(gaps)))
+    layout: dict[str, Block] = {}
+    with tracing(dtype):
+        jax.eval_shape(lambda a: layout.update(discover_layout(model, a)), arguments)
+    return arguments, analyse(model, arguments, layout, dtype)
+
+
+def _holds_nan(arguments: Arguments, structure: Structure, name: str) -> bool:
+    """Whether a site observes NaN, and the model does nothing about it."""
+    site = structure.sites[name]
+    if site.role != "observed" or site.masked or names(site.value_from, "latent"):
+        return False
+    given = nan_arguments(arguments, structure, name)
+    inputs = frozenset().union(
+        *(names(each.distribution_from, "argument") for each in structure.sites.values())
+    )
+    # An input must be dealt with by the model, as by `nanmean`; any other test replaces the NaN.
+    tested = structure.dataflow.nan_tested
+    return bool(given) and all((each in inputs) == (each in tested) for each in given)
+
+
+def nan_arguments(arguments: Arguments, structure: Structure, site: str) -> dict[str, np.ndarray]:
+    """The arguments with NaN that a site's value is computed from, each as its rows with NaN."""
+    values = {name: arguments.values[name] for name in sorted(structure.observed_arguments([site]))}
+    return {
+        name: np.isnan(value).reshape(len(value), -1).any(axis=1)
+        for name, value in values.items()
+        if is_numbers(value) and value.ndim and np.isnan(value).any()
+    }
+
+
+def gap_notes(arguments: Arguments, structure: Structure) -> list[str]:
+    """A sentence for each site with missing values."""
+    notes = []
+    for site in arguments.static.gaps:
+        if site in structure.layout:
+            merged = site.removesuffix(UNOBSERVED)
+            notes.append(f"The missing values of {merged!r} were imputed; see draws[{merged!r}].")
+            continue
+        for name, rows in nan_arguments(arguments, structure, site).items():
+            notes.append(
+                f"{name!r} is NaN in {rows.sum()} of {len(rows)} rows. Those values were left out "
+                "of the fit, as missing at random; predict() with no data predicts them."
+            )
+    return notes

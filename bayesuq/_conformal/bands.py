@@ -7,6 +7,7 @@ import numpy as np
 from bayesuq._conformal.scores import CQR, BandScore, Scaled, worst
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.censoring import bounds_of, is_censored, is_missing
+from bayesuq._predictive.outside import required
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import Intervals, as_outcomes
 
@@ -40,11 +41,12 @@ class Band(NamedTuple):
 def band_of(score: BandScore, predictive: Predictive, level: float) -> Band:
     if isinstance(score, CQR):
         tail = (1 - float(score.level or level)) / 2
-        low, high = predictive.quantile(tail), predictive.quantile(1 - tail)
+        quantile = required(predictive, "quantile", "The cqr score, which 'auto' picks,")
+        low, high = quantile(tail), quantile(1 - tail)
         unit = high - low + (predictive.kind == "count") if score.relative else 1.0
     else:
-        low = high = predictive.mean
-        unit = predictive.std if isinstance(score, Scaled) else 1.0
+        low = high = required(predictive, "mean", f"The {score.name} score")
+        unit = required(predictive, "std", "The scaled score") if isinstance(score, Scaled) else 1.0
     band = Band(
         np.asarray(low, float), np.asarray(high, float), np.maximum(unit, 1e-100, dtype=float)
     )

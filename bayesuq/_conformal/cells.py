@@ -71,9 +71,9 @@ class Cells:
             warn_too_few(rows_there, level, f"calibration rows{place}{others}", stacklevel=4)
         elif short:
             warnings.warn(
-                f"{np.isinf(found).any(axis=(1, 2)).sum()} rows weigh too much against the calibration "
-                f"rows for level {level}, so their regions are infinite or hold every label. Add "
-                "calibration rows like them, or lower the level.",
+                f"{np.isinf(found).any(axis=(1, 2)).sum()} rows weigh too much against the "
+                f"calibration rows for level {level}, so their regions are infinite or hold every "
+                "label. Add calibration rows like them, or lower the level.",
                 InferenceWarning,
                 4,
             )

@@ -12,7 +12,6 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, as_outcomes, pick
-from bayesuq._predictive.variance import over_draws
 
 _PAIRS = 2**22
 
@@ -64,8 +63,8 @@ def _members(predictive: Predictive) -> Iterator[tuple[np.ndarray, slice]]:
     """Each member's means, or class probabilities, on each chunk of rows."""
     for mixture, rows in mixture_of(predictive).chunks():
         if predictive.kind == "categorical":
-            yield over_draws(mixture.component_probs(), *mixture.components.repeats), rows
-        elif np.isfinite(means := mixture.means()).all():
+            yield mixture.draw_probs().mean(axis=1), rows
+        elif np.isfinite(means := mixture.means().mean(axis=1)).all():
             yield means, rows
         else:
             raise UnsupportedModelError(

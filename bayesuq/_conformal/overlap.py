@@ -10,7 +10,7 @@ from scipy.special import bdtrc
 from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import as_numbers, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.rows import independent_rows
+from bayesuq._model.rows import analysed_rows
 from bayesuq._posterior.call_cache import once
 from bayesuq._posterior.posterior import Posterior, fit_state
 
@@ -38,7 +38,7 @@ def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
 def _fingerprints(bound: BoundModel, data: Any) -> dict[str, np.ndarray]:
     given, _ = select(bound.source.function, data)
     arrays = {
-        name: as_numbers(given[name]) for name in independent_rows(bound).arrays if name in given
+        name: as_numbers(given[name]) for name in analysed_rows(bound).rows.arrays if name in given
     }
     return {
         name: _hash(np.add(array.reshape(len(array), -1), 0.0, order="C").view(np.uint64))

@@ -17,7 +17,7 @@ from bayesuq._model.censoring import is_missing
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.labels import normalise
-from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
+from bayesuq._predictive.predictive import Predictive, Predictor, as_predictive, mixture_of
 from bayesuq._predictive.regions import as_labels, pick
 
 if TYPE_CHECKING:
@@ -27,16 +27,14 @@ _RANGES = {"temperature": (0.02, 1000.0), "scale": (1e-4, 1e4)}
 
 
 class Recalibrated:
-    """A posterior whose predictions are widened or sharpened. Made by `recalibrate`.
+    """A predictor whose predictions are widened or sharpened. Made by `recalibrate`.
 
     Attributes:
         method: `"temperature"` or `"scale"`.
-        factor: The temperature or scale. Above 1, the posterior was overconfident.
+        factor: The temperature or scale. Above 1, the predictor was overconfident.
     """
 
-    def __init__(
-        self, posterior: Posterior, method: str, factor: float, rows: Fingerprints
-    ) -> None:
+    def __init__(self, posterior: Any, method: str, factor: float, rows: Fingerprints) -> None:
         self.method, self.factor = method, factor
         self._posterior, self._rows = posterior, rows
 
@@ -53,18 +51,20 @@ class Recalibrated:
         save_tree(fitted_tree(self), path, "recalibrated")
 
     def __repr__(self) -> str:
-        return f"Recalibrated({self._posterior.method}, {self.method}={self.factor:.4g})"
+        name = getattr(self._posterior, "method", type(self._posterior).__name__)
+        return f"Recalibrated({name}, {self.method}={self.factor:.4g})"
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Any:
         return read_fitted(tree, model, recalibrated=True)
 
 
-def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Recalibrated:
+def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Recalibrated:
     """Fit the one factor that gives held-out rows the highest predictive density.
 
     Args:
-        posterior: A fit.
+        posterior: A fit, or any object with `predict` and `observed`. Its predictions need `probs`
+            for labels, and `mean` and `log_prob` for numbers.
         held_out: Rows with their targets, used neither in the fit nor later in `conformalize`.
         method: `"temperature"` divides the log of the predictive probabilities, which changes no
             row's likeliest label (Guo et al. 2017). `"scale"` stretches an unbounded continuous
@@ -72,11 +72,13 @@ def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Re
     """
     from scipy.optimize import minimize_scalar
 
-    if not isinstance(posterior, Posterior):
+    if not isinstance(posterior, Predictor) or isinstance(posterior, Recalibrated):
         raise DataError(
-            f"recalibrate takes the result of bq.fit, not a {type(posterior).__name__}."
+            "recalibrate takes the result of bq.fit, or another object with predict and observed "
+            f"that is not yet recalibrated; got a {type(posterior).__name__}."
         )
-    predictive, y = posterior.predict(held_out), posterior.observed(held_out)
+    given, y = posterior.predict(held_out), posterior.observed(held_out)
+    predictive = as_predictive(given)
     suitable = "temperature" if predictive.kind == "categorical" else "scale"
     if method not in ("auto", suitable):
         raise DataError(
@@ -85,6 +87,12 @@ def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Re
     refuse_hidden_censoring(posterior, y, "recalibrate")
     if is_missing(y).all():
         raise DataError("Every held-out row is masked. Pass rows whose targets are observed.")
+    is_bounded = hasattr(given, "quantile") and np.isfinite(predictive.quantile([0, 1])).any()
+    if predictive.kind == "count" or (is_bounded and suitable == "scale"):
+        raise UnsupportedModelError(
+            "A scale would move counts or bounded outcomes off their support. Use conformalize, "
+            "or observe the target on an unbounded scale, such as obs=jnp.log(y)."
+        )
     loss = _label_loss(predictive, y) if suitable == "temperature" else _number_loss(predictive, y)
     if not np.isfinite(loss(1.0)):
         raise InferenceError(
@@ -103,6 +111,8 @@ def recalibrate(posterior: Posterior, held_out: Any, method: str = "auto") -> Re
             InferenceWarning,
             2,
         )
+    if not isinstance(posterior, Posterior):
+        return Recalibrated(posterior, suitable, factor, {})
     rows = fingerprints(posterior, held_out)
     warn_of_training_rows(
         posterior, rows, f"the {suitable} is too small for new rows", stacklevel=2
@@ -118,16 +128,12 @@ def _label_loss(predictive: Predictive, y: np.ndarray) -> Callable[[float], floa
 
 
 def _number_loss(predictive: Predictive, y: np.ndarray) -> Callable[[float], float]:
-    if predictive.kind == "count" or np.isfinite(predictive.quantile([0, 1])).any():
-        raise UnsupportedModelError(
-            "A scale would move counts or bounded outcomes off their support. Use conformalize, "
-            "or observe the target on an unbounded scale, such as obs=jnp.log(y)."
-        )
     return lambda scale: -_rescaled(predictive, scale).log_prob(y).mean()
 
 
-def _rescaled(predictive: Predictive, factor: float) -> Predictive:
-    return Predictive(replace(mixture_of(predictive), factor=factor))
+def _rescaled(predictive: Any, factor: float) -> Predictive:
+    mixture = mixture_of(as_predictive(predictive))
+    return Predictive(replace(mixture, factor=mixture.factor * factor))
 
 
 def _contents(recalibrated: Recalibrated) -> tuple[Posterior, Fingerprints]:
@@ -160,10 +166,15 @@ def require_unused(predictor: Predictor, held_out: Any) -> None:
     warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
 
 
-def fitted_tree(fitted: Posterior | Recalibrated) -> "xarray.DataTree":
+def fitted_tree(fitted: Any) -> "xarray.DataTree":
     import xarray
 
-    tree = posterior_tree(posterior_of(fitted))
+    if not isinstance(posterior := posterior_of(fitted), Posterior):
+        raise DataError(
+            f"Cannot save a {type(posterior).__name__}: a file holds no code. Only a predictor "
+            "that is built on the result of bq.fit can be saved."
+        )
+    tree = posterior_tree(posterior)
     if isinstance(fitted, Recalibrated):
         rows = recalibration_rows(fitted)
         hashes = np.stack(list(rows.values())).view(np.int64)

@@ -2,7 +2,7 @@
 
 import math
 from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -13,6 +13,7 @@ import numpy as np
 
 from bayesuq._errors import InferenceError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import core
 from bayesuq._model.flat_distribution import FlatDistribution, flatten
 from bayesuq._model.linearisation import free_parameters
@@ -69,6 +70,7 @@ class Components:
     Each draw appears `variants` times, with other new groups. Each variant appears `replicates`
     times, with other per-row latents. Spread among variants is epistemic, within them aleatoric.
     `anchors` are (anchors, size), or (size,) if all components are linearised alike.
+    `inputs` tell these rows from others, whose sampling noise must not be theirs.
     """
 
     program: Program
@@ -79,6 +81,7 @@ class Components:
     key: np.ndarray
     block_size: int
     chunk_size: int
+    inputs: Mapping[str, Any]
 
     @property
     def repeats(self) -> Repeats:
@@ -92,8 +95,7 @@ class Components:
         return replace(self, positions=self.positions[draws], anchor_index=self.anchor_index[draws])
 
     def on_rows(self, indices: np.ndarray) -> "Components":
-        arguments = self.rows.rows.take(self.rows.arguments, indices)
-        return replace(self, rows=replace(self.rows, arguments=arguments, num_rows=len(indices)))
+        return replace(self, rows=self.rows.select(indices))
 
     def chunks(self) -> Iterator[slice]:
         for start in range(0, self.rows.num_rows, self.chunk_size):
@@ -105,10 +107,11 @@ class Components:
         member_keys, row_keys = self._keys
         return self._run(chunk, variant // self.repeats.variants, member_keys[variant], row_keys)
 
-    def fresh_blocks(self, chunk: slice, draws: np.ndarray, key: np.ndarray) -> Iterator[DrawBlock]:
-        """These draws, with new groups and per-row latents drawn afresh from `key`."""
-        member_keys, row_keys = (split_key(part, len(draws)) for part in split_key(key, 2))
-        return self._run(chunk, draws, member_keys, row_keys)
+    def fresh_blocks(
+        self, chunk: slice, draws: np.ndarray, keys: np.ndarray
+    ) -> Iterator[DrawBlock]:
+        """These draws, with new groups drawn from one key, and per-row latents from another."""
+        return self._run(chunk, draws, *(split_key(key, len(draws)) for key in keys))
 
     @cached_property
     def _keys(self) -> list[np.ndarray]:
@@ -176,7 +179,18 @@ def build_components(
     )
     program = bound.compile(_distributions, inputs, rows.chunk(0, chunk))
     index = np.zeros(len(positions), int) if anchor_index is None else np.ravel(anchor_index)
-    return Components(program, rows, positions, anchors, index, key, block, chunk)
+    return Components(
+        program, rows, positions, anchors, index, key, block, chunk, _inputs(bound, rows)
+    )
+
+
+def _inputs(bound: BoundModel, rows: Any) -> dict[str, Any]:
+    """The arguments that the prediction reads, which leaves out the target."""
+    structure, arguments = bound.structure, rows.arguments
+    sites = [structure.sites[name] for name in (bound.target, *structure.ancestors(bound.target))]
+    read = {name for site in sites for name in names(site.distribution_from, "argument")}
+    read |= arguments.static.values.keys() - structure.observed_arguments(structure.sites)
+    return {name: value for name, value in sorted(arguments.values.items()) if name in read}
 
 
 def _power_of_two(least: float) -> int:

@@ -12,6 +12,7 @@ import numpyro.distributions as dist
 from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._model.closures import code_in
 from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import core
 from bayesuq._model.tails import log_mass
@@ -126,8 +127,10 @@ class Family:
 
     def _program(self, function: Callable[..., Any], example: Any) -> Program:
         if function not in self._programs:
+            # The user's own class may have been edited since this template was last seen.
+            key = function, code_in(self._example.distribution.template)
             self._programs[function] = compile_cached(
-                function, jax.vmap(function), (self._example, example), np.dtype(float)
+                key, jax.vmap(function), (self._example, example), np.dtype(float)
             )
         return self._programs[function]
 

@@ -13,7 +13,37 @@ from bayesuq._predictive.variance import over_draws, over_replicates, split_vari
 from bayesuq._seeds import generator
 
 
-class LabelMixture:
+class Labels:
+    """Rows of which only the log probabilities, (rows, ..., classes), are known."""
+
+    def __init__(self, log_probs: np.ndarray) -> None:
+        self.log_probs = log_probs
+
+    def summary(self) -> dict[str, np.ndarray]:
+        return dict(zip(("mean", "variance"), _moments(np.exp(self.log_probs)), strict=True))
+
+    def log_prob(self, y: Outcomes) -> np.ndarray:
+        terms = np.where(y.masked, 0.0, pick(self.log_probs, y.values.astype(np.intp)))
+        return terms.reshape(len(terms), -1).sum(axis=1)
+
+    def cdf(self, y: np.ndarray) -> np.ndarray:
+        below = np.arange(self.log_probs.shape[-1]) <= y[..., None]
+        return (np.exp(self.log_probs) * below).sum(axis=-1).clip(0, 1)
+
+    def quantile(self, q: float) -> np.ndarray:
+        cumulative = np.exp(self.log_probs).cumsum(axis=-1)
+        return (cumulative[..., :-1] < q * (1 - 1e-12)).sum(axis=-1).astype(float)
+
+    def limits(self) -> np.ndarray:
+        *shape, classes = self.log_probs.shape
+        return np.stack([np.zeros(shape), np.full(shape, classes - 1.0)])
+
+    def sample(self, draws: np.ndarray, keys: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
+        stream, probs = generator(chunk_key), np.exp(self.log_probs)
+        return np.stack([_choose(probs, stream) for _ in draws])
+
+
+class LabelMixture(Labels):
     """One chunk of rows. Blocks are streamed, since draws by classes can be large."""
 
     def __init__(self, components: Components, chunk: slice) -> None:
@@ -36,13 +66,11 @@ class LabelMixture:
 
     def summary(self) -> dict[str, np.ndarray]:
         replicates = self.components.repeats.replicates
-        labels = np.arange(self.log_probs.shape[-1], dtype=float)
         moments = []
 
         def recording() -> Iterator[np.ndarray]:
             for probs in self.component_probs():
-                mean = probs @ labels
-                moments.append((mean, (probs @ labels**2 - mean**2).clip(0)))
+                moments.append(_moments(probs))
                 yield probs
 
         entropy = np.zeros(())
@@ -60,9 +88,12 @@ class LabelMixture:
         means = (probs @ np.arange(probs.shape[-1]) for probs in self.component_probs())
         return over_draws(means, *self.components.repeats)
 
+    def draw_probs(self) -> np.ndarray:
+        return over_draws(self.component_probs(), *self.components.repeats)
+
     def log_prob(self, y: Outcomes) -> np.ndarray:
         if y.values.ndim == 1:
-            return pick(self.log_probs, y.values.astype(np.intp))
+            return super().log_prob(y)
         # A row's labels are independent within a component, but not in the mixture.
         return log_mean_exp(self.component_log_probs(y))
 
@@ -73,25 +104,20 @@ class LabelMixture:
             terms = np.log(np.concatenate([pick(p, labels) for p in self.component_probs()]))
         return np.where(y.masked, 0.0, terms).reshape(*terms.shape[:2], -1).sum(axis=-1)
 
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        below = np.arange(self.log_probs.shape[-1]) <= y[..., None]
-        return (np.exp(self.log_probs) * below).sum(axis=-1).clip(0, 1)
+    def sample(self, draws: np.ndarray, keys: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
+        stream, blocks = generator(chunk_key), self.components.fresh_blocks(self.chunk, draws, keys)
+        each = (self._adjust(np.exp(block.trim(block.content))) for block in blocks)
+        return np.concatenate([_choose(probs, stream) for probs in each])
 
-    def quantile(self, q: float) -> np.ndarray:
-        cumulative = np.exp(self.log_probs).cumsum(axis=-1)
-        return (cumulative[..., :-1] < q * (1 - 1e-12)).sum(axis=-1).astype(float)
 
-    def limits(self) -> np.ndarray:
-        *shape, classes = self.log_probs.shape
-        return np.stack([np.zeros(shape), np.full(shape, classes - 1.0)])
+def _moments(probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    labels = np.arange(probs.shape[-1], dtype=float)
+    mean = probs @ labels
+    return mean, (probs @ labels**2 - mean**2).clip(0)
 
-    def sample(self, draws: np.ndarray, key: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
-        stream, parts = generator(chunk_key), []
-        for block in self.components.fresh_blocks(self.chunk, draws, key):
-            cumulative = self._adjust(np.exp(block.trim(block.content))).cumsum(axis=-1)
-            uniforms = stream.random((*cumulative.shape[:-1], 1))
-            parts.append((cumulative[..., :-1] <= uniforms).sum(axis=-1))
-        return np.concatenate(parts)
+
+def _choose(probs: np.ndarray, stream: np.random.Generator) -> np.ndarray:
+    return (probs.cumsum(axis=-1)[..., :-1] <= stream.random((*probs.shape[:-1], 1))).sum(axis=-1)
 
 
 def normalise(logits: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
-"""The equal mixture over a fit's draws, on all rows, a chunk at a time."""
+"""A predictive distribution on all rows, evaluated a chunk at a time."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,7 @@ import numpy as np
 
 from bayesuq._predictive.components import Components
 from bayesuq._predictive.family import Family
-from bayesuq._predictive.labels import LabelMixture
+from bayesuq._predictive.labels import LabelMixture, Labels, normalise
 from bayesuq._predictive.numbers import NumberMixture
 from bayesuq._predictive.rescaled import StretchedNumbers, TemperedLabels
 
@@ -19,12 +20,36 @@ Kind = Literal["continuous", "count", "categorical"]
 _KEPT_ELEMENTS = 2**22
 
 
-@dataclass(frozen=True, eq=False)
-class DrawMixture:
-    """What a `Predictive` holds. `family` is None for labels.
+class Mixture(ABC):
+    """What a `Predictive` holds. It has `kind`, `shape`, `num_draws` and `factor`.
 
     `factor` is the temperature of labels, or the scale of numbers.
     """
+
+    @abstractmethod
+    def chunks(self) -> Iterator[tuple[Any, slice]]:
+        """Each chunk of rows' mixture, whose methods are named as `Predictive`'s, and its rows."""
+
+    def collect(self, function: Callable[[Any, slice], np.ndarray], axis: int = 0) -> np.ndarray:
+        return np.concatenate([function(*pair) for pair in self.chunks()], axis=axis)
+
+    @cached_property
+    def log_probs(self) -> np.ndarray:
+        return self.collect(lambda chunk, _: chunk.log_probs)
+
+    @cached_property
+    def limits(self) -> np.ndarray:
+        return self.collect(lambda chunk, _: chunk.limits(), axis=1)
+
+    @cached_property
+    def summary(self) -> dict[str, np.ndarray]:
+        parts = [chunk.summary() for chunk, _ in self.chunks()]
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@dataclass(frozen=True, eq=False)
+class DrawMixture(Mixture):
+    """The equal mixture over a fit's draws. `family` is None for labels."""
 
     components: Components
     family: Family | None
@@ -46,7 +71,6 @@ class DrawMixture:
         return len(self.components.positions)
 
     def chunks(self) -> Iterator[tuple[Any, slice]]:
-        """Each chunk of rows' mixture, whose methods are named as `Predictive`'s, and its rows."""
         components, family = self.components, self.family
         keeps = family is None or components.count * math.prod(self.shape) <= _KEPT_ELEMENTS
         for rows in components.chunks():
@@ -60,13 +84,22 @@ class DrawMixture:
             rescale = TemperedLabels if family is None else StretchedNumbers
             yield chunk if self.factor == 1 else rescale(chunk, self.factor), rows
 
-    def collect(self, function: Callable[[Any, slice], np.ndarray], axis: int = 0) -> np.ndarray:
-        return np.concatenate([function(*pair) for pair in self.chunks()], axis=axis)
 
-    @cached_property
-    def log_probs(self) -> np.ndarray:
-        return self.collect(lambda chunk, _: chunk.log_probs)
+@dataclass(frozen=True, eq=False)
+class WholeMixture(Mixture):
+    """One chunk that holds all rows: a stack of models, or another library's predictions."""
 
-    @cached_property
-    def limits(self) -> np.ndarray:
-        return self.collect(lambda chunk, _: chunk.limits(), axis=1)
+    whole: Any
+    kind: Kind
+    shape: tuple[int, ...]
+    num_draws: int = 1
+    factor: float = 1.0
+
+    def chunks(self) -> Iterator[tuple[Any, slice]]:
+        rows = slice(0, self.shape[0])
+        if self.factor == 1:
+            yield self.whole, rows
+        elif self.kind == "categorical":
+            yield Labels(normalise(self.whole.log_probs / self.factor)), rows
+        else:
+            yield StretchedNumbers(self.whole, self.factor), rows

@@ -73,11 +73,11 @@ class NumberMixture:
         low, high = self._bounds
         return np.stack([np.where(known[0], low, -np.inf), np.where(known[1], high, np.inf)])
 
-    def sample(self, draws: np.ndarray, key: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
-        """(len(draws), rows, ...) outcomes. Only `key` is the same for every chunk."""
-        blocks = self._components.fresh_blocks(self._chunk, draws, key)
-        keys = split_key(chunk_key, math.ceil(len(draws) / self._components.block_size))
-        values = np.concatenate([self._sample(*pair) for pair in zip(blocks, keys, strict=True)])
+    def sample(self, draws: np.ndarray, keys: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
+        """(len(draws), rows, ...) outcomes. Only `keys` are the same for every chunk."""
+        blocks = self._components.fresh_blocks(self._chunk, draws, keys)
+        noise = split_key(chunk_key, math.ceil(len(draws) / self._components.block_size))
+        values = np.concatenate([self._sample(*pair) for pair in zip(blocks, noise, strict=True)])
         return values.astype(np.int64) if self._family.discrete and values.max() < 2**63 else values
 
     def _sample(self, block: DrawBlock, key: np.ndarray) -> np.ndarray:
@@ -118,7 +118,7 @@ class NumberMixture:
     @cached_property
     def _guess(self) -> tuple[np.ndarray, np.ndarray]:
         found = split_variance(map(self._family.moments, self._blocks), 1)
-        return found["mean"], found["aleatoric_variance"] + found["epistemic_variance"]
+        return found["mean"], found["variance"]
 
     def _cdf(self, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if self._family.has_cdf:

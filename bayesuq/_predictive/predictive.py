@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from numbers import Integral
 from typing import Any, Protocol, runtime_checkable
 
@@ -12,9 +11,12 @@ import numpy as np
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import is_missing
+from bayesuq._model.closures import digest
 from bayesuq._predictive.components import NumberBlock, build_components
 from bayesuq._predictive.family import Family
-from bayesuq._predictive.mixture import DrawMixture, Kind
+from bayesuq._predictive.labels import Labels, normalise
+from bayesuq._predictive.mixture import DrawMixture, Kind, WholeMixture
+from bayesuq._predictive.outside import OutsideNumbers, checked_kind, checked_probs
 from bayesuq._predictive.regions import (
     Intervals,
     LabelSets,
@@ -37,7 +39,7 @@ class Predictive:
     infinite is `inf`, and one that is undefined is NaN.
     """
 
-    def __init__(self, mixture: DrawMixture) -> None:
+    def __init__(self, mixture: Any) -> None:
         self._mixture, self._shape = mixture, mixture.shape
         self._quantiles: dict[float, np.ndarray] = {}
 
@@ -53,27 +55,27 @@ class Predictive:
     @property
     def mean(self) -> np.ndarray:
         """(rows, ...) the expected outcome; of a categorical target, the expected label."""
-        return self._summary["mean"].copy()
+        return self._statistic("mean")
 
     @property
     def std(self) -> np.ndarray:
         """(rows, ...) the standard deviation of the outcome, noise included."""
-        return np.sqrt(self.aleatoric_variance + self.epistemic_variance)
+        return np.sqrt(self._statistic("variance"))
 
     @property
     def means(self) -> np.ndarray:
-        """(draws, rows, ...) the expected outcome under each draw."""
-        return self._mixture.collect(lambda chunk, _: chunk.means(), axis=1)
+        """(draws, rows, ...) the expected outcome under each draw, which has its own new groups."""
+        return self._by_draw("means")
 
     @property
     def aleatoric_variance(self) -> np.ndarray:
         """(rows, ...) the variance that would remain if the parameters were known."""
-        return self._summary["aleatoric_variance"].copy()
+        return self._statistic("aleatoric_variance")
 
     @property
     def epistemic_variance(self) -> np.ndarray:
         """(rows, ...) the variance of the expected outcome between draws."""
-        return self._summary["epistemic_variance"].copy()
+        return self._statistic("epistemic_variance")
 
     @property
     def probs(self) -> np.ndarray:
@@ -82,16 +84,22 @@ class Predictive:
         return np.exp(self._mixture.log_probs)
 
     @property
+    def draw_probs(self) -> np.ndarray:
+        """(draws, rows, ..., classes) the probability of each label under each draw."""
+        self._require_labels("draw_probs", "means")
+        return self._by_draw("draw_probs")
+
+    @property
     def aleatoric_entropy(self) -> np.ndarray:
         """(rows, ...) the mean entropy of a categorical target within a draw, in nats."""
         self._require_labels("aleatoric_entropy", "aleatoric_variance")
-        return self._summary["aleatoric_entropy"].copy()
+        return self._statistic("aleatoric_entropy")
 
     @property
     def epistemic_entropy(self) -> np.ndarray:
         """(rows, ...) the mutual information of a categorical target and the draw, in nats."""
         self._require_labels("epistemic_entropy", "epistemic_variance")
-        return self._summary["epistemic_entropy"].copy()
+        return self._statistic("epistemic_entropy")
 
     def log_prob(self, y: Any) -> np.ndarray:
         """(rows,) the log density, or log probability, of the outcomes `y` (rows, ...).
@@ -132,13 +140,17 @@ class Predictive:
         return np.stack([known[p] for p in wanted]).reshape(*levels.shape, *self._shape)
 
     def sample(self, num_samples: int = 1000, *, seed: int = 0) -> np.ndarray:
-        """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows."""
+        """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows.
+
+        Two predictions from one fit use the same draws for the same `seed`, so their difference is
+        a contrast. Their noise is independent unless their rows are the same.
+        """
         return np.concatenate(list(sample_chunks(self, num_samples, seed)), axis=1)
 
     def region(self, level: float = 0.9) -> Region:
         """A region that holds each row's outcome with probability at least `level`.
 
-        NumberBlock get equal-tailed `Intervals`; labels get `LabelSets` of the likeliest ones. A
+        Numbers get equal-tailed `Intervals`; labels get `LabelSets` of the likeliest ones. A
         vector's coordinates share the probability left out, so that its whole box holds `level`.
         """
         check_level(level)
@@ -154,10 +166,19 @@ class Predictive:
         )
         return LabelSets(mask)
 
-    @cached_property
-    def _summary(self) -> dict[str, np.ndarray]:
-        parts = [chunk.summary() for chunk, _ in self._mixture.chunks()]
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    def _statistic(self, name: str) -> np.ndarray:
+        if name not in self._mixture.summary:
+            raise _not_given("std" if name == "variance" else name)
+        return self._mixture.summary[name].copy()
+
+    def _by_draw(self, name: str) -> np.ndarray:
+        def first_variant(chunk: Any, _: slice) -> np.ndarray:
+            # An average over a new group's variants would hide its spread.
+            if not hasattr(chunk, name):
+                raise _not_given(name)
+            return getattr(chunk, name)()[:, 0]
+
+        return self._mixture.collect(first_variant, axis=1)
 
     def _require_labels(self, name: str, instead: str) -> None:
         if self.kind != "categorical":
@@ -181,7 +202,20 @@ def predictive_of(
     return Predictive(DrawMixture(components, family))
 
 
-def mixture_of(predictive: Predictive) -> DrawMixture:
+def as_predictive(predictive: Any) -> Predictive:
+    """Another library's predictions as a `Predictive`, which refuses what they do not give."""
+    if isinstance(predictive, Predictive):
+        return predictive
+    if (kind := checked_kind(predictive)) != "categorical":
+        numbers = OutsideNumbers(predictive)
+        return Predictive(WholeMixture(numbers, kind, numbers.mean.shape))
+    with np.errstate(divide="ignore"):
+        labels = Labels(normalise(np.log(checked_probs(predictive))))
+    return Predictive(WholeMixture(labels, kind, labels.log_probs.shape[:-1]))
+
+
+def mixture_of(predictive: Predictive) -> Any:
+    """Its `Mixture`: a `DrawMixture` if it comes from a posterior."""
     return predictive._mixture  # noqa: SLF001 (the one way in)
 
 
@@ -196,7 +230,7 @@ def on_rows(predictive: Predictive, indices: np.ndarray) -> Predictive:
 
 
 def component_log_probs(predictive: Predictive, y: Any) -> np.ndarray:
-    """(components, rows) the log family of `y` under each; 0 where it is missing."""
+    """(components, rows) the log likelihood of `y` under each; 0 where it is missing."""
     mixture = mixture_of(predictive)
     outcomes = read_outcomes(y, mixture.shape)
     return mixture.collect(lambda chunk, rows: chunk.component_log_probs(outcomes[rows]), axis=1)
@@ -208,9 +242,10 @@ def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.
         raise DataError(f"num_samples must be a whole number of at least 1; got {count!r}.")
     mixture = mixture_of(predictive)
     draws = balanced_draws(generator(derive_key(seed, "draws")), mixture.num_draws, count)
-    key = derive_key(seed, "latents")
+    rows_id = digest(mixture.components.inputs).text if isinstance(mixture, DrawMixture) else ""
+    keys = np.stack([derive_key(seed, "groups"), derive_key(seed, "latents", rows_id)])
     for chunk, rows in mixture.chunks():
-        yield chunk.sample(draws, key, derive_key(seed, "outcomes", rows.start))
+        yield chunk.sample(draws, keys, derive_key(seed, "outcomes", rows_id, rows.start))
 
 
 @runtime_checkable
@@ -222,6 +257,13 @@ class Predictor(Protocol):
 
     def observed(self, data: Any) -> np.ndarray:
         """(rows, ...) the outcomes in `data`; a masked array if some are missing."""
+
+
+def _not_given(name: str) -> DataError:
+    return DataError(
+        f"This predictive has no `{name}`: it comes from a predictor that gives none, or is a "
+        "recalibrated mixture of models. Add it to what that predictor's predict returns."
+    )
 
 
 def _checked(values: np.ndarray, missing: np.ndarray, name: str) -> np.ndarray:

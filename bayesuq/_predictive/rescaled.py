@@ -1,11 +1,11 @@
 """Mixtures made wider or sharper by one factor: what recalibration does to a predictive."""
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from bayesuq._predictive.labels import LabelMixture, normalise
-from bayesuq._predictive.numbers import NumberMixture
 from bayesuq._predictive.regions import Outcomes
 
 
@@ -36,7 +36,7 @@ class TemperedLabels(LabelMixture):
 class StretchedNumbers:
     """Outcomes stretched about the mean, or the median if there is none."""
 
-    def __init__(self, plain: NumberMixture, scale: float) -> None:
+    def __init__(self, plain: Any, scale: float) -> None:
         self._plain, self._scale = plain, scale
         self._summary = plain.summary()
         self._centre = self._summary["mean"]
@@ -72,5 +72,5 @@ class StretchedNumbers:
     def limits(self) -> np.ndarray:
         return self._stretch(self._plain.limits())
 
-    def sample(self, draws: np.ndarray, key: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
-        return self._stretch(self._plain.sample(draws, key, chunk_key))
+    def sample(self, draws: np.ndarray, keys: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
+        return self._stretch(self._plain.sample(draws, keys, chunk_key))

@@ -27,10 +27,10 @@ def over_replicates(
 
 
 def over_draws(blocks: Iterable[np.ndarray], variants: int, replicates: int) -> np.ndarray:
-    """(draws, ...) the mean of each draw's components."""
+    """(draws, variants, ...) the mean of each variant's components."""
     with np.errstate(invalid="ignore"):
         values = np.concatenate([mean for mean, _ in over_replicates(blocks, replicates)])
-        return values.reshape(-1, variants, *values.shape[1:]).mean(axis=1)
+        return values.reshape(-1, variants, *values.shape[1:])
 
 
 def split_variance(
@@ -39,7 +39,7 @@ def split_variance(
     """The base of total variance over blocks of component means and variances.
 
     Returns:
-        `mean`, `aleatoric_variance` and `epistemic_variance`, each (rows, ...).
+        `mean`, `variance`, `aleatoric_variance` and `epistemic_variance`, each (rows, ...).
     """
     with np.errstate(invalid="ignore", over="ignore"):
         noise, within, count = np.zeros(()), np.zeros(()), 0
@@ -71,6 +71,7 @@ def split_variance(
     endless = np.isinf(mean)
     return {
         "mean": mean,
+        "variance": np.where(endless, np.inf, noise + between),
         "aleatoric_variance": np.where(endless, np.inf, noise),
         "epistemic_variance": np.where(endless, np.inf, between),
     }

@@ -118,6 +118,8 @@ def test_a_new_group_is_epistemic_and_the_same_in_every_chunk(predict):
     np.testing.assert_allclose(predictive.epistemic_variance[:2], [0, 4], atol=0.5)
     np.testing.assert_allclose(predictive.aleatoric_variance, 1e-4)
     assert predictive.means.shape == (1, 301)
+    many = predict(model, train, [[1.0, 2, 3]] * 500, {"group": np.array([3]), "groups": 4})
+    assert many.means.std() == pytest.approx(2, abs=0.25)
     samples = predictive.sample(200)
     np.testing.assert_allclose(samples[:, 1], samples[:, -1], atol=0.1)
 
@@ -149,3 +151,16 @@ def test_quantiles_are_found_from_useless_guesses(family):
     bounds, discrete = np.broadcast_arrays(*law.support(), q)[:2], family == "nbinom"
     found = invert(lambda y, mask: law.cdf(y)[mask], q, guess, bounds, discrete=discrete)
     np.testing.assert_allclose(found, law.ppf(q), rtol=1e-6)
+
+
+def test_an_edited_class_is_not_served_from_old_code(predict):
+    class Own(dist.Normal):
+        def sample(self, key, sample_shape=()):
+            return self.loc + 1
+
+    def model(x, y=None):
+        numpyro.sample("y", Own(numpyro.sample("w", dist.Normal()) * x), obs=y)
+
+    np.testing.assert_allclose(predict(model, TRAIN, [1.0]).sample(1)[0], X + 1)
+    Own.sample = lambda self, key, sample_shape=(): self.loc + 2
+    np.testing.assert_allclose(predict(model, TRAIN, [1.0]).sample(1)[0], X + 2)

@@ -10,6 +10,7 @@ import numpy as np
 from bayesuq._conformal.bands import band_of, limits_of, tidy
 from bayesuq._conformal.cells import Cells
 from bayesuq._conformal.columns import look_up, read_groups, read_weights
+from bayesuq._conformal.drift import warn_of_drift
 from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.recalibration import (
     Recalibrated,
@@ -26,11 +27,12 @@ from bayesuq._conformal.scores import (
     observed_scores,
     resolve_score,
 )
-from bayesuq._errors import DataError, InferenceError
+from bayesuq._errors import DataError
 from bayesuq._model.arguments import Model, nest
 from bayesuq._model.censoring import bounds_of, is_censored, is_missing, with_bounds
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior
+from bayesuq._predictive.outside import checked_kind, checked_probs
 from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
 from bayesuq._seeds import derive_key
@@ -99,7 +101,7 @@ class SplitConformal:
     ) -> Region:
         score = self.score
         band = None if isinstance(score, LabelScore) else band_of(score, predictive, level)
-        probs = _probs(predictive) if band is None else band.low
+        probs = checked_probs(predictive) if band is None else band.low
         rows, classes = len(probs), probs.shape[-1] if self._options.by_class else 1
         known = self._scores_at(level)
         thresholds = self._cells.thresholds(known, level, (rows, classes), groups, weights)
@@ -131,11 +133,6 @@ class SplitConformal:
     def _to_tree(self) -> "xarray.DataTree":
         from bayesuq._posterior.packing import pack
 
-        if not isinstance(self._predictor, Posterior | Recalibrated):
-            raise DataError(
-                f"Cannot save a {type(self._predictor).__name__}: a file holds no code. Only a "
-                "conformal predictor over the result of bq.fit or bq.recalibrate can be saved."
-            )
         tree = fitted_tree(self._predictor)
         record = {
             "score": [self.score.name, asdict(self.score)],  # type: ignore[call-overload]
@@ -206,7 +203,8 @@ def conformalize(
         DataError: A setting does not suit the target, or `recalibrate` has used these rows.
 
     Warns:
-        InferenceWarning: Some of the rows were training rows, which voids the guarantee.
+        InferenceWarning: Some of the rows were training rows, which voids the guarantee; or
+            the scores trend or are autocorrelated in row order, as in a drifting series.
     """
     if not isinstance(predictor, Predictor):
         raise DataError(
@@ -218,7 +216,7 @@ def conformalize(
         predictor.predict(held_out),
         np.ma.array(predictor.observed(held_out), copy=True),
     )
-    score = resolve_score(score, predictive.kind)
+    score = resolve_score(score, checked_kind(predictive))
     if by_class and (predictive.kind != "categorical" or y.ndim != 1):
         raise DataError("by_class needs a target with one label per row. Use groups= instead.")
     counted = _counted(y)
@@ -233,13 +231,17 @@ def conformalize(
         ratios = read_weights(look_up("weights", weights, held_out), len(y))[counted]
         if not ratios.any():
             raise DataError("Every calibration row's weight is 0. Pass ratios of densities.")
-    scores: dict[float | None, np.ndarray] = {}
     if isinstance(score, LabelScore):
-        scores[None] = observed_scores(score, _probs(predictive), y, seed)[counted]
-    elif getattr(score, "level", 0.9) is not None:  # else the band follows the level
-        scores[None] = band_of(score, predictive, 0.9).scores(y, limits_of(predictive))[counted]
+        found = observed_scores(score, checked_probs(predictive), y, seed)[counted]
+    else:
+        found = band_of(score, predictive, 0.9).scores(y, limits_of(predictive))[counted]
+    follows_level = getattr(score, "level", 0.9) is None
     labels = y.filled(0).astype(int) if by_class else np.zeros(len(y), int)
-    is_remade = not scores and isinstance(predictor, Posterior | Recalibrated)
+    cells = Cells(codes[counted], names, labels[counted], ratios)
+    warn_of_drift(
+        found.reshape(len(found), -1).max(axis=1), cells.groups * (labels.max() + 1) + cells.labels
+    )
+    is_remade = follows_level and isinstance(posterior_of(predictor), Posterior)
     return SplitConformal(
         score=score,
         _predictor=predictor,
@@ -250,24 +252,16 @@ def conformalize(
             group_column=groups if isinstance(groups, str) else None,
             weight_column=weights if isinstance(weights, str) else None,
         ),
-        _cells=Cells(codes[counted], names, labels[counted], ratios),
+        _cells=cells,
         _y=y,
-        _scores=scores,
-        _predictive=None if scores else predictive,
+        _scores={0.9 if follows_level else None: found},
+        _predictive=predictive if follows_level else None,
         _arguments=mixture_of(predictive).components.rows.arguments.values if is_remade else {},
     )
 
 
 def _counted(y: np.ndarray) -> np.ndarray:
     return ~is_missing(y).all(axis=tuple(range(1, y.ndim)))
-
-
-def _probs(predictive: Predictive) -> np.ndarray:
-    probs = np.asarray(predictive.probs, float)
-    if not np.isfinite(probs).all():
-        row = np.argwhere(~np.isfinite(probs))[0, 0]
-        raise InferenceError(f"The probabilities of row {row} are not finite. Check the predictor.")
-    return probs
 
 
 def region_of(conformal: SplitConformal, predictive: Predictive, level: float) -> Region:

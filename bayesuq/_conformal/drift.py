@@ -1,0 +1,40 @@
+"""Evidence in the order of calibration scores that the rows are not exchangeable."""
+
+import warnings
+
+import numpy as np
+
+from bayesuq._errors import InferenceWarning
+
+# In standard errors: exchangeable rows set off one of the two tests about once in 700 times.
+_LIMIT = 3.3
+# A weaker correlation costs little coverage, however many rows show it.
+_LEAST_CORRELATION = 0.1
+
+
+def warn_of_drift(scores: np.ndarray, cells: np.ndarray) -> None:
+    """Test the ranks of scores (rows,), within their cells, for a trend and for autocorrelation."""
+    import pandas
+
+    grouped = pandas.Series(scores).groupby(cells)
+    sizes = grouped.transform("size")
+    ranks = ((grouped.rank() - (sizes + 1) / 2) / sizes).to_numpy()
+    if not ranks.any():
+        return
+    times = np.arange(len(ranks)) - (len(ranks) - 1) / 2
+    trend = ranks @ times / np.sqrt((ranks @ ranks) * (times @ times))
+    lagged = ranks[1:] @ ranks[:-1] / (ranks @ ranks)
+    if max(abs(trend), lagged) < max(_LIMIT / np.sqrt(len(ranks)), _LEAST_CORRELATION):
+        return
+    found = (
+        f"trend in row order (rank correlation {trend:.2f})"
+        if abs(trend) > lagged
+        else f"are autocorrelated in row order ({lagged:.2f} from one row to the next)"
+    )
+    warnings.warn(
+        f"The calibration scores {found}. If that order is time, new rows are not exchangeable "
+        "with these and coverage may be far off: use bq.OnlineConformal. If the rows were merely "
+        "sorted, shuffle them.",
+        InferenceWarning,
+        3,
+    )

@@ -17,7 +17,7 @@ from bayesuq._diagnostics.verdict import Check
 #: How many draws a method should hand to the checks, however few it keeps.
 CHECK_DRAWS = 4000
 _FEWEST_TO_JUDGE = 100
-_FEWEST_TO_CERTIFY = 2000
+FEWEST_TO_CERTIFY = 2000
 _MAX_PARETO_K = 0.7
 # One direction in which the posterior is far wider than the approximation leaves a share under
 # this, even in the samples where k happens to look fine.
@@ -36,7 +36,7 @@ def importance_checks(
 ) -> tuple[Check, ...]:
     """Check independent draws from an approximation against the posterior.
 
-    No such check can see a distant mode that no draw comes near.
+    No such check can see a distant mode that no draw comes near; `missed_mass` looks for those.
 
     Args:
         positions: (draws, size) the draws, or any quantities computed from them.
@@ -103,7 +103,7 @@ def pareto_check(log_weights: np.ndarray) -> Check:
         np.inf if even and k > _MAX_PARETO_K else _MAX_PARETO_K,
         f"Pareto k is {k:.2f} (at most {_MAX_PARETO_K} is allowed): the posterior has mass that "
         f"the approximation hardly reaches, so its uncertainty is likely too small. {_REMEDY}",
-        certifies=len(log_weights) >= _FEWEST_TO_CERTIFY,
+        certifies=len(log_weights) >= FEWEST_TO_CERTIFY,
     )
 
 

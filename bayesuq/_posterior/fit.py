@@ -4,20 +4,17 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bayesuq._diagnostics.densities import density_and_latents, log_densities
-from bayesuq._diagnostics.importance import importance_checks, resample
-from bayesuq._diagnostics.missed_mass import missed_mass_check
+from bayesuq._diagnostics.densities import density_and_latents
+from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.optimising.objective import site_at
-from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
+from bayesuq._methods.density_checks import Checked, check_importance, check_modes
 from bayesuq._methods.prior import without_target
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
@@ -35,7 +32,6 @@ from bayesuq._progress import showing
 from bayesuq._seeds import derive_key, generator
 
 _USUAL_DRAWS = 4000
-_SEARCH_VALUES = 4_000_000
 
 
 def fit(
@@ -142,13 +138,14 @@ def fit_bound(
     checks = (*answer.checks, *_overflow_checks(latents))
     if answer.markov:
         checks += _mixing(bound, draws.positions, latents, num_chains)
-    # Linearised draws stand for predictions, not for the weights' posterior.
-    if answer.log_q is not None and answer.anchors is None:
-        checks += _importance(bound, positions, np.ravel(answer.log_q))
-    if Diagnostics(checks).verdict == "ok" and method.name != "prior":
-        # Draws that only serve the checks count too, unless they have weights.
-        seen = positions if answer.log_weights is None else draws.positions
-        checks += (_missed_mass(bound, seen, answer, derive_key(seed, label, "modes")),)
+    if not isinstance(answer, Checked) and method.name != "prior":
+        # Linearised draws stand for predictions, not for the weights' posterior.
+        if answer.log_q is not None and answer.anchors is None:
+            checks += check_importance(bound, positions, np.ravel(answer.log_q))[0]
+        if Diagnostics(checks).verdict == "ok":
+            # Draws that only serve the checks count too, unless they have weights.
+            seen = positions if answer.log_weights is None else draws.positions
+            checks += (check_modes(bound, seen, answer, derive_key(seed, label, "modes")),)
     notes = [*answer.notes]
     notes += [bound.treatment.reason] if bound.treatment.reason else []
     return FitState(
@@ -230,21 +227,3 @@ def _mixing(
     if all(c.passed for c in checks) and all(c.passed for c in checks_on(latents, False)):
         return checks
     return tuple(replace(check, certifies=False) for check in checks)
-
-
-def _importance(bound: BoundModel, positions: np.ndarray, log_q: np.ndarray) -> tuple[Check, ...]:
-    log_p, _, bounded = at_positions(bound, density_and_latents, positions)
-    # A small error in the log of a scale is a large one in the scale, so both are checked.
-    return importance_checks(np.hstack([positions, *bounded]), log_p, log_q)
-
-
-def _missed_mass(
-    bound: BoundModel, draws: np.ndarray, answer: Approximation, key: np.ndarray
-) -> Check:
-    """Neither chains nor importance weights can show a mode that no draw comes near."""
-    temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
-    draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
-    peaks = find_peaks(bound, draws, generator(key), answer.abandoned)
-    count = min(points_affordable(bound) // 4, 250)
-    sampled = partial(log_densities, bound, temperature=temperature)
-    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound))

@@ -89,9 +89,14 @@ def _reverse(both: Callable[..., Any], position: jax.Array, vectors: Any) -> tup
     return value, gradient, jax.lax.map(lambda vector: pull_back(vector)[0], vectors)
 
 
+def _difference_steps(position: Any, vectors: Any) -> Any:
+    """(k, 1) multiples of `vectors` (k, size) that balance rounding against a change of slope."""
+    reach = np.finfo(position.dtype).eps ** (1 / 3) * (0.01 + abs(position))
+    return 1 / (abs(vectors) / reach).max(axis=1, keepdims=True, initial=1e-30)
+
+
 def _differenced(both: Callable[..., Any], position: jax.Array, vectors: Any) -> tuple[Any, ...]:
-    reach = jnp.finfo(position.dtype).eps ** (1 / 3) * (0.01 + jnp.abs(position))
-    steps = 1 / jnp.max(jnp.abs(vectors) / reach, axis=1, keepdims=True, initial=1e-30)
+    steps = _difference_steps(position, vectors)
     points = jnp.vstack([position, position + steps * vectors, position - steps * vectors])
     values, gradients = jax.lax.map(both, points)
     ahead, behind = jnp.split(gradients[1:], 2)
@@ -146,8 +151,7 @@ class Objective:
             values, gradients, _ = self._call(self.second_order, positions, index, vectors)
         else:
             values, gradients = self._call(self.first_order, positions, index, None)
-        finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
-        return np.where(finite | np.isnan(values), values, np.inf), gradients
+        return _infinite_if_overflowed(values, gradients), gradients
 
     def products(self, positions: np.ndarray, index: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         """Each Hessian times each of `vectors` (k, size): (n, k, size)."""
@@ -193,3 +197,30 @@ class Objective:
     @cached_property
     def second_order(self) -> Program:
         return self._compile(np.zeros((self._block, self.bound.size), self.bound.dtype))
+
+
+class DifferencedObjective(Objective):
+    """The negative log density of a small model, by `bound.density` alone: nothing to compile."""
+
+    def __init__(self, bound: BoundModel) -> None:
+        super().__init__(bound, Loss())
+
+    def evaluate(self, positions: np.ndarray, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        found = [self.bound.value_and_grad(position) for position in positions]
+        values, gradients = (-np.array(part) for part in zip(*found, strict=True))
+        return _infinite_if_overflowed(values, gradients), gradients
+
+    def products(self, positions: np.ndarray, index: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        def at(position: np.ndarray) -> np.ndarray:
+            steps = _difference_steps(position, vectors)
+            ahead, behind = (
+                self.evaluate(position + s * vectors, index)[1] for s in (steps, -steps)
+            )
+            return (ahead - behind) / (2 * steps)
+
+        return np.array([at(position) for position in positions])
+
+
+def _infinite_if_overflowed(values: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(values) & np.isfinite(gradients).all(axis=1)
+    return np.where(finite | np.isnan(values), values, np.inf)

@@ -71,6 +71,9 @@ class Mode:
 def explain(bound: BoundModel, optima: Optima, member: int) -> str:
     """Why a member's search failed, and what to do; empty if it did not."""
     reason = _REASONS.get(Status(optima.status[member]), "")
+    is_hierarchy = any(bound.structure.sites[name].parents for name in bound.layout)
+    if is_hierarchy and optima.status[member] != Status.UNDEFINED:
+        reason = reason.replace("se nuts.", "se nested_laplace (for Gaussian effects) or nuts.")
     return reason.format(site=site_at(bound, optima.culprits[member]))
 
 

@@ -1,0 +1,167 @@
+"""The cheapest method that earns the verdict "ok"."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import softmax
+
+from bayesuq._diagnostics.importance import CHECK_DRAWS, FEWEST_TO_CERTIFY
+from bayesuq._diagnostics.verdict import Check, Diagnostics
+from bayesuq._errors import InferenceError
+from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.curvature.gaussians import Dense
+from bayesuq._methods.density_checks import Checked, check_importance, check_modes
+from bayesuq._methods.laplace import Laplace
+from bayesuq._methods.laplace_mixture import LaplaceMixture
+from bayesuq._methods.mclmc import MCLMC
+from bayesuq._methods.nuts import NUTS
+from bayesuq._methods.optimising.newton import Status, newton
+from bayesuq._methods.optimising.objective import DifferencedObjective
+from bayesuq._methods.optimising.optimise import is_positive_definite
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.problem import Problem, as_problem, bound_model
+from bayesuq._model.starts import initial_positions
+from bayesuq._seeds import generator, split_key
+
+# Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.
+_FEW_PARAMETERS = 30
+# With this much work in an evaluation, NUTS takes far longer than any compilation.
+_MUCH_WORK = 1e6
+_MAX_PARAMETERS = 2000
+_NEWTON_STEPS = 40
+_ROWS_PER_PARAMETER = 30
+_SHIFT_TO_CORRECT = 0.1
+_LEAST_SHARE_TO_CORRECT = 0.1
+_SMALL_NETWORK = 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class Auto(Method):
+    """The cheapest method that earns the verdict `"ok"`, and otherwise a sampler.
+
+    It tries `laplace`, with its means and sds corrected by importance weights, then
+    `laplace_mixture` if another mode was found, and ends with `nuts` (`mclmc` on a network).
+    `diagnostics.notes` says what ran and why, and `posterior.info["method"]` what gave the draws.
+
+    Attributes:
+        num_draws: Draws from each of a sampler's four chains. An approximation keeps twice as many.
+
+    Examples:
+        >>> Auto(num_draws=2000).name
+        'auto'
+    """
+
+    name = "auto"
+
+    num_draws: int = 1000
+
+    def _compile_ahead(self, bound: BoundModel) -> None:
+        if _why_not_laplace(bound) or (bound.num_rows or 0) < _ROWS_PER_PARAMETER * bound.size:
+            self._sampler(bound)._compile_ahead(bound)
+
+    def _sampler(self, bound: BoundModel) -> Method:
+        if bound.treatment.train_stochastically and bound.size > _SMALL_NETWORK:
+            return MCLMC()
+        return NUTS(num_draws=self.num_draws)
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        bound, (quick_key, sampler_key) = bound_model(problem), split_key(key, 2)
+        notes, visited = [], []
+        if reason := _why_not_laplace(bound):
+            notes.append(f"laplace was not tried: {reason}.")
+        for name, answer in () if reason else _attempts(bound, quick_key, 2 * self.num_draws):
+            if Diagnostics(answer.checks).verdict == "ok":
+                notes.append(f"The draws are from {name}, the cheapest method that earned ok.")
+                return _labelled(answer, name, notes)
+            failed = [f"{c.name} {c.value:.3g}" for c in answer.checks if not c.passed]
+            notes.append(
+                f"{name} did not earn ok ({', '.join(failed) or 'nothing vouched for it'})."
+            )
+            visited += [*answer.positions[0, :1]]
+        sampler = self._sampler(bound)
+        answer = sampler.run(problem, sampler_key)
+        visited += [] if answer.abandoned is None else [*answer.abandoned]
+        answer = replace(answer, abandoned=np.array(visited))
+        return _labelled(answer, sampler.name, [*notes, f"The draws are from {sampler.name}."])
+
+
+def _labelled(answer: Approximation, name: str, notes: list[str]) -> Approximation:
+    info = {**answer.info, "method": name}
+    return replace(answer, notes=(*notes, *answer.notes), info=info)
+
+
+def _why_not_laplace(bound: BoundModel) -> str:
+    structure = bound.structure
+    if not bound.treatment.interpret_parameters:
+        return "a network's weights are far from Gaussian"
+    if any(structure.sites[name].parents - {name} for name in bound.layout):
+        return "where parameters set each other's priors, the mode is seldom typical"
+    if bound.size > (_MAX_PARAMETERS if structure.work > _MUCH_WORK else _FEW_PARAMETERS):
+        return f"with {bound.size:,} parameters it seldom earns ok, and would save little"
+    return ""
+
+
+def _attempts(
+    bound: BoundModel, key: np.ndarray, num_draws: int
+) -> Iterator[tuple[str, Approximation]]:
+    """Ever dearer approximations, each with all its checks, for as long as the next may help."""
+    first_key, second_key, check_key = split_key(key, 3)
+    try:
+        answer = _checked(bound, _laplace(bound, first_key, num_draws), check_key)
+    except InferenceError:
+        no_mode = Check.at_least("converged", 0, 1, "")
+        answer = Approximation(np.empty((1, 0, bound.size)), checks=(no_mode,))
+    yield "laplace", answer
+    if any(c.name in ("missed_mass", "mass_elsewhere") and not c.passed for c in answer.checks):
+        with suppress(InferenceError):
+            mixture = LaplaceMixture(num_draws=num_draws).run(as_problem(bound), second_key)
+            yield "laplace_mixture", _checked(bound, mixture, check_key)
+
+
+def _laplace(bound: BoundModel, key: np.ndarray, num_draws: int) -> Approximation:
+    """On a small model, from programs that NUTS needs too, so that failing costs little."""
+    if bound.size > _FEW_PARAMETERS or bound.dtype != np.float64:
+        return Laplace(num_draws=num_draws).run(as_problem(bound), key)
+    objective, only, (start_key, draw_key) = (
+        DifferencedObjective(bound),
+        np.zeros(1, int),
+        split_key(key, 2),
+    )
+    optimum = newton(objective, initial_positions(bound, start_key, 1), only, _NEWTON_STEPS)
+    precision = objective.hessians(optimum.positions, only)[0]
+    if optimum.status[0] != Status.CONVERGED or not is_positive_definite(precision):
+        raise InferenceError("No mode was found.")
+    count = max(num_draws, FEWEST_TO_CERTIFY if bound.structure.work > _MUCH_WORK else CHECK_DRAWS)
+    white = generator(draw_key).standard_normal((count, bound.size))
+    positions = optimum.positions + Dense(precision).colour(white)
+    return Approximation(
+        positions[None], log_q=-np.sum(white**2, axis=1)[None] / 2, num_draws=num_draws
+    )
+
+
+def _checked(bound: BoundModel, answer: Approximation, key: np.ndarray) -> Checked:
+    """The answer with the checks that `fit` would add, and corrected if that helps."""
+    assert answer.log_q is not None
+    draws, log_q, notes = answer.positions[0], answer.log_q[0], answer.notes
+    checks, log_weights = check_importance(bound, draws, log_q)
+    found = {check.name: check.value for check in checks}
+    shift = found.get("importance_mean_shift", 0)
+    if shift > _SHIFT_TO_CORRECT and found["importance_ess_share"] > _LEAST_SHARE_TO_CORRECT:
+        # Moment matching (Paananen et al. 2021) mends the usual fault of a mode, which is too low
+        # in the scale of the noise. The draws' density changes only by a constant.
+        weights = softmax(log_weights)
+        mean = weights @ draws
+        stretch = np.sqrt(weights @ (draws - mean) ** 2) / draws.std(axis=0)
+        moved = mean + stretch * (draws - draws.mean(axis=0))
+        rechecked = check_importance(bound, moved, log_q)[0]
+        if Diagnostics(rechecked).verdict == "ok":
+            draws, checks = moved, rechecked
+            notes += (
+                f"Importance weights corrected the means, by up to {shift:.2f} sd, and the sds.",
+            )
+    checks = (*answer.checks, *checks)
+    if Diagnostics(checks).verdict == "ok":
+        checks += (check_modes(bound, draws, answer, key),)
+    return Checked(**{**vars(answer), "positions": draws[None], "checks": checks, "notes": notes})

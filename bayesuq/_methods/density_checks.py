@@ -1,0 +1,43 @@
+"""The checks that hold any method's draws against the model's density."""
+
+from functools import partial
+
+import numpy as np
+
+from bayesuq._diagnostics.densities import density_and_latents, log_densities
+from bayesuq._diagnostics.importance import importance_checks
+from bayesuq._diagnostics.missed_mass import missed_mass_check
+from bayesuq._diagnostics.verdict import Check
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.optimising.objective import site_at
+from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.evaluation import at_positions
+from bayesuq._seeds import generator
+
+_SEARCH_VALUES = 4_000_000
+
+
+class Checked(Approximation):
+    """An answer whose checks include both of these, so that `fit` need not pay for them again."""
+
+
+def check_importance(
+    bound: BoundModel, positions: np.ndarray, log_q: np.ndarray
+) -> tuple[tuple[Check, ...], np.ndarray]:
+    """Checks on independent draws (draws, size) with a density, and their log weights."""
+    log_p, _, bounded = at_positions(bound, density_and_latents, positions)
+    # A small error in the log of a scale is a large one in the scale, so both are checked.
+    return importance_checks(np.hstack([positions, *bounded]), log_p, log_q), log_p - log_q
+
+
+def check_modes(
+    bound: BoundModel, draws: np.ndarray, answer: Approximation, key: np.ndarray
+) -> Check:
+    """Neither chains nor importance weights can show a mode that no draw comes near."""
+    temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
+    draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
+    peaks = find_peaks(bound, draws, generator(key), answer.abandoned)
+    count = min(points_affordable(bound) // 4, 250)
+    sampled = partial(log_densities, bound, temperature=temperature)
+    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound))

@@ -90,7 +90,8 @@ def fit(
     source, method = without_target(source, method)
     key = derive_key(seed, method.name)
     bound = bind(source)
-    _compile_ahead(method, summed_out(bound))
+    if method.name != "prior":
+        _compile_ahead(method, summed_out(bound))
     validate(bound)
     state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
     posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))
@@ -122,7 +123,7 @@ def fit_bound(
 ) -> FitState:
     """`fit` on a model that has been analysed. A bad verdict is left for the caller to report."""
     started = time.perf_counter()
-    if bound.structure.discrete:
+    if bound.structure.discrete and method.name != "prior":
         inner = summed_out(bound)
         state = fit_bound(inner, method, key, seed=seed, label=label, progress=progress)
         state = with_discrete_draws(state, bound, derive_key(seed, label, "discrete"))

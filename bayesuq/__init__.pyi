@@ -4,6 +4,7 @@ from ._conformal.bayes import ConformalBayes as ConformalBayes
 from ._conformal.bayes import conformal_bayes as conformal_bayes
 from ._conformal.jackknife import JackknifePlus as JackknifePlus
 from ._conformal.jackknife import jackknife_plus as jackknife_plus
+from ._conformal.online import OnlineConformal as OnlineConformal
 from ._conformal.recalibration import Recalibrated as Recalibrated
 from ._conformal.recalibration import recalibrate as recalibrate
 from ._conformal.scores import APS as APS

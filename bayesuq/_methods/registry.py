@@ -27,6 +27,7 @@ METHODS = {
     "map": "MAP",
     "mle": "MLE",
     "prior": "Prior",
+    "auto": "Auto",
 }
 
 

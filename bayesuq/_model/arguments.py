@@ -29,12 +29,14 @@ class Static:
         values: Arguments that the model sees as they are.
         positional: The names of the model's positional-only parameters.
         plates: Sizes to impose on plates, by name, whatever size the model declares.
+        gaps: The sites with missing values: observed ones that hold NaN, and imputed ones.
         identities: Each value with what tells it from another, as it was when it was given.
     """
 
     values: Mapping[str, Any]
     positional: tuple[str, ...] = ()
     plates: Mapping[str, int] = field(default_factory=dict)
+    gaps: tuple[str, ...] = ()
     identities: Mapping[str, tuple[Any, Hashable]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -47,7 +49,7 @@ class Static:
     @cached_property
     def _key(self) -> Hashable:
         values = tuple((name, self.identities[name][1]) for name in sorted(self.values))
-        return values, self.positional, tuple(sorted(self.plates.items()))
+        return values, self.positional, tuple(sorted(self.plates.items())), self.gaps
 
     def __hash__(self) -> int:
         return hash(self._key)

@@ -11,7 +11,7 @@ import subprocess
 import pandas as pd
 
 from benchmarks.generated.report import write_report
-from benchmarks.generated.trials import plan, run_trial
+from benchmarks.generated.trials import model_numbers, plan, run_trial
 from benchmarks.harness import ROOT
 
 FOLDER = ROOT / "reports" / "failures" / "generated"
@@ -20,7 +20,6 @@ FOLDER = ROOT / "reports" / "failures" / "generated"
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generated")
     parser.add_argument("models", nargs="*", type=int, metavar="MODEL", help="run these again")
-    parser.add_argument("--count", type=int, default=520, help="how many models there are")
     options = parser.parse_args()
     path = FOLDER / "fits.csv"
     commit = subprocess.getoutput(f"git -C {shlex.quote(str(ROOT))} rev-parse --short HEAD")
@@ -28,7 +27,7 @@ def main() -> None:
     table = (
         pd.read_csv(path, dtype={"commit": str}) if path.exists() else pd.DataFrame({"model": []})
     )
-    for number in options.models or sorted(set(range(options.count)) - set(table["model"])):
+    for number in options.models or sorted(set(model_numbers()) - set(table["model"])):
         fits = pd.DataFrame(run_trial(number, *plan(number))).assign(commit=commit)
         table = pd.concat([table[table["model"] != number], fits]) if len(table) else fits
         table.sort_values(["model", "respelt"]).to_csv(path, index=False, float_format="%.4g")

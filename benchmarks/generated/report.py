@@ -17,8 +17,9 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
     ok = fits["verdict"] == "ok"
     # Written so that NaN is wrong.
     wrong = ~((fits["mean_error"] <= 0.5) & (fits["sd_factor"] <= 1.5))
-    predicted = fits["refusal"].isna() & (fits["verdict"] != "failed")
-    mispredicted = predicted & ~((fits["new_mean_error"] <= 0.5) & (fits["new_sd_factor"] <= 1.5))
+    mispredicted = fits["refusal"].isna() & ~(
+        (fits["new_mean_error"] <= 0.5) & (fits["new_sd_factor"] <= 1.5)
+    )
     accurate = (fits["mean_error"] <= 0.15) & (fits["sd_factor"] <= 1.15)
     paired = ok.groupby(fits["model"].to_numpy()).transform("sum").to_numpy() == 2
     paired = paired & fits["respelt"]
@@ -32,8 +33,8 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
         close_alarm=~wrong & (fits["verdict"] == "bad"),
         failed=fits["verdict"] == "failed",
         refused=fits["refusal"].notna(),
-        predicted=predicted,
-        batch_matters=predicted & ~(fits["batch_gap"] <= _MAX_BATCH_GAP),
+        batched=fits["batch_gap"].notna(),
+        batch_matters=fits["batch_gap"] > _MAX_BATCH_GAP,
         paired=paired,
         spelling_matters=paired & ~(fits["spelling_gap"] <= _MAX_SPELLING_GAP),
     )

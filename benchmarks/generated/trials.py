@@ -12,7 +12,11 @@ from benchmarks.generated.hierarchies import Hierarchy
 from benchmarks.generated.quadrature import Moments
 from benchmarks.generated.statements import Case
 
-MODELS_PER_STRUCTURE = 20
+# A model's number is 100 times its structure's, plus its place among that structure's models.
+_STRIDE, _STRUCTURES = 100, 22
+_MODELS = {Curve: 31, Hierarchy: 12}
+# Batches and spellings are a matter of the structure, so its first few models try them.
+_THOROUGH = 9
 # Compiling takes longer than fitting, so a structure meets NUTS and only two of these.
 OTHER_METHODS = (
     "laplace",
@@ -34,16 +38,24 @@ def draw_structure(index: int) -> Curve | Hierarchy:
     return Curve.draw(random, 3 * lap + place // 2)
 
 
+def model_numbers() -> list[int]:
+    return [
+        _STRIDE * index + place
+        for index in range(_STRUCTURES)
+        for place in range(_MODELS[type(draw_structure(index))])
+    ]
+
+
 def draw_model(number: int) -> tuple[Curve | Hierarchy, Case]:
-    structure = draw_structure(number // MODELS_PER_STRUCTURE)
+    structure = draw_structure(number // _STRIDE)
     return structure, structure.case(np.random.default_rng([1, number]))
 
 
 def plan(number: int) -> tuple[str, bool]:
     """A model's method, and whether that is also run on the second spelling."""
-    index, place = divmod(number, MODELS_PER_STRUCTURE)
+    index, place = divmod(number, _STRIDE)
     others = (OTHER_METHODS[(2 * index + step) % len(OTHER_METHODS)] for step in (0, 1))
-    return ("nuts", *others)[place % 3], place % 3 == index % 3
+    return ("nuts", *others)[place % 3], place % 3 == index % 3 and place < _THOROUGH
 
 
 def run_trial(number: int, method: str, both_spellings: bool) -> list[dict[str, Any]]:
@@ -62,10 +74,10 @@ def run_trial(number: int, method: str, both_spellings: bool) -> list[dict[str, 
     return records
 
 
-def _fit(model: Any, case: Case, method: str, seed: int) -> tuple[dict[str, Any], dict[str, Any]]:
+def _fit(model: Any, case: Case, method: str, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
     with warnings.catch_warnings(action="ignore", category=bq.InferenceWarning):
         try:
-            posterior = bq.fit(model, case.data, method, seed=seed, target="obs", progress=False)
+            posterior = bq.fit(model, case.data, method, seed=number, target="obs", progress=False)
         except _ERRORS as error:
             return {"verdict": "failed", "message": str(error)[:200]}, {}
     sites = {name: posterior.draws[name] for name in case.exact if name != "new"}
@@ -73,9 +85,13 @@ def _fit(model: Any, case: Case, method: str, seed: int) -> tuple[dict[str, Any]
     failed = "; ".join(check.name for check in posterior.diagnostics.checks if not check.passed)
     record = {"verdict": posterior.diagnostics.verdict, "message": failed}
     record["mean_error"], record["sd_factor"] = _errors(found, case.exact)
+    is_thorough = number % _STRIDE < _THOROUGH
+    if record["verdict"] != "ok" and not is_thorough:
+        return record, found
     try:
         whole = _predict(posterior, case, np.arange(len(case.is_random)))
-        record["batch_gap"] = _batch_gap(posterior, case, whole)
+        if is_thorough:
+            record["batch_gap"] = np.nan_to_num(_batch_gap(posterior, case, whole), nan=np.inf)
     except _ERRORS as error:
         return record | {"refusal": str(error)[:200]}, found
     record["new_mean_error"], record["new_sd_factor"] = _errors({"new": whole}, case.exact)

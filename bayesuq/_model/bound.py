@@ -13,6 +13,7 @@ from bayesuq._model import targets
 from bayesuq._model.arguments import Arguments, as_numbers, is_numbers, units_of
 from bayesuq._model.closures import code_in, notice_changes
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
+from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model
 from bayesuq._model.source import Batch, Source
@@ -204,6 +205,7 @@ def bind(source: Source) -> BoundModel:
     arguments, layout = trace_arguments(model, source.values, values, dtype)
     arguments = replace(arguments, units=units)
     structure = analyse(model, arguments, layout, dtype)
+    arguments, structure = with_gaps(model, arguments, structure, dtype)
     require_plates(source, structure)
     treatment = choose_treatment(structure, source.network)
     if source.dtype is None and treatment.train_stochastically and is_vectorising():
@@ -212,7 +214,7 @@ def bind(source: Source) -> BoundModel:
     weights = None if source.weights is None else targets.read_weights(source.weights, structure)
     source = replace(source, values=arguments.values, weights=weights, dtype=dtype.name)
     data = _on_device(source, arguments)
-    return BoundModel(source, arguments, structure, treatment, Coordinates(layout), data)
+    return BoundModel(source, arguments, structure, treatment, Coordinates(structure.layout), data)
 
 
 def _on_device(source: Source, arguments: Arguments) -> Batch:

@@ -19,6 +19,7 @@ from bayesuq._model.arguments import Arguments, Model
 from bayesuq._model.censoring import CENSORED, observation
 from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import core, scorable, unwrap, with_trailing_axes
+from bayesuq._model.missing import Gaps
 
 Message = dict[str, Any]
 Role = Literal["latent", "observed", "factor", "deterministic"]
@@ -230,7 +231,11 @@ def run_model(
 ) -> dict[str, Site]:
     """Run a model, while tracing, with the value that `latent` gives for each latent site."""
 
+    gaps = Gaps(arguments.static.gaps)
+
     def substitute(message: Message) -> Any:
+        if (placeholder := gaps.placeholder(message)) is not None:
+            return placeholder
         is_latent = message["type"] == "sample" and message["value"] is None
         return latent(message) if is_latent else None
 
@@ -240,12 +245,13 @@ def run_model(
     wrapped = WholePlates(_TagUnsampled(call) if tag_unsampled else call, arguments.static.plates)
     seeded = handlers.seed(wrapped, 0 if key is None else key)
     trace = handlers.trace(handlers.substitute(seeded, substitute_fn=substitute)).get_trace()
-    return {
+    sites = {
         name: _read(message)
         for name, message in trace.items()
         if message["type"] == "sample"
         or (message["type"] == "deterministic" and isinstance(message["value"], _NUMBERS))
     }
+    return gaps.applied(sites)
 
 
 def _read(message: Message) -> Site:

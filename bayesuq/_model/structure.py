@@ -18,8 +18,8 @@ from bayesuq._model.censoring import observation
 from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
-from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
 from bayesuq._model.fingerprint import fingerprint
+from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
@@ -111,8 +111,12 @@ class Structure:
 
     def ancestors(self, name: str) -> frozenset[str]:
         """The latent sites from which a site's distribution is computed, at any remove."""
-        parents = self.sites[name].parents
-        return parents.union(*(self.ancestors(parent) for parent in parents - {name}))
+        found, new = frozenset[str](), self.sites[name].parents
+        # Sites in one `scan` may be each other's parents.
+        while new:
+            found |= new
+            new = frozenset().union(*(self.sites[parent].parents for parent in new)) - found
+        return found
 
     def observed_arguments(self, sites: Iterable[str]) -> frozenset[str]:
         """The arguments from which these sites' values are computed."""
@@ -330,11 +334,9 @@ def _refuse_unsampled(tags: frozenset[str], layout: Layout) -> None:
 
 def _refuse_obs_mask(facts: Mapping[str, SiteFacts]) -> None:
     for name in facts:
-        if f"{name}_observed" in facts and f"{name}_unobserved" in facts:
-            raise UnsupportedModelError(
-                f"Site {name!r} uses obs_mask, which adds a latent with no density for every "
-                "observed row. Use distribution.mask(is_observed) to leave rows out."
-            )
+        halves = [facts.get(name + suffix) for suffix in ("_observed", "_unobserved")]
+        if all(half and half.role == "latent" for half in halves):
+            raise DataError(f"Site {name!r} has an obs_mask and no data. Pass both, or neither.")
 
 
 def _with_static_origins(

@@ -182,12 +182,6 @@ def with_dropout(x, y=None):
     line(x * jax.random.bernoulli(numpyro.prng_key(), 0.5, x.shape), y)
 
 
-def with_obs_mask(x, y=None):
-    numpyro.sample(
-        "obs", dist.Normal(numpyro.sample("a", dist.Normal()) + x), obs=y, obs_mask=x > 0
-    )
-
-
 def branches_on_a_latent(x, y=None):
     line(x if numpyro.sample("a", dist.Normal()) > 0 else -x, y)
 
@@ -198,7 +192,6 @@ def branches_on_a_latent(x, y=None):
         (discrete, "'z' is discrete.*MixtureSameFamily"),
         (with_param, "'gain'"),
         (with_dropout, "prng_key"),
-        (with_obs_mask, "obs_mask"),
         (branches_on_a_latent, "jnp.where"),
         (lambda x, y: None, "no latent"),
     ],

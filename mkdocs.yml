@@ -57,6 +57,7 @@ nav:
       - Your own method: notebooks/own_method.ipynb
   - Guide:
       - docs/models.md
+      - docs/hierarchies.md
       - docs/methods.md
       - docs/verdicts.md
       - docs/predicting.md

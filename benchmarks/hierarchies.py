@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from numpyro.infer.reparam import LocScaleReparam, Reparam
 
 from benchmarks.datasets import posteriordb_data
 
@@ -101,6 +102,19 @@ HIERARCHIES = {
 def load(name):
     model, read = HIERARCHIES[name]
     return model, read()
+
+
+class _Steps(Reparam):
+    def __call__(self, name, fn, obs):
+        steps = numpyro.sample(f"{name}_decentered", dist.Normal().expand(fn.event_shape))
+        return None, fn.scale * jnp.cumsum(steps)
+
+
+def non_centring(site):
+    """What an expert would pass to `numpyro.handlers.reparam` for these models."""
+    if site["name"] not in ("a", "b", "c", *ELECTION_FACTORS):
+        return None
+    return _Steps() if isinstance(site["fn"], dist.GaussianRandomWalk) else LocScaleReparam(0)
 
 
 def many_groups(num_groups, rows_per_group=100):

@@ -56,7 +56,7 @@ def tuned_mcmc(model, **options) -> MCMC:
     )
 
 
-def _nutpie(model, data, seed):
+def run_nutpie(model, data, seed, chains=CHAINS):
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
@@ -78,7 +78,7 @@ def _nutpie(model, data, seed):
         make_initial_point_fn=lambda seed: np.random.default_rng(seed).uniform(-2, 2, len(start)),
     )
     trace = nutpie.sample(
-        compiled, draws=DRAWS, chains=CHAINS, seed=seed, adaptation="low_rank", progress_bar=False
+        compiled, draws=DRAWS, chains=chains, seed=seed, adaptation="low_rank", progress_bar=False
     )
     constrain = jax.jit(jax.vmap(jax.vmap(lambda flat: info.postprocess_fn(unravel(flat)))))
     return jax.device_get(constrain(trace.posterior["flat"].values))
@@ -88,7 +88,7 @@ CONTESTANTS = {
     "bayesuq": _bayesuq,
     "numpyro": lambda model, data, seed: run_numpyro(default_mcmc(model), data, seed),
     "numpyro_tuned": lambda model, data, seed: run_numpyro(tuned_mcmc(model), data, seed),
-    "nutpie": _nutpie,
+    "nutpie": run_nutpie,
 }
 
 
@@ -103,3 +103,18 @@ def smallest_ess(draws: dict[str, np.ndarray], *, diagnose: bool) -> float:
         array_stats.rhat(series)
         array_stats.ess(series, method="tail", prob=(0.05, 0.95))
     return float(array_stats.ess(series, method="bulk").min())
+
+
+def moments(draws: dict[str, np.ndarray], axis: int | tuple[int, ...]) -> dict[str, list]:
+    return {site: [v.mean(axis).tolist(), v.std(axis).tolist()] for site, v in draws.items()}
+
+
+def errors(found: dict[str, list], truth: dict[str, list]) -> dict:
+    """The worst error of a mean, in true sds, and the worst factor on an sd."""
+    (means, sds), (true_means, true_sds) = (
+        np.hstack([np.reshape(side[site], (2, -1)) for site in truth]) for side in (found, truth)
+    )
+    with np.errstate(divide="ignore"):
+        error = np.max(np.abs(means - true_means) / true_sds)
+        factor = np.exp(np.max(np.abs(np.log(sds / true_sds))))
+    return {"mean_error": error, "sd_factor": factor}

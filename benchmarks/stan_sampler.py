@@ -22,8 +22,8 @@ def compiled(name: str):
 
     logging.getLogger("cmdstanpy").disabled = True
     folder = Path(user_cache_dir("bayesuq")) / "stan"
-    folder.mkdir(parents=True, exist_ok=True)
     source, copy = PROGRAMS / f"{name}.stan", folder / f"{name}.stan"
+    copy.parent.mkdir(parents=True, exist_ok=True)
     if not copy.exists() or copy.read_bytes() != source.read_bytes():
         shutil.copy(source, copy)
     return CmdStanModel(
@@ -37,6 +37,8 @@ def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.nd
     """{variable: (chains, draws, ...)}, and what Stan's own processes cost and reported."""
     program = compiled(name)
     data = {key: np.add(value, key in _INDICES) for key, value in data.items()}
+    if "floor" in data:  # The name of a function in Stan.
+        data["floor_measure"] = data.pop("floor")
     data["N"] = max(len(value) for value in data.values() if np.ndim(value))
     wall, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
     result = program.sample(data, seed=seed, show_progress=False, **options)

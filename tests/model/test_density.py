@@ -189,7 +189,7 @@ def branches_on_a_latent(x, y=None):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (discrete, "'z' is discrete.*MixtureSameFamily"),
+        (discrete, "'z' cannot be summed.*no continuous latent"),
         (with_param, "'gain'"),
         (with_dropout, "prng_key"),
         (branches_on_a_latent, "jnp.where"),

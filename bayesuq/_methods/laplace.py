@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import numpyro.distributions as dist
 from scipy.special import logsumexp, softmax
 
 from bayesuq._diagnostics.importance import CHECK_DRAWS
@@ -155,13 +154,7 @@ def _given_position(plan: LaplacePlan, at: Mapping[str, Any]) -> np.ndarray:
 def _improper_sites(plan: LaplacePlan) -> list[str]:
     """The sites integrated over whose priors do not integrate to one."""
     names = site_names(plan.bound, np.isin(np.arange(plan.bound.size), plan.free))
-    facts = plan.bound.structure.sites
-    # A user's own class may be proper without a sampler; NumPyro's never is.
-    return [
-        name
-        for name in names
-        if facts[name].masked or (not facts[name].can_sample and hasattr(dist, facts[name].family))
-    ]
+    return [name for name in names if name in plan.bound.structure.improper]
 
 
 def draw_mixture(

@@ -83,7 +83,10 @@ class NestedLaplace(Method):
         log_weights = np.array([e.log_ratios for e in found]) - log_q[:, None]
         log_weights[np.isnan(log_weights)] = -np.inf
         checks = _checks(log_weights, np.isinf(by_laplace))
-        evidence = special.logsumexp(log_weights) - np.log(log_weights.size)
+        evidence: Any = float(special.logsumexp(log_weights) - np.log(log_weights.size))
+        if improper := bound.structure.improper:
+            evidence = None
+            notes += (f"There is no log evidence, since {listed(improper)} has no proper prior.",)
         if not all(check.passed for check in checks):
             # Weights that cannot be trusted would leave a handful of draws.
             log_weights = np.repeat(by_laplace, per_point)
@@ -94,7 +97,7 @@ class NestedLaplace(Method):
             num_draws=self.num_draws,
             checks=checks,
             notes=notes,
-            info={} if bound.structure.unsampleable else {"log_evidence": float(evidence)},
+            info={"log_evidence": evidence},
         )
 
 
@@ -123,7 +126,7 @@ def _choose_field(
         finite = reference_position(bound)[np.concatenate([np.zeros(0, int), *kept])]
         for start in (np.zeros(nested.size), finite):
             found = field.expand(start, np.zeros(sparsity.size))
-            if found is not None and field.has_its_sparsity(start, found.mode):
+            if found is not None and field.agrees_with(bound, start, found.mode):
                 note = f"Laplace's method was applied to {listed(sparsity.names)}"
                 note += f", given {listed(tuple(nested.layout))}." if nested.layout else "."
                 return field, start, found.mode, (*compressed.notes, note)
@@ -202,7 +205,7 @@ def _expand_all(
         noise = generator(point_and_key[1]).standard_normal(field.noise_shape)
         found = field.expand(point_and_key[0], start, noise, _NEAR_ENOUGH)
         progress(1)
-        return found or Expansion(start, -np.inf, *nowhere)
+        return found or Expansion(start, -np.inf, -np.inf, *nowhere)
 
     return thread_map(expand, zip(points, split_key(key, len(points)), strict=True))
 

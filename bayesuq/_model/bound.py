@@ -15,7 +15,7 @@ from bayesuq._model.closures import code_in, notice_changes
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
 from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
-from bayesuq._model.sites import Site, per_row, run_model
+from bayesuq._model.sites import Site, per_row, run_model, weighted
 from bayesuq._model.source import Batch, Source
 from bayesuq._model.structure import Structure, analyse, trace_arguments
 from bayesuq._model.treatment import Treatment, choose_treatment
@@ -81,11 +81,7 @@ class BoundModel:
     def sites(self, position: jax.Array, data: Batch) -> dict[str, Site]:
         """Each statement of the model as it runs at a position."""
         sites = self.coordinates.sites(self.source.function, position, data)
-        for name in self.structure.row_sites if data.weights is not None else ():
-            trailing = (1,) * (len(self.structure.sites[name].batch_shape) - 1)
-            scale = sites[name].scale * data.weights.reshape(-1, *trailing)
-            sites[name] = replace(sites[name], scale=scale)
-        return sites
+        return weighted(sites, self.structure.row_sites, data.weights)
 
     def add_up(self, sites: Mapping[str, Site]) -> Terms:
         """The log density's parts, from the result of `sites`."""

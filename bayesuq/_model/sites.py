@@ -1,7 +1,7 @@
 """Running a model under NumPyro's handlers, and reading its sites."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -114,6 +114,15 @@ class Site:
         value, lower, upper = observation(self.distribution, jnp.asarray(self.value))
         mask = with_trailing_axes(self.mask, self.outcome[0].event_dim)
         return value, jnp.where(mask, lower, -jnp.inf), jnp.where(mask, upper, jnp.inf)
+
+
+def weighted(sites: dict[str, Site], names: tuple[str, ...], weights: Any) -> dict[str, Site]:
+    """The sites, with each row of the named ones scaled by its weight, if they still hold rows."""
+    for name in names if weights is not None else ():
+        if (site := sites[name]).role == "observed":
+            scale = site.scale * with_trailing_axes(weights, site.log_prob.ndim - 1)
+            sites = sites | {name: replace(site, scale=scale)}
+    return sites
 
 
 def factor_site(log_factor: Any) -> Site:

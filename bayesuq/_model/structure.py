@@ -105,6 +105,17 @@ class Structure:
         return tuple(name for name in self.layout if self.sites[name].values)
 
     @property
+    def improper(self) -> tuple[str, ...]:
+        """The latent sites whose priors do not integrate to one."""
+        # A user's own class may be proper without a sampler; NumPyro's never is.
+        return tuple(
+            name
+            for name, facts in self.sites.items()
+            if name in self.layout
+            and (facts.masked or (not facts.can_sample and hasattr(dist, facts.family)))
+        )
+
+    @property
     def unsampleable(self) -> frozenset[str]:
         """The latent sites whose prior cannot be sampled."""
         return frozenset(name for name in self.layout if not self.sites[name].can_sample)

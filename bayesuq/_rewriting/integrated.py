@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import Coordinates, layout_of
-from bayesuq._model.sites import Site, factor_site
+from bayesuq._model.sites import Site, factor_site, weighted
 from bayesuq._model.source import Batch
 from bayesuq._rewriting.precision import (
     Precision,
@@ -30,11 +30,13 @@ class Conditional(Coordinates):
 
     Attributes:
         work: About how many numbers one evaluation of the density holds.
+        row_sites: The sites that the rows' weights apply to.
     """
 
     inner: Any
     sparsity: Sparsity
     work: int
+    row_sites: tuple[str, ...]
 
     def whole(self, position: Any, effects: Any) -> jax.Array:
         """The position in `inner`, from one in these coordinates and the packed effects."""
@@ -45,6 +47,7 @@ class Conditional(Coordinates):
     def joint(self, model: Model, position: Any, effects: Any, data: Batch) -> Any:
         """The log density in `inner`."""
         sites = self.inner.sites(model, self.whole(position, effects), data)
+        sites = weighted(sites, self.row_sites, data.weights)
         scored = [site for site in sites.values() if site.role != "deterministic"]
         return sum(site.log_prob.sum() + site.log_jacobian for site in scored)
 
@@ -89,4 +92,7 @@ def without_effects(
     bound: BoundModel, kind: type[Conditional], sparsity: Sparsity, work: int
 ) -> BoundModel:
     kept = {name: block.shape for name, block in bound.layout.items() if name not in sparsity.names}
-    return replace(bound, coordinates=kind(layout_of(kept), bound.coordinates, sparsity, work))
+    coordinates = kind(
+        layout_of(kept), bound.coordinates, sparsity, work, bound.structure.row_sites
+    )
+    return replace(bound, coordinates=coordinates)

@@ -80,6 +80,7 @@ class Expansion(NamedTuple):
 
     Attributes:
         mode: (effects,).
+        log_joint: The model's log density there.
         log_marginal: The log density of the hyperparameters, by Laplace's method.
         positions: (draws, size) hyperparameters and effects, in the model's coordinates.
         log_ratios: (draws,) the model's density over the Gaussian's. The mean ratio is unbiased
@@ -87,6 +88,7 @@ class Expansion(NamedTuple):
     """
 
     mode: np.ndarray
+    log_joint: float
     log_marginal: float
     positions: np.ndarray
     log_ratios: np.ndarray
@@ -154,16 +156,17 @@ class LatentField:
             else:
                 volume = len(start) / 2 * math.log(2 * math.pi) - half_log_det
                 log_ratios = values[2:] + volume + (noise**2).sum(axis=1) / 2
-                return Expansion(end, float(values[1] + volume), positions, log_ratios)
+                return Expansion(end, values[1], values[1] + volume, positions, log_ratios)
         return None
 
-    def has_its_sparsity(self, position: np.ndarray, mode: np.ndarray) -> bool:
-        """Whether the density falls in a random direction as fast as the Gaussian's does."""
+    def agrees_with(self, original: BoundModel, position: np.ndarray, mode: np.ndarray) -> bool:
+        """Whether the model has this density at the mode, and this curvature in some direction."""
         noise = np.zeros(self.noise_shape)
         noise[0] = 0.02 * np.random.default_rng(0).standard_normal(len(mode))
         noise[1] = -noise[0]
         found = self.expand(position, mode, noise)
         if found is None:
             return False
-        error = found.log_ratios[:2].mean() - found.log_marginal
-        return bool(abs(error) < 1e-4 * noise[0] @ noise[0] + 1e-13 * abs(found.log_marginal))
+        height = np.mean([original.value_and_grad(side)[0] for side in found.positions[:2]])
+        fall = noise[0] @ noise[0] / 2
+        return bool(abs(found.log_joint - fall - height) < 2e-4 * fall + 1e-10 * abs(height))

@@ -77,7 +77,7 @@ def _derivatives(bound, position, data):
     "model", [models.intercepts, *slow(models.correlated, models.walk, models.autoregression)]
 )
 def test_integrating_out_gives_the_dense_gaussian_integral(model):
-    bound = bound_to(model)
+    bound = bound_to(model, weights=np.arange(40) % 3 if model is models.intercepts else None)
     moved = rewrite(bound, reparameterize=False, marginalize=True).bound
     effects = np.arange(bound.layout["a"].start, bound.layout["a"].stop)
 

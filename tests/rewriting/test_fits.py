@@ -56,6 +56,15 @@ def test_both_switches_off_samples_the_model_as_written():
     assert "integrated" not in notes
 
 
+@slow
+@pytest.mark.parametrize("method", ["nuts", "nested_laplace"])
+def test_weights_are_repeats_and_zero_leaves_a_row_out(method):
+    weights = np.where(models.GROUP == 5, 0, 1 + np.arange(40) % 2)
+    repeated = {name: np.repeat(column, weights) for name, column in models.DATA.items()}
+    posterior = bq.fit(models.intercepts, models.DATA, method, weights=weights)
+    assert_moments(posterior, models.exact_intercepts(repeated)[0])
+
+
 def test_a_switch_must_be_a_bool():
     with pytest.raises(bq.DataError, match="reparameterize must be True or False"):
         bq.NUTS(reparameterize="no")

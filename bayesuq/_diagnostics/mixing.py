@@ -67,6 +67,16 @@ def mixing_checks(draws: Mapping[str, np.ndarray], *, on_predictions: bool) -> t
     return tuple(replace(check, certifies=num_chains > 1) for check in checks)
 
 
+def cannot_certify(positions: np.ndarray) -> bool:
+    """Whether (chains, draws, size) chains are sure to earn no `"ok"` from `mixing_checks`.
+
+    They are if there is one, or if three quarters of one lie to one side of a coordinate's median.
+    """
+    some = positions[..., :: -(-positions.shape[2] // _MAX_EXAMINED)]
+    shares = np.mean(some > np.median(some, axis=(0, 1)), axis=1)
+    return len(positions) == 1 or np.abs(shares - 0.5).max() >= 0.25
+
+
 def _r_hat_bounds(ess: np.ndarray, num_halves: int, count: int) -> np.ndarray:
     """1.01, or what the largest of `count` R-hats reaches by chance, if that is more.
 

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from bayesuq._diagnostics.mixing import cannot_certify
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.sampling.chains import Chain, Chains, Progress, Trace, evenly_spaced
@@ -14,6 +15,7 @@ from bayesuq._methods.sampling.initial_chains import (
     trained_chains,
 )
 from bayesuq._methods.sampling.microcanonical import MicrocanonicalControls, MicrocanonicalKernel
+from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, with_layer_floor
 from bayesuq._model.bound import BoundModel
@@ -24,6 +26,7 @@ from bayesuq._progress import bar
 _EARLY = ((1, 0.05),) * 4 + ((2, 0.03),) * 4 + ((4, 0.02),) * 3
 _LATE = ((6, 0.02), (8, 0.01), (10, 0.01), (14, 0.01), (10, 0.004))
 _MAX_THINNING = 50
+_MAX_HALVINGS = 3
 # Enough to fit the signal. Any longer and a network fits the noise, which the chain must undo.
 _ADAM_STEPS = 500
 # Steps. A network's posterior is far wider than warm-up can measure, and is crossed by coasting.
@@ -39,13 +42,12 @@ class _Tuning:
         target_error: The mean squared energy error of a step, per dimension, to tune for.
         max_error: The most that it may reach. Tuning discounts outliers, and the check does not.
         max_divergent: The share of steps that may be undone.
-        max_halvings: How often sampling may restart with half the step size.
         sampling_gain: How fast step sizes keep adapting after warm-up.
         draws_per_window: The most draws from which a window of warm-up learns.
     """
 
     num_chains, num_warmup, num_draws = 4, 2000, 1000
-    target_error, max_error, max_divergent, max_halvings = 1e-4, 5e-4, 0.0, 3
+    target_error, max_error, max_divergent = 1e-4, 5e-4, 0.0
     sampling_gain, draws_per_window = 0.0, 250
 
     def start(
@@ -79,7 +81,7 @@ class _NetworkTuning(_Tuning):
     """A network keeps drifting into steeper regions, and long steps gain more than their bias."""
 
     num_chains, num_warmup, num_draws = 8, 3000, 125
-    target_error, max_error, max_divergent, max_halvings = 1e-3, 1e-2, 0.01, 0
+    target_error, max_error, max_divergent = 1e-3, 1e-2, 0.01
     sampling_gain, draws_per_window = 0.001, 32
 
     def start(
@@ -145,18 +147,29 @@ class MCLMC(Method):
         with bar("warm-up", count * num_warmup) as progress:
             _warm_up(chains, tuning, windows, num_warmup, progress)
 
-        controls = MicrocanonicalControls(tuning.target_error, tuning.sampling_gain)
-        for halvings in range(tuning.max_halvings + 1):
+        diverged_at: list[np.ndarray] = []
+        for halvings in range(_MAX_HALVINGS + 1):
             thinning = -(-(self.num_steps or 0) // num_draws) or tuning.thinning(members)
             steps = num_draws * thinning
             kept = np.arange(thinning - 1, steps, thinning)
+            controls = MicrocanonicalControls(tuning.target_error, tuning.sampling_gain)
             with bar("sampling", count * steps) as progress:
                 trace = chains.advance(steps, controls, progress, kept=kept)
+            diverged = trace.statistics["diverging"].reshape(count, -1, thinning).any(axis=2)
+            # A network's loose tolerances hold only for chains that could not be "ok" anyway.
+            is_loose = isinstance(tuning, _NetworkTuning) and cannot_certify(trace.positions)
+            tuning = tuning if is_loose else _Tuning()
             checks = _checks(trace.statistics, tuning)
-            if halvings == tuning.max_halvings or all(check.passed for check in checks):
+            if is_loose or halvings == _MAX_HALVINGS or all(check.passed for check in checks):
                 break
+            diverged_at.extend(trace.positions[diverged])
             for chain in members:
                 chain.step_size /= 2
+        heights = trace.statistics["lp"][:, kept]
+        if not is_loose:
+            checks += tail_checks(
+                chains.bound, self.temperature, trace.positions, heights, diverged_at
+            )
         notes = temperature_notes(self.temperature)
         if halvings:
             notes += (
@@ -167,14 +180,16 @@ class MCLMC(Method):
             trace.positions,
             markov=True,
             sample_stats={
-                "lp": trace.statistics["lp"][:, kept],
+                "lp": heights,
                 "step_size": trace.statistics["step_size"][:, kept],
-                "diverging": trace.statistics["diverging"].reshape(count, -1, thinning).any(axis=2),
+                "diverging": diverged,
             },
+            abandoned=chains.abandoned,
             checks=checks,
             notes=notes,
             info={
                 "num_steps": steps,
+                "temperature": self.temperature,
                 "decoherence_length": np.array([chain.decoherence_length for chain in members]),
             },
         )

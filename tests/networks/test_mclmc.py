@@ -64,6 +64,17 @@ def test_one_skewed_dimension():
     assert stats.kstest(posterior.draws["a"], stats.gamma(3).cdf).statistic < 0.04
 
 
+@pytest.mark.slow
+@quiet
+@pytest.mark.parametrize(
+    ("method", "check"), [("mclmc", "energy_error"), ("sghmc", "worst_temperature_error")]
+)
+def test_being_called_a_network_loosens_no_check_of_chains_that_mix(method, check):
+    data = {"x": RNG.normal(size=(50, 3)), "y": RNG.normal(size=50)}
+    found = checks(bq.fit(line, data, method, network=True))
+    assert found[check].threshold <= {"mclmc": 5e-4, "sghmc": 0.6}[method]
+
+
 def test_steps_into_an_undefined_region_are_undone_and_reported():
     def walled():
         a = numpyro.sample("a", dist.Normal(0, 1))

@@ -141,6 +141,8 @@ def test_a_chain_is_moved_only_from_a_mode_without_mass():
     posterior = bq.fit(two_modes, {"log_weights": np.array([-60.0, 0]), "widths": widths}, method)
     assert posterior.draws["x"].min() > 0
     assert any("stuck" in note for note in posterior.diagnostics.notes)
+    problem = bq.Problem(two_modes, {"log_weights": np.array([-60.0, 0]), "widths": widths})
+    assert method.run(problem, derive_key(0)).abandoned == pytest.approx(-1.5, abs=0.5)
     posterior = bad_fit(two_modes, {"log_weights": np.array([-3.0, 0]), "widths": widths}, method)
     assert "r_hat" in failed(posterior)
 

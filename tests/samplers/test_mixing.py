@@ -3,7 +3,7 @@ import pytest
 from numpyro.diagnostics import effective_sample_size
 from scipy.signal import lfilter
 
-from bayesuq._diagnostics.mixing import mixing_checks
+from bayesuq._diagnostics.mixing import cannot_certify, mixing_checks
 from bayesuq._diagnostics.verdict import Diagnostics
 
 
@@ -81,6 +81,14 @@ def test_few_draws_are_not_trusted(chains, draws):
     result = judge(a=autoregression((chains, draws, 400)))
     assert result.verdict == "bad"
     assert any("num_draws" in reason for reason in result.reasons)
+
+
+@pytest.mark.parametrize("shift", [0, 0.3, 1, 3])
+def test_chains_that_are_said_to_be_past_certifying_are_never_ok(shift):
+    draws = autoregression((4, 500, 2))
+    draws[0, :, 1] += shift
+    assert cannot_certify(draws) == (shift >= 1)
+    assert not (cannot_certify(draws) and judge(a=draws).verdict == "ok")
 
 
 def test_a_network_is_described_by_its_predictions():

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
@@ -31,6 +31,7 @@ class Chain:
         key: Decides the chain's next steps.
         decoherence_length: The distance over which MCLMC forgets its direction.
         anchor: For control variates: a position, and the exact gradient there.
+        abandoned: Places from which it was moved, which may still hold mass.
     """
 
     position: np.ndarray
@@ -39,6 +40,7 @@ class Chain:
     step_size: float = 0.25
     decoherence_length: float = np.inf
     anchor: tuple[np.ndarray, np.ndarray] | None = None
+    abandoned: list[np.ndarray] = field(default_factory=list)
 
 
 class Target(NamedTuple):
@@ -108,6 +110,12 @@ class Chains:
     temperature: float
     members: list[Chain]
     budget: float = 4
+
+    @property
+    def abandoned(self) -> np.ndarray | None:
+        """(count, size) places from which chains were moved, for `Approximation`."""
+        places = [place for chain in self.members for place in chain.abandoned]
+        return np.array(places) if places else None
 
     def advance(
         self,

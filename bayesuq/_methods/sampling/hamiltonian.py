@@ -10,6 +10,7 @@ from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.sampling.chains import Chain, Chains
 from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
 from bayesuq._methods.sampling.initial_chains import scattered_chains
+from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel
 from bayesuq._methods.sampling.whitening import Whitening
@@ -60,6 +61,7 @@ class HamiltonianSampler(Method):
             warm_up = WarmUp(chains, self.target_accept, progress)
             warm_up.adapt(self.num_warmup - settling)
             min_states = min(warm_up.settle(settling), self._kernel.max_prolonged)
+        diverged_at: list[np.ndarray] = []
         for halvings in range(_MAX_HALVINGS + 1):
             until = "diverging" if halvings < _MAX_HALVINGS else None
             controls = HamiltonianControls(
@@ -69,6 +71,7 @@ class HamiltonianSampler(Method):
                 trace = chains.advance(self.num_draws, controls, progress, until=until)
             if not (until and trace.statistics[until].any()):
                 break
+            diverged_at.extend(trace.positions[trace.statistics[until] > 0])
             for chain in members:
                 chain.step_size /= 2
         notes = [*temperature_notes(self.temperature), *warm_up.notes]
@@ -84,13 +87,18 @@ class HamiltonianSampler(Method):
         statistics = trace.statistics
         statistics["diverging"] = statistics["diverging"].astype(bool)
         statistics["n_steps"] = statistics["n_steps"].astype(int)
+        tails = tail_checks(
+            chains.bound, self.temperature, trace.positions, statistics["lp"], diverged_at
+        )
+        rank = max(len(chain.whitening.stretch) for chain in members)
         return Approximation(
             trace.positions,
             markov=True,
             sample_stats=statistics,
-            checks=_checks(statistics),
+            abandoned=chains.abandoned,
+            checks=(*_checks(statistics), *tails),
             notes=tuple(notes),
-            info={"metric_rank": max(len(chain.whitening.stretch) for chain in members)},
+            info={"metric_rank": rank, "temperature": self.temperature},
         )
 
 

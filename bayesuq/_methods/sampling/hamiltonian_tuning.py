@@ -25,8 +25,8 @@ class WarmUp:
 
     Attributes:
         revise: Called after each window that the chains learn from together, before they do. It
-            may give them another `bound` of the same shapes, with new positions and whitenings,
-            and then returns the window in those coordinates.
+            may give them another `bound` of the same shapes, with new positions (the
+            abandoned too) and whitenings, and then returns the window in those coordinates.
         notes: What happened that the user should know.
     """
 
@@ -148,6 +148,7 @@ def _pool(chains: Chains, trace: Trace, stranded: list[int]) -> None:
         chain.whitening = whitening
         if row in stranded:
             random, count = generator(chain.key), trace.positions.shape[1]
+            chain.abandoned.append(chain.position)
             donor = random.choice(sound)
             chain.position = trace.positions[donor, random.integers(count // 2, count)]
             chain.step_size = chains.members[donor].step_size

@@ -51,7 +51,9 @@ def chains_at_modes(
         return None
     least = max(mass for mass, *_ in found) - _NEGLIGIBLE
     modes = [(position, whitening) for mass, position, whitening in found if mass > least]
-    return _chains_at([modes[index % len(modes)] for index in range(count)], key)
+    members = _chains_at([modes[index % len(modes)] for index in range(count)], key)
+    members[0].abandoned += [position for mass, position, _ in found if mass <= least]
+    return members
 
 
 def _whitening_of(precision: np.ndarray) -> Whitening:

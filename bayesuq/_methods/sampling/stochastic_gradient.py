@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from bayesuq._diagnostics.mixing import cannot_certify
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
@@ -15,6 +16,7 @@ from bayesuq._methods.optimising.scales import has_minibatches
 from bayesuq._methods.sampling.chains import Chains, Progress, evenly_spaced
 from bayesuq._methods.sampling.langevin import Augment, LangevinControls, LangevinKernel
 from bayesuq._methods.sampling.langevin_tuning import LangevinTuning, NetworkLangevinTuning
+from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_minibatches
@@ -95,6 +97,12 @@ class StochasticGradientSampler(Method):
         rows = f"batches of {kernel.batch_size} rows" if kernel.batch_size else "all rows"
         rows += "" if chains.members[0].anchor is None else ", with control variates"
         note = f"Gradients came from {rows}; the step size was {step_size:.3g}."
+        # Single weights of a network go unjudged only if the chains could not be "ok" anyway.
+        is_loose = kind is NetworkLangevinTuning and cannot_certify(positions)
+        checks = _temperature_checks(bound, temperatures, each=not is_loose)
+        checks += (_fault_check(faults, schedule),)
+        if not is_loose:
+            checks += tail_checks(bound, self.temperature, positions)
         return Approximation(
             positions,
             markov=True,
@@ -102,9 +110,14 @@ class StochasticGradientSampler(Method):
                 "step_size": sizes**power,
                 "diverging": np.diff(faults.cumsum(axis=1)[:, schedule.kept], prepend=0) > 0,
             },
-            checks=(*_temperature_checks(bound, temperatures), _fault_check(faults, schedule)),
+            abandoned=chains.abandoned,
+            checks=checks,
             notes=(*temperature_notes(self.temperature), note),
-            info={"step_size": step_size, "num_steps": len(schedule.factors)},
+            info={
+                "step_size": step_size,
+                "num_steps": len(schedule.factors),
+                "temperature": self.temperature,
+            },
         )
 
     def _batch_size(self, bound: BoundModel) -> int | None:
@@ -146,12 +159,14 @@ def _follow(
     return positions, faults, (level.mean(axis=0) * slope - product).reshape(-1, size)
 
 
-def _temperature_checks(bound: BoundModel, estimates: np.ndarray) -> tuple[Check, ...]:
+def _temperature_checks(
+    bound: BoundModel, estimates: np.ndarray, *, each: bool
+) -> tuple[Check, ...]:
     """Whether the draws are too wide or too narrow, which R-hat and ESS cannot see."""
     temperatures, count = estimates.mean(axis=0), len(estimates)
     overall = temperatures.mean()
     checks = [_temperature_check("temperature", "The draws", overall, _TEMPERATURE_TOLERANCE)]
-    if bound.treatment.interpret_parameters and count > 1:
+    if each and count > 1:
         chance = stdtrit(count - 1, 1 - 0.005 / bound.size) / np.sqrt(count)
         bounds = _TEMPERATURE_TOLERANCE + np.minimum(chance * estimates.std(axis=0, ddof=1), 0.4)
         worst = int(np.argmax(np.abs(temperatures - 1) - bounds))

@@ -19,6 +19,15 @@ def map_blocks(function: Callable[[np.ndarray], Any], count: int, size: int) -> 
 
     `function` may call programs but not trace, and returns a pytree of (size, ...) arrays.
     """
-    blocks = [padded_indices(start, size, count) for start in range(0, count, size)]
-    parts = thread_map(function, blocks)
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
+    joined: dict[str, Any] = {}
+
+    def fill(start: int) -> None:
+        part = jax.device_get(function(padded_indices(start, size, count)))
+        # The first block to end shows the shapes. Memory that is never written to costs nothing.
+        empty = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), part)
+        wholes = jax.tree.leaves(joined.setdefault("result", empty))
+        for whole, block in zip(wholes, jax.tree.leaves(part), strict=True):
+            whole[start : start + size] = block[: count - start]
+
+    thread_map(fill, range(0, count, size))
+    return joined["result"]

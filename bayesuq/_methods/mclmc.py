@@ -7,7 +7,8 @@ import numpy as np
 
 from bayesuq._diagnostics.mixing import cannot_certify
 from bayesuq._diagnostics.verdict import Check
-from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.rewritten import Revise, RewritingSampler
 from bayesuq._methods.sampling.chains import Chain, Chains, Progress, Trace, evenly_spaced
 from bayesuq._methods.sampling.initial_chains import (
     chains_at_modes,
@@ -19,7 +20,6 @@ from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, with_layer_floor
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
 
 # Windows of warm-up: (share of the steps, gain). The last only settles the step size.
@@ -105,7 +105,7 @@ class _NetworkTuning(_Tuning):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MCLMC(Method):
+class MCLMC(RewritingSampler):
     """Microcanonical Langevin Monte Carlo from optimised starts: the sampler for networks.
 
     Each chain starts from an optimisation of its own (Sommer et al. 2025) and moves at constant
@@ -123,6 +123,8 @@ class MCLMC(Method):
             default draws are about a decoherence length apart, or 64 steps for a network.
         num_chains: Chains, which run in parallel: 4, or 8 for a network.
         temperature: Divides the whole log posterior of the constrained values, prior included.
+        reparameterize: As for `NUTS`.
+        marginalize: As for `NUTS`.
     """
 
     name: ClassVar[str] = "mclmc"
@@ -131,21 +133,19 @@ class MCLMC(Method):
     num_warmup: int | None = None
     num_steps: int | None = None
     num_chains: int | None = None
-    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_between(self, "temperature", 0)
 
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
+    def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
         tuning = _NetworkTuning() if bound.treatment.train_stochastically else _Tuning()
         count, num_draws = self.num_chains or tuning.num_chains, self.num_draws or tuning.num_draws
         members, windows = tuning.start(bound, key, count, self.temperature)
         chains = Chains(bound, MicrocanonicalKernel(), self.temperature, members)
         num_warmup = tuning.num_warmup if self.num_warmup is None else self.num_warmup
         with bar("warm-up", count * num_warmup) as progress:
-            _warm_up(chains, tuning, windows, num_warmup, progress)
+            _warm_up(chains, tuning, windows, num_warmup, progress, revise)
 
         diverged_at: list[np.ndarray] = []
         for halvings in range(_MAX_HALVINGS + 1):
@@ -196,7 +196,12 @@ class MCLMC(Method):
 
 
 def _warm_up(
-    chains: Chains, tuning: _Tuning, windows: Windows, num_warmup: int, progress: Progress
+    chains: Chains,
+    tuning: _Tuning,
+    windows: Windows,
+    num_warmup: int,
+    progress: Progress,
+    revise: Revise,
 ) -> None:
     for chain in chains.members:
         chain.step_size, chain.decoherence_length = 0.1, np.sqrt(chains.bound.size + 1)
@@ -208,6 +213,7 @@ def _warm_up(
             kept = evenly_spaced(steps, min(steps, tuning.draws_per_window))
             controls = MicrocanonicalControls(tuning.target_error, gain)
             trace = chains.advance(steps, controls, progress, kept=kept, keep_gradients=True)
+            trace = revise(chains, trace) if 1 < windows_left < len(_LATE) + 2 else trace
             tuning.learn(chains, trace, windows_left)
             done += steps
 

@@ -8,6 +8,7 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.rewritten import Revise
 from bayesuq._methods.sampling.hamiltonian import HamiltonianSampler
 from bayesuq._methods.sampling.trajectories import HamiltonianKernel, no_u_turn
 from bayesuq._model.bound import BoundModel
@@ -29,6 +30,9 @@ class NUTS(HamiltonianSampler):
         target_accept: The mean acceptance rate for which the step size is tuned.
         max_tree_depth: A trajectory has fewer than `2 ** max_tree_depth` steps.
         temperature: Divides the whole log posterior of the constrained values, prior included.
+        reparameterize: Whether warm-up chooses how far to centre each element of a hierarchy.
+        marginalize: Whether to integrate out Gaussian effects, and to score the rows by sufficient
+            statistics or merge identical ones. With both off, the model is sampled as written.
     """
 
     name: ClassVar[str] = "nuts"
@@ -49,8 +53,8 @@ class NUTS(HamiltonianSampler):
         # On a well whitened posterior, a fixed step would give every trajectory one length.
         return HamiltonianKernel(no_u_turn, cap, jitter=0.2, max_prolonged=2**cap // 8)
 
-    def _sample(self, bound: BoundModel, key: np.ndarray) -> Approximation:
-        result, cap = super()._sample(bound, key), int(self.max_tree_depth)
+    def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
+        result, cap = super()._sample(bound, key, revise), int(self.max_tree_depth)
         depth = np.ceil(np.log2(result.sample_stats["n_steps"] + 1)).astype(int)
         at_cap = depth >= cap
         check = Check.at_most(

@@ -112,7 +112,7 @@ def test_divergences_lead_to_smaller_steps():
 
 @pytest.mark.slow
 def test_a_funnel_is_bad():
-    assert "e_bfmi" in failed(bad_fit(funnel, {}))
+    assert "e_bfmi" in failed(bad_fit(funnel, {}, bq.NUTS(reparameterize=False, marginalize=False)))
 
 
 @pytest.mark.slow

@@ -64,10 +64,12 @@ def test_divergences_stand_against_a_funnel_that_is_too_large_to_weigh(bound, mo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [bq.NUTS(), bq.HMC(), bq.MCLMC()])
+@pytest.mark.parametrize("method", [bq.NUTS, bq.HMC, bq.MCLMC])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_centred_hierarchy_is_right_or_not_ok(method, seed):
     with warnings.catch_warnings(action="ignore", category=bq.InferenceWarning):
-        posterior = bq.fit(centred, DATA, method, seed=seed)
+        posterior = bq.fit(
+            centred, DATA, method(reparameterize=False, marginalize=False), seed=seed
+        )
     is_right = np.log(posterior.draws["tau"]).std() == pytest.approx(0.575, rel=0.12)
     assert is_right or posterior.diagnostics.verdict != "ok"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
-from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.rewritten import Revise, RewritingSampler, thinned_if_slow
 from bayesuq._methods.sampling.chains import Chain, Chains
 from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
 from bayesuq._methods.sampling.initial_chains import scattered_chains
@@ -15,7 +16,6 @@ from bayesuq._methods.sampling.temperature import require_between, temperature_n
 from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
 from bayesuq._seeds import derive_key
 
@@ -24,14 +24,13 @@ _MIN_BFMI = 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
-class HamiltonianSampler(Method):
+class HamiltonianSampler(RewritingSampler):
     """The settings of `NUTS`, which documents them, and of `HMC`."""
 
     num_draws: int = 1000
     num_warmup: int = 500
     num_chains: int = 4
     target_accept: float = 0.85
-    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,22 +42,19 @@ class HamiltonianSampler(Method):
     def _kernel(self) -> HamiltonianKernel: ...
 
     def _compile_ahead(self, bound: BoundModel) -> None:
+        if self._may_rewrite(bound):
+            return
         ones = np.ones(bound.size)
         example = Chain(ones, Whitening.diagonal(ones), derive_key(0))
         Chains(bound, self._kernel, self.temperature, [example]).prepare()
 
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return self._sample(bound_model(problem), key)
-
-    def _sample(self, bound: BoundModel, key: np.ndarray) -> Approximation:
+    def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
         """Warm up, then draw; after a divergence, halve the step size and draw afresh."""
         members = scattered_chains(bound, key, self.num_chains, self.temperature)
-        chains, settling = (
-            Chains(bound, self._kernel, self.temperature, members),
-            self.num_warmup // 5,
-        )
+        chains = Chains(bound, self._kernel, self.temperature, members)
+        settling = self.num_warmup // 5
         with bar("warm-up", self.num_chains * self.num_warmup) as progress:
-            warm_up = WarmUp(chains, self.target_accept, progress)
+            warm_up = WarmUp(chains, self.target_accept, progress, revise)
             warm_up.adapt(self.num_warmup - settling)
             min_states = min(warm_up.settle(settling), self._kernel.max_prolonged)
         diverged_at: list[np.ndarray] = []
@@ -69,6 +65,7 @@ class HamiltonianSampler(Method):
             )
             with bar("sampling", self.num_chains * self.num_draws) as progress:
                 trace = chains.advance(self.num_draws, controls, progress, until=until)
+            trace = thinned_if_slow(chains, trace, controls)
             if not (until and trace.statistics[until].any()):
                 break
             diverged_at.extend(trace.positions[trace.statistics[until] > 0])

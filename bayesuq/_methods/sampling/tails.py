@@ -68,7 +68,7 @@ def tail_checks(
     for index, side in sorted(suspects):
         missed = np.nan
         if bound.size <= _MAX_SIZE:
-            density = _density(bound.astype("float64"), temperature)
+            density = _density(bound, temperature)
             missed = _sd_missed(density, draws, index, side, held=[])
             if np.isnan(missed) and set(necks) - {index}:
                 missed = _sd_missed(density, draws, index, side, held=necks)
@@ -90,8 +90,9 @@ def tail_checks(
 def _density(bound: BoundModel, temperature: float) -> Density:
     if temperature == 1:
         return bound.value_and_grad
-    program = bound.compile(_tempered, np.zeros(bound.size), bound.data, np.float64(temperature))
-    return lambda position: program.numpy(position, bound.data, np.float64(temperature))
+    fixed = bound.data, np.array(temperature, bound.dtype)
+    program = bound.compile(_tempered, np.zeros(bound.size, bound.dtype), *fixed)
+    return lambda position: program.numpy(position.astype(bound.dtype), *fixed)
 
 
 def _tempered(bound: BoundModel, position: Any, data: Any, temperature: Any) -> Any:
@@ -136,9 +137,10 @@ def _log_mass(
     """
     value, gradient = density(position)
     for _ in range(12):
-        steps = np.diag(1e-5 * scales)[free]
+        lengths = np.cbrt(np.finfo(gradient.dtype).eps) * scales
+        steps = np.diag(lengths)[free]
         rows = np.reshape([gradient - density(position + step)[1] for step in steps], steps.shape)
-        precision = rows[:, free] / (1e-5 * scales[free, None])
+        precision = rows[:, free] / lengths[free, None]
         try:
             root = cholesky((precision + precision.T) / 2)
         except ValueError:  # not finite, or not positive definite

@@ -81,6 +81,10 @@ def fit(
     modelling: Modelling,
     reading: Reading,
     out: Annotated[Path, Option(help="The saved fit, netCDF.", readable=False)] = Path("fit.nc"),
+    report: Annotated[
+        Path | None,
+        Option(help="Also write an HTML report on the fit.", readable=False),
+    ] = None,
     method: Annotated[
         str | None, Option(help="nuts by default, mclmc for mlp.", metavar="NAME")
     ] = None,
@@ -92,7 +96,14 @@ def fit(
     from bayesuq._commands.runtime import keep_compiled_code
 
     keep_compiled_code(cache)
-    run(reading, modelling, out=out, method=method, calibration_fraction=calibration_fraction)
+    run(
+        reading,
+        modelling,
+        out=out,
+        report=report,
+        method=method,
+        calibration_fraction=calibration_fraction,
+    )
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`bayesuq fit`."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from bayesuq._commands.terminal import say, show_table
 from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.fit import fit
 from bayesuq._posterior.posterior import fit_state
+from bayesuq._report.fit_page import save_fit_report
 from bayesuq._report.formatting import number
 from bayesuq._tabular.glm import GLM
 
@@ -25,10 +27,13 @@ def run(
     modelling: Modelling,
     *,
     out: Path,
+    report: Path | None,
     method: str | None,
     calibration_fraction: float,
 ) -> None:
     check_output(out, (".nc",), reading.data)
+    if report:
+        check_output(report, (".html", ".htm"), reading.data, option="--report")
     chosen = resolve_method(method or modelling.sampler)
     prepared, _ = prepare_table(reading, modelling, 0.0, calibration_fraction)
     target = inspect_target(prepared)
@@ -43,34 +48,45 @@ def run(
     )
     save_fit(out, posterior, prepared, target, reading.missing or "refuse")
 
-    draws = {site: posterior.draws[site] for site in fit_state(posterior).latent_sites}
+    state, names, remark = fit_state(posterior), parameter_names(prepared), ""
+    draws = {site: posterior.draws[site] for site in state.latent_sites}
     if isinstance(prepared.model, GLM):
         draws = prepared.model.in_own_units(draws, prepared.encoder.steps)
-    # A network's weights mean nothing one by one.
-    if fit_state(posterior).require_model().treatment.interpret_parameters:
-        show_table(["", "mean", "sd", "5%", "95%"], _summary(draws, parameter_names(prepared)))
-    if isinstance(prepared.model, GLM):
         scale = _SCALES.get(prepared.model.likelihood, "the logarithm of the mean")
-        say(
+        remark = (
             f"Effects are on {scale}: per unit of a number, per day of a date, and against a "
             "column's commonest label. The intercept is for the average row."
         )
+    # A network's weights mean nothing one by one.
+    if state.require_model().treatment.interpret_parameters:
+        show_table(["", "mean", "sd", "5%", "95%"], _summary(draws, names))
+    if remark:
+        say(remark)
     diagnostics = posterior.diagnostics
     say(f"Verdict on {posterior.method}: {diagnostics.verdict}.", "bold")
     if diagnostics.verdict == "unchecked":
         say("- No check can vouch for this method's draws. Judge it with `bayesuq compare`.")
     for note in diagnostics.notes:
         say(f"- {note}")
-    say(f"Wrote {out}.")
+    if report:
+        save_fit_report(state, report, _elements(draws, names) if remark else None, remark)
+    say(f"Wrote {out} and {report}." if report else f"Wrote {out}.")
+
+
+def _elements(
+    sites: dict[str, np.ndarray], names: dict[str, list[str]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    for site, draws in sites.items():
+        for position, index in enumerate(np.ndindex(draws.shape[1:])):
+            name = names[site][position] if site in names else f"{site}{list(index) or ''}"
+            # A column may be called what a site is.
+            yield (f"{name} ({site})" if name in sites.keys() - {site} else name), draws[:, *index]
 
 
 def _summary(sites: dict[str, np.ndarray], names: dict[str, list[str]]) -> Iterator[list[str]]:
     for site, draws in sites.items():
-        for position, index in enumerate(np.ndindex(draws.shape[1:])):
-            if position == _MAX_PER_SITE:
-                yield [f"... {draws[0].size - position:,} more"]
-                break
-            values = draws[(slice(None), *index)]
-            name = names[site][position] if site in names else f"{site}{list(index) or ''}"
+        for name, values in islice(_elements({site: draws}, names), _MAX_PER_SITE):
             figures = (values.mean(), values.std(), *np.quantile(values, (0.05, 0.95)))
             yield [name, *map(number, figures)]
+        if draws[0].size > _MAX_PER_SITE:
+            yield [f"... {draws[0].size - _MAX_PER_SITE:,} more"]

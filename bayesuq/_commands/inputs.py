@@ -12,16 +12,22 @@ from bayesuq._tabular.reading import BUNDLED, is_bundled, read_table
 from bayesuq._tabular.table import Table, listing
 
 
-def check_output(out: Path, suffixes: Collection[str], *inputs: str | Path) -> None:
+def check_output(
+    out: Path, suffixes: Collection[str], *inputs: str | Path, option: str = "--out"
+) -> None:
     """Refuse now what would fail, or destroy an input, after the work is done."""
     if out.is_dir():
-        raise DataError(f"--out {out} is a folder; name a file ending in {next(iter(suffixes))}.")
+        raise DataError(
+            f"{option} {out} is a folder; name a file ending in {next(iter(suffixes))}."
+        )
     for source in map(Path, inputs):
         if out.exists() and source.exists() and out.samefile(source):
-            raise DataError(f"--out {out} would overwrite the input {source}; choose another name.")
+            raise DataError(
+                f"{option} {out} would overwrite the input {source}; choose another name."
+            )
     # The suffix also keeps a slip of the hand from replacing a data file with a report.
     if out.suffix.lower() not in suffixes:
-        raise DataError(f"--out {out} must end in {' or '.join(suffixes)}.")
+        raise DataError(f"{option} {out} must end in {' or '.join(suffixes)}.")
     try:
         if out.exists():
             out.open("r+b").close()
@@ -29,7 +35,7 @@ def check_output(out: Path, suffixes: Collection[str], *inputs: str | Path) -> N
         tempfile.TemporaryFile(dir=out.parent).close()
     except OSError as error:
         raise DataError(
-            f"--out {out} cannot be written ({error.strerror}). Choose another place, or close "
+            f"{option} {out} cannot be written ({error.strerror}). Choose another place, or close "
             "the program that has it open."
         ) from error
 

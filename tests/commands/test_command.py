@@ -96,6 +96,17 @@ def test_fit_then_predict_numbers(run):
     assert "already has" in run("predict fit.nc predictions.csv --missing drop --out again.csv", 1)
 
 
+@pytest.mark.slow
+def test_fit_writes_a_report_in_the_columns_own_units(run, tmp_path):
+    assert "--report fit.txt must end in" in run("fit houses.csv --report fit.txt", 1)
+    printed = run("fit houses.csv --target price --method laplace --report fit.html")
+    slope = next(line for line in printed.splitlines() if line.startswith(HOSTILE[0])).split()[1]
+    page = (tmp_path / "fit.html").read_text(encoding="utf-8")
+    assert f">{slope}<" in page
+    assert "&lt;b&gt;&amp;_%" in page
+    assert "<b>&" not in page
+
+
 def test_fit_then_predict_labels(run):
     run("fit houses.csv --target town --method map")
     assert "1 row(s)" in run(f"predict fit.nc {one_row()} --out out.parquet")

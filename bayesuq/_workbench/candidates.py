@@ -56,6 +56,10 @@ def _labelled(methods: Any) -> dict[str, Candidate]:
 
 
 def _candidate(item: Any) -> Candidate:
+    if isinstance(item, Recalibrated) and not isinstance(posterior_of(item), Posterior):
+        raise DataError(
+            "compare needs fits made by bq.fit. Score other predictors with bq.metrics."
+        )
     return item if isinstance(item, Posterior | Recalibrated) else resolve_method(item)
 
 

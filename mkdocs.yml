@@ -63,6 +63,7 @@ nav:
       - docs/predicting.md
       - docs/conformal.md
       - docs/comparing.md
+      - docs/model-choice.md
       - docs/metrics.md
       - docs/sbc.md
       - docs/command.md

@@ -57,6 +57,9 @@ from ._studies.study import study as study
 from ._tabular.mlp import MLP as MLP
 from ._workbench.compare import compare as compare
 from ._workbench.comparison import Comparison as Comparison
+from ._workbench.cross_validation import cross_validate as cross_validate
 from ._workbench.loading import load as load
+from ._workbench.model_comparison import ModelComparison as ModelComparison
+from ._workbench.model_comparison import compare_models as compare_models
 from ._workbench.sbc import SBCResult as SBCResult
 from ._workbench.sbc import sbc as sbc

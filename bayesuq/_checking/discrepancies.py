@@ -124,7 +124,7 @@ BY_KIND = {
             "The residuals are smaller than the model's noise. Let it learn the noise.",
         ),
         "tails": Discrepancy(
-            lambda o: _mean((o.standard**2) ** 2),
+            lambda o: _mean(o.standard**2 * np.abs(o.standard)),
             "The residuals have heavier tails than the likelihood. Try dist.StudentT.",
             "The residuals have lighter tails than the likelihood. Look for a missing group.",
         ),

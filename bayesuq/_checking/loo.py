@@ -14,7 +14,7 @@ from scipy.special import logsumexp, softmax
 from bayesuq._checking.held_out import HeldOutScores
 from bayesuq._checking.refits import is_cheap, refit, refitted_score
 from bayesuq._checking.row_likelihoods import row_latents, row_likelihoods
-from bayesuq._diagnostics.importance import effective_size, pareto_k, smoothed_log_weights
+from bayesuq._diagnostics.importance import effective_size, pareto_smoothed
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import is_missing
@@ -167,7 +167,7 @@ def _by_importance(
 def without_row(log_ratios: np.ndarray) -> tuple[np.ndarray, float, bool]:
     """Smoothed log weights that add up to one, their Pareto k, and whether they can be used."""
     count = len(log_ratios)
-    smoothed, k = smoothed_log_weights(log_ratios), pareto_k(log_ratios)
+    smoothed, k = pareto_smoothed(log_ratios)
     # Weights that are all but even have no tail, whatever shape their rounding errors have.
     is_stable = k <= min(0.7, 1 - 1 / np.log10(count)) or effective_size(log_ratios) > 0.95 * count
     return smoothed - logsumexp(smoothed), k, bool(is_stable)

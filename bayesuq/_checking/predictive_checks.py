@@ -23,6 +23,7 @@ from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import at_positions, data_size
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch, is_text
+from bayesuq._model.targets import series_site
 from bayesuq._posterior.draws import sites_at_draw
 from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
 from bayesuq._posterior.record import FitState
@@ -46,6 +47,8 @@ _PIT = Discrepancy(
 
 def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
     bound = state.require_model()
+    if bound.structure.target is None and series_site(bound.structure):
+        raise UnsupportedModelError("Cannot replicate what scan observes. Use bq.backtest.")
     target = require_target(bound)
     if target not in bound.derived(replicable_sites):
         factor = row_factor(bound)
@@ -155,7 +158,8 @@ def _moments(distribution: Any) -> tuple[Any, Any]:
     centre, variance = 0.0, 1.0
     if hasattr(base, "loc") and hasattr(base, "scale"):
         centre, variance = base.loc, base.scale**2
-    with suppress(NotImplementedError):
+    # NumPyro's moments also fail on parameters whose shapes merely broadcast.
+    with suppress(NotImplementedError, ValueError):
         centre = jnp.where(jnp.isfinite(distribution.mean), distribution.mean, centre)
         variance = jnp.where(jnp.isfinite(distribution.variance), distribution.variance, variance)
     return centre, variance

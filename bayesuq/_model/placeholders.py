@@ -44,12 +44,11 @@ def with_placeholders(source: Source, *, always: bool) -> Source:
 
     Unless `always`, a model that observes something without them is left as it is.
     """
-    given = nest(source.values)
-    empty = [
-        name
-        for name, parameter in parameters(source.function).items()
-        if given.get(name, parameter.default) is None
-    ]
+    given, inner = nest(source.values), source.function
+    while isinstance(inner, Messenger):  # A handler hides the signature of the model inside it.
+        inner = inner.fn
+    defaults = {name: parameter.default for name, parameter in parameters(inner).items()}
+    empty = [name for name, value in (defaults | given).items() if value is None]
     # A ready model takes its units from the target, so it has no prior without one.
     if not empty or units_of.dispatch(type(source.function)) is not units_of.dispatch(object):
         return source

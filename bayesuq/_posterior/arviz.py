@@ -17,7 +17,12 @@ from bayesuq._model.rows import IndependentRows, row_structure
 from bayesuq._model.simulation import exact_prior_positions
 from bayesuq._posterior.dimensions import Dimensions
 from bayesuq._posterior.draws import MAX_VALUES, constrained_draws, log_priors
-from bayesuq._posterior.observations import Observation, log_likelihoods, observations
+from bayesuq._posterior.observations import (
+    Observation,
+    log_likelihoods,
+    observations,
+    reads_own_target,
+)
 from bayesuq._posterior.record import FitState
 from bayesuq._posterior.replicates import replicates
 from bayesuq._seeds import derive_key
@@ -133,6 +138,8 @@ def _predictive_groups(
             {n: values[n] for n in state.values if n in values}, 1, dimensions
         )
         drawn = replicates(bound, positions, derive_key(state.seed, "prior replicates"))
+        # What is drawn given the real past is not the prior's doing alone.
+        drawn = {name: v for name, v in drawn.items() if not reads_own_target(bound, name)}
         groups["prior_predictive"] = _by_row(drawn, found, 1, dimensions)
     return groups
 

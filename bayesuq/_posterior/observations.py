@@ -60,13 +60,13 @@ def require_target(bound: BoundModel) -> str:
     return bound.target
 
 
-def reads_own_target(bound: BoundModel) -> bool:
-    """Whether a distribution is computed from the target's data, as from its own lags."""
+def reads_own_target(bound: BoundModel, site: str | None = None) -> bool:
+    """Whether a distribution is computed from the target's data, or a site's, as from its own lags."""
     structure = bound.structure
-    own = structure.observed_arguments([bound.target])
-    read = [names(site.distribution_from, "argument") for site in structure.sites.values()]
+    own = structure.observed_arguments([site or bound.target])
+    read = [names(each.distribution_from, "argument") for each in structure.sites.values()]
     # In `obs=y / exposure`, the distribution may read the exposure.
-    return not own.difference(*read)
+    return bool(own) and not own.difference(*read)
 
 
 def target_outcomes(bound: BoundModel, position: np.ndarray) -> tuple[np.ndarray, bool]:

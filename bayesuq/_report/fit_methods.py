@@ -58,7 +58,7 @@ def methods_paragraph(
         for check in state.diagnostics.checks
         if check.name in _FIGURES
     ]
-    sentences += [f"Over all parameters, {listed(figures)}."] if figures else []
+    sentences += [f"In the diagnostics, {listed(figures)}."] if figures else []
     sentences += [_VERDICTS[state.diagnostics.verdict]] * (state.method != "prior")
     if checks is not None:
         flagged = [name.replace("_", " ") for name in checks.index[checks["flagged"]]]

@@ -81,6 +81,17 @@ def test_classes_and_censored_rows_are_checked():
         assert bq.fit(times, data, "laplace").check_predictions()["flagged"].any() == is_wrong
 
 
+@pytest.mark.slow
+def test_a_likelihood_without_moments_is_checked():
+    def model(x, y=None):
+        line = dist.Normal(numpyro.sample("slope", dist.Normal(0, 10)) * x)
+        which = dist.Categorical(np.array([0.9, 0.1]))
+        numpyro.sample("obs", dist.MixtureGeneral(which, [line, dist.Normal(0, 9)]), obs=y)
+
+    table = bq.fit(model, {"x": X, "y": 5 * X + np.sin(np.arange(N))}, "map").check_predictions()
+    assert table.loc["spread", "observed"] == pytest.approx(np.std(5 * X + np.sin(np.arange(N))))
+
+
 def test_groups_must_have_a_label_per_row():
     with pytest.raises(bq.DataError, match="each of 200 rows"):
         check_line(np.sin(X), groups=[1, 2])

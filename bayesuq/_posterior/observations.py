@@ -61,7 +61,7 @@ def require_target(bound: BoundModel) -> str:
 
 
 def reads_own_target(bound: BoundModel, site: str | None = None) -> bool:
-    """Whether a distribution is computed from the target's data, or a site's, as from its own lags."""
+    """Whether a distribution is computed from the target's data, or a site's, as by lags."""
     structure = bound.structure
     own = structure.observed_arguments([site or bound.target])
     read = [names(each.distribution_from, "argument") for each in structure.sites.values()]

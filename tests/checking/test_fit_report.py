@@ -18,6 +18,7 @@ def page_of(posterior, tmp_path):
     return (tmp_path / "fit.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_the_page_holds_every_check(tmp_path):
     y = RNG.negative_binomial(2, 0.4, 200)
     posterior = bq.fit(counts, {"y": y}, Exact(draw_counts))
@@ -30,6 +31,7 @@ def test_the_page_holds_every_check(tmp_path):
     assert "https:" not in page
 
 
+@pytest.mark.slow
 def test_without_its_model_the_page_says_what_is_missing(tmp_path):
     data = {"x": RNG.normal(size=200), "y": RNG.normal(size=200)}
     coords = {"beta_dim_0": ["<b>$level", "slope"]}

@@ -89,6 +89,7 @@ def test_new_rows_are_coded_as_in_training_and_after_loading(posterior, tmp_path
         np.testing.assert_allclose(fit.predict(new).means, posterior.draws["effect"][:, [2, 1]])
 
 
+@pytest.mark.slow
 def test_an_unseen_label_is_refused_until_there_is_room_for_it(posterior):
     new = {"town": ["Hull", "Ayr"], "x": np.zeros((2, 3))}
     with pytest.raises(bq.DataError, match=r"'Hull', which the fit did not see.*groups, 4"):
@@ -129,6 +130,7 @@ def as_number(town, y):
     numpyro.sample("obs", dist.Normal(numpyro.sample("slope", dist.Normal()) * town), obs=y)
 
 
+@pytest.mark.slow
 def test_text_that_the_model_reads_itself_stays_text(tmp_path):
     bq.fit(by_text, DATA, Scattered()).save(tmp_path / "fit.nc")
     fit = bq.load(tmp_path / "fit.nc", by_text)
@@ -137,6 +139,7 @@ def test_text_that_the_model_reads_itself_stays_text(tmp_path):
     np.testing.assert_allclose(scores.values.reshape(-1, 24), expected)
 
 
+@pytest.mark.slow
 def test_a_class_may_be_text():
     def model(x, town=None):
         logits = numpyro.sample("logits", dist.Normal().expand([3]))

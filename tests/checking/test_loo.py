@@ -76,6 +76,7 @@ class Gaussian(bq.Method):
         return bq.Approximation(self.mean + self.sd * noise, log_q=-0.5 * noise[..., 0] ** 2)
 
 
+@pytest.mark.slow
 def test_an_approximation_is_corrected_with_masks_and_weights():
     y, seen, weights = Y[:12] / 3, np.arange(12) != 3, np.linspace(0.5, 2, 12)
     total = weights @ seen
@@ -92,6 +93,7 @@ def test_an_approximation_is_corrected_with_masks_and_weights():
     assert "cross_validate" in repr(scores)
 
 
+@pytest.mark.slow
 def test_a_latent_that_its_row_pins_down_is_integrated_out():
     def model(y):
         mean = numpyro.sample("mean", dist.Normal(0, 10))

@@ -26,7 +26,6 @@ def check_counts(y):
 @pytest.mark.parametrize(
     ("statistic", "noise", "remedy"),
     [
-        ("tails", lambda rng: rng.standard_t(2.5, N), "StudentT"),
         ("skew", lambda rng: rng.exponential(size=N), "right"),
         ("curvature", lambda rng: 0.5 * X**2 + rng.normal(size=N), "curved"),
         ("unequal_spread", lambda rng: np.exp(0.6 * X) * rng.normal(size=N), "noise"),
@@ -36,10 +35,17 @@ def check_counts(y):
         ("spread_by_group", lambda rng: (1 + GROUP) * rng.normal(size=N), "its own noise"),
     ],
 )
+@pytest.mark.slow
 def test_each_misfit_of_a_line_is_named(statistic, noise, remedy):
     row = check_line(noise(np.random.default_rng(1)), groups=GROUP).loc[statistic]
     assert row["flagged"]
     assert remedy in row["finding"]
+
+
+def test_normal_is_flagged_on_heavy_tails():
+    row = check_line(np.random.default_rng(1).standard_t(2.5, N)).loc["tails"]
+    assert row["flagged"]
+    assert "StudentT" in row["finding"]
 
 
 def test_poisson_is_flagged_on_overdispersed_counts():
@@ -92,6 +98,7 @@ def test_a_likelihood_without_moments_is_checked():
     assert table.loc["spread", "observed"] == pytest.approx(np.std(5 * X + np.sin(np.arange(N))))
 
 
+@pytest.mark.slow
 def test_groups_must_have_a_label_per_row():
     with pytest.raises(bq.DataError, match="each of 200 rows"):
         check_line(np.sin(X), groups=[1, 2])

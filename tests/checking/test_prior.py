@@ -20,7 +20,12 @@ def line(x, y=None, offset=None):
 
 
 @pytest.mark.parametrize(
-    ("target", "method"), [({"y": np.full(9, 50.0)}, "prior"), ({}, "prior"), ({"y": None}, "nuts")]
+    ("target", "method"),
+    [
+        pytest.param({"y": np.full(9, 50.0)}, "prior", marks=pytest.mark.slow),
+        ({}, "prior"),
+        ({"y": None}, "nuts"),
+    ],
 )
 def test_the_prior_is_exact_and_predicts(target, method):
     prior = bq.fit(line, {"x": X, **target}, method)
@@ -85,6 +90,7 @@ def test_a_prior_that_cannot_be_sampled_is_refused_by_name(model):
         bq.fit(model, {}, "prior")
 
 
+@pytest.mark.slow
 def test_a_vague_prior_may_round_to_zero():
     def vague():
         numpyro.sample("precision", dist.Gamma(0.001, 0.001))

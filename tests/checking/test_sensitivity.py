@@ -46,6 +46,7 @@ def test_the_figures_are_those_of_arviz():
         assert table.loc["slope", group] == pytest.approx(expected, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_prior_has_no_sensitivity_and_no_loo():
     prior = bq.fit(line, {"x": X, "y": Y, "widths": np.ones(2)}, "prior")
     for check in (prior.sensitivity, prior.loo):

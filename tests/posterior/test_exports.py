@@ -39,6 +39,7 @@ def test_rows_keep_their_numbers_and_their_unscaled_likelihoods():
     np.testing.assert_allclose(tree["log_likelihood"]["obs"], expected[None])
 
 
+@pytest.mark.slow
 def test_a_censored_row_is_scored_by_its_tail():
     def model(y, over):
         mean = numpyro.sample("mean", dist.Normal())

@@ -57,6 +57,7 @@ class Linearised(bq.Method):
         return bq.Approximation(draws, anchors=np.full((1, problem.size), 0.3))
 
 
+@pytest.mark.slow
 def test_deterministic_sites_are_linearised_as_predictions_are(tmp_path):
     def model(x, y=None):
         first = numpyro.sample("first", dist.Normal().expand([3, 4]))

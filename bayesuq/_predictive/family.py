@@ -119,6 +119,16 @@ class Family:
             "Give the class its own sample or cdf method."
         )
 
+    def samples(self, block: DrawBlock, key: np.ndarray, count: int) -> np.ndarray:
+        """At least `count` outcomes from each component, (outcomes, components, rows, ...)."""
+        # A block of few draws is mostly padding, which copies of them can put to use.
+        size = self._padded_shape[0]
+        copies, index = min(size // block.count, count), np.arange(size) % block.count
+        content = jax.tree.map(lambda array: np.asarray(array)[index], block.content)
+        full = DrawBlock(content, copies * block.count, block.rows)
+        values = [self.sample(full, part) for part in split_key(key, -(-count // copies))]
+        return np.reshape(values, (-1, block.count, *values[0].shape[1:]))
+
     def _pad(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
         padded = np.empty(self._padded_shape)
         padded[block.count :], padded[:, block.rows :] = 0, 0

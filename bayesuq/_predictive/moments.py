@@ -6,7 +6,6 @@ from scipy import special
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._predictive.components import DrawBlock
 from bayesuq._predictive.family import Family
-from bayesuq._seeds import split_key
 
 Moments = tuple[np.ndarray, np.ndarray]
 
@@ -27,7 +26,7 @@ def component_moments(family: Family, block: DrawBlock, key: np.ndarray, samples
 
 
 def _sampled(family: Family, block: DrawBlock, key: np.ndarray, count: int) -> Moments:
-    values = np.stack([family.sample(block, part) for part in split_key(key, max(count, 64))])
+    values = family.samples(block, key, max(count, 64))
     return values.mean(axis=0), values.var(axis=0, ddof=1)
 
 
@@ -52,7 +51,7 @@ def _integrated(family: Family, block: DrawBlock, key: np.ndarray) -> Moments | 
     if family.has_cdf:
         quartiles = [family.quantiles(block, q, tolerance=0.1) for q in (0.25, 0.75)]
     else:
-        values = np.stack([family.sample(block, part) for part in split_key(key, 17)])
+        values = family.samples(block, key, 17)
         quartiles = list(np.quantile(values, (0.25, 0.75), axis=0))
     has_low, has_high = np.isfinite(low), np.isfinite(high)
     cases = [has_low & has_high, has_low, has_high]
@@ -86,9 +85,9 @@ def _integrated(family: Family, block: DrawBlock, key: np.ndarray) -> Moments | 
 
     step = 0.1
     total = sweep(step, step, terms(0.0))
-    for _ in range(4):
+    for tolerance in (1e-6, 1e-6, 1e-5, 1e-4):
         # The density's known total shows whether the nodes are fine enough.
-        if (abs(total[0] * step - 1) < 1e-4).all():
+        if (abs(total[0] * step - 1) < tolerance).all():
             shift = total[1] / total[0]
             return origin + shift, total[2] / total[0] - shift**2
         total = sweep(step / 2, step, total)

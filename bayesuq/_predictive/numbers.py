@@ -160,11 +160,8 @@ class NumberMixture:
     @cached_property
     def _samples(self) -> np.ndarray:
         """Seeded samples, sorted along the first axis."""
-        values = [
-            self._family.sample(block, part)
-            for block, key in zip(self._blocks, self._keys, strict=True)
-            for part in split_key(key, self._repeats)
-        ]
+        pairs, count = zip(self._blocks, self._keys, strict=True), self._repeats
+        values = [np.concatenate(self._family.samples(*pair, count)[:count]) for pair in pairs]
         return np.sort(np.concatenate(values), axis=0)
 
 

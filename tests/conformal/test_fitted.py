@@ -66,7 +66,8 @@ def conjugate(x, y):
 
 def near(model, centre, spread, count=500, **settings):
     positions = np.random.default_rng(0).normal(centre, spread, (count, 2))
-    return bq.fit(model, rows(model, 0), Draws(positions, **settings))
+    with warnings.catch_warnings(action="ignore", category=bq.InferenceWarning):  # not a real fit
+        return bq.fit(model, rows(model, 0), Draws(positions, **settings))
 
 
 @pytest.fixture(scope="module")

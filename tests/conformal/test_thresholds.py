@@ -10,6 +10,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 import bayesuq as bq
 from bayesuq._conformal.ranks import conformal_rank
 
+# Scores are given in order here.
+pytestmark = pytest.mark.filterwarnings("ignore:The calibration scores trend")
 ONE = {"y": np.zeros(1)}
 
 

@@ -1,1 +1,0 @@
-from bayesuq._conformal.recalibration import *  # noqa: F403

@@ -27,12 +27,12 @@ _PLAIN_SPREAD = 1.5
 
 def rough_prior_positions(bound: BoundModel, noise: np.ndarray) -> np.ndarray:
     """Finite positions (count, size) from `noise` of that shape, which is about standard normal."""
-    positions = at_positions(bound, _rough_position, noise)
+    positions = at_positions(bound, _rough_position, noise, quick=True)
     return np.where(np.isfinite(positions), positions, _PLAIN_SPREAD * noise).astype(bound.dtype)
 
 
 def compile_rough_prior(bound: BoundModel) -> None:
-    compile_at_positions(bound, _rough_position)
+    compile_at_positions(bound, _rough_position, quick=True)
 
 
 def _rough_position(bound: BoundModel, noise: Any, data: Batch) -> Any:

@@ -23,6 +23,7 @@ from bayesuq._model.rough_prior import rough_prior_positions
 _SCORING_WORK = 3e8
 _FEWEST_POINTS, _MOST_POINTS = 128, 6144
 _FEWEST_ON_A_LINE = 32
+_HEAVY_WORK = 2e7
 _MAX_SHORTLIST = 80
 _MAX_CLIMBS = 8
 _MAX_STEPS = 80
@@ -66,24 +67,19 @@ def find_peaks(
     points, scores = points[np.argsort(-scores)], -np.sort(-scores)
 
     # Far down the slopes no valley shows, since anywhere on the way is higher.
-    blind = prior[[0, 1, len(prior) // 8][: 1 + (work < 2e7) + (work < 1e5)]]
+    blind = prior[[0, len(prior) // 16][: 1 + (work < _HEAVY_WORK)]]
     for start in (*(() if abandoned is None else abandoned[: 2 * _MAX_CLIMBS]), *blind):
         hills.climb(start)
-    screened = 0
-    for _ in range(_MAX_CLIMBS if work < 2e7 else 2):
-        for top in hills.tops[screened:] if len(points) else ():
-            between = points + _ON_THE_WAY[:, None, None] * (top - points)
-            lowest = (
-                log_densities(bound, between.reshape(-1, bound.size)).reshape(2, -1).min(axis=0)
-            )
-            apart = lowest < scores - 0.1
-            points, scores = points[apart], scores[apart]
-            if not len(points):
-                break
-        screened = len(hills.tops)
+    explored = list(hills.tops)
+    for _ in range(_MAX_CLIMBS if work < _HEAVY_WORK else 2):
+        while explored and len(points):
+            between = points + _ON_THE_WAY[:, None, None] * (explored.pop() - points)
+            lowest = log_densities(bound, np.vstack(between)).reshape(2, -1).min(axis=0)
+            points, scores = points[lowest < scores - 0.1], scores[lowest < scores - 0.1]
         if not len(points):
             break
-        hills.climb(points[0])
+        # A point that only led round a bend still shows that its neighbours would.
+        explored = [hills.tops[-1] if hills.climb(points[0]) else points[0]]
         points, scores = points[1:], scores[1:]
     return hills.peaks()
 

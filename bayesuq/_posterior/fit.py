@@ -21,6 +21,7 @@ from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.discrete import summed_out
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
+from bayesuq._model.gaps import gap_notes
 from bayesuq._model.problem import as_problem, validate
 from bayesuq._model.rough_prior import compile_rough_prior
 from bayesuq._model.source import read_source
@@ -147,7 +148,7 @@ def fit_bound(
             # Draws that only serve the checks count too, unless they have weights.
             seen = positions if answer.log_weights is None else draws.positions
             checks += (check_modes(bound, seen, answer, derive_key(seed, label, "modes")),)
-    notes = [*answer.notes]
+    notes = [*gap_notes(bound.arguments, bound.structure), *answer.notes]
     notes += [bound.treatment.reason] if bound.treatment.reason else []
     return FitState(
         values=values,

@@ -61,7 +61,7 @@ def find_peaks(
     prior = prior[np.argsort(-log_densities(bound, prior))]
     shortlist = min(_MAX_SHORTLIST, count // 12)
     on_lines = _line_maxima(bound, home, hills.sds, prior, count * 2 // 3, random)
-    mirrored = _mirror_images(bound, home, prior[:shortlist], random)
+    mirrored = _mirror_images(bound, home, prior, shortlist, random)
     points = np.vstack([some[:shortlist], prior[:shortlist], on_lines[:shortlist], mirrored])
     scores = log_densities(bound, points)
     points, scores = points[np.argsort(-scores)], -np.sort(-scores)
@@ -127,14 +127,25 @@ def _line_maxima(
 
 
 def _mirror_images(
-    bound: BoundModel, home: np.ndarray, prior: np.ndarray, random: np.random.Generator
+    bound: BoundModel, home: np.ndarray, prior: np.ndarray, count: int, random: np.random.Generator
 ) -> np.ndarray:
-    """`home` with some sites negated, as when signs flip, or reversed, as when labels switch."""
-    points = np.tile(home, (len(prior), 1))
-    for block in bound.layout.values():
-        span, changed = slice(block.start, block.stop), random.random(len(prior)) < 0.5
-        points[::2][changed[::2], span] = -home[span] if _may_stray(bound) else home[span]
-        points[1::2][changed[1::2], span] = home[span][::-1]
+    """`home` with some sites mirrored, as when signs flip, or swapped, as when labels switch."""
+    spans = [slice(block.start, block.stop) for block in bound.layout.values()]
+    points, centre = np.tile(home, (count, 1)), np.median(prior, axis=0)
+    for number, point in enumerate(points):
+        chosen = [spans[i] for i in random.permutation(len(spans)) if random.random() < 0.6]
+        while chosen:
+            span = chosen.pop()
+            twins = [each for each in chosen if len(home[each]) == len(home[span])]
+            if number % 4 == 0:
+                point[span] = 2 * centre[span] - home[span]
+            elif number % 4 == 1 and _may_stray(bound):
+                point[span] = -home[span]
+            elif number % 4 == 2 and twins:
+                point[span], point[twins[0]] = home[twins[0]], home[span]
+                chosen.remove(twins[0])
+            else:
+                point[span] = home[span][::-1]
     return np.unique(points, axis=0)
 
 

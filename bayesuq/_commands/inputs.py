@@ -2,9 +2,11 @@
 
 import tempfile
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from bayesuq._commands.settings import Modelling, Reading
+from bayesuq._commands.target import is_series
 from bayesuq._commands.terminal import say
 from bayesuq._errors import DataError
 from bayesuq._tabular.preparing import Prepared, prepare
@@ -60,7 +62,8 @@ def prepare_table(
     table = open_table(reading, [target] if target else [])
     if not target:
         raise DataError(f"Name the column to predict with --target: {listing(table.cells)}.")
-    prepared = prepare(
+    split = partial(
+        prepare,
         table,
         target,
         model=modelling.model,
@@ -72,6 +75,9 @@ def prepare_table(
         calibration_fraction=calibration_fraction,
         seed=modelling.seed,
     )
+    prepared = split()
+    if is_series(prepared):
+        prepared = split(in_order=True)
     show_notes(table)
     sizes = ", ".join(f"{len(rows):,} for {part}" for part, rows in prepared.rows.items())
     for sentence in [f"Rows of {table.source}: {sizes}.", *prepared.description]:

@@ -1,14 +1,17 @@
 """What a table's names say about a model's target and parameters."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bayesuq._commands.terminal import say
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
 from bayesuq._model.new_rows import observed, read_new_rows
 from bayesuq._model.problem import bind_checked
+from bayesuq._model.rows import analysed_rows
 from bayesuq._model.source import read_source
 from bayesuq._tabular.glm import GLM
 from bayesuq._tabular.preparing import READY_MODELS, Prepared
@@ -37,16 +40,8 @@ def inspect_target(prepared: Prepared) -> Target:
     if prepared.recipe["name"] in READY_MODELS:
         return Target(None, column.name, column.labels)
     training = prepared.parts["training"]
-    bound = bind_checked(read_source(prepared.model, training))
-    sites = [
-        name
-        for name, site in bound.structure.sites.items()
-        if site.role == "observed" and argument in names(site.value_from, "argument")
-    ]
-    site = sites[0] if len(sites) == 1 else None
+    bound, site = _bind_to_target(prepared)
     try:
-        if site is not None and site != bound.structure.target:
-            bound = bind_checked(read_source(prepared.model, training, target=site))
         read_new_rows(bound, training)
         seen = observed(bound, training)
     except (DataError, UnsupportedModelError) as error:
@@ -60,6 +55,29 @@ def inspect_target(prepared: Prepared) -> Target:
         "yellow",
     )
     return Target(site, f"{column.name}_as_observed", [])
+
+
+def is_series(prepared: Prepared) -> bool:
+    """Whether the model reads its rows in order, so that none may be left out at random."""
+    if prepared.recipe["name"] in READY_MODELS:
+        return False
+    with suppress(DataError, UnsupportedModelError):
+        return bool(analysed_rows(_bind_to_target(prepared)[0]).couplings - {"process"})
+    return False
+
+
+def _bind_to_target(prepared: Prepared) -> tuple[BoundModel, str | None]:
+    source = read_source(prepared.model, prepared.parts["training"])
+    bound, argument = bind_checked(source), prepared.encoder.target_argument
+    sites = [
+        name
+        for name, site in bound.structure.sites.items()
+        if site.role == "observed" and argument in names(site.value_from, "argument")
+    ]
+    site = sites[0] if len(sites) == 1 else None
+    if site is not None and site != bound.structure.target:
+        bound = bind_checked(replace(source, target=site))
+    return bound, site
 
 
 def parameter_names(prepared: Prepared) -> dict[str, list[str]]:

@@ -54,8 +54,12 @@ def prepare(
     test_fraction: float = 0.0,
     calibration_fraction: float = 0.0,
     seed: int = 0,
+    in_order: bool = False,
 ) -> Prepared:
-    """Choose columns, split the rows at random, and learn the encoding from the training rows."""
+    """Choose columns, split the rows, and learn the encoding from the training rows.
+
+    The split is random. For a series, `in_order` tests on the last rows and calibrates on none.
+    """
     target = table.require(target, "--target")
     ignored = {table.require(name, "--ignore") for name in ignore}
     text = {table.require(name, "--categorical") for name in categorical}
@@ -87,7 +91,10 @@ def prepare(
     usable = complete_rows(table, inputs, required, missing)
     check_target(Column(target, outcome.kind, outcome.values[usable]))
     labelled = [column for column in required if column.kind == "text"]
-    rows = _split(usable, labelled, test_fraction, calibration_fraction, seed)
+    if in_order:
+        rows = _split_series(table, usable, test_fraction)
+    else:
+        rows = _split(usable, labelled, test_fraction, calibration_fraction, seed)
 
     training = rows["training"]
     encoder = Encoder(
@@ -164,6 +171,22 @@ def _split(
         "test": held_out[:num_test].sort_values(),
     }
     return {part: lines for part, lines in parts.items() if len(lines)}
+
+
+def _split_series(table: Table, rows: pd.Index, test: float) -> dict[str, pd.Index]:
+    gaps = table.cells.loc[rows[0] : rows[-1]].index.difference(rows)
+    if len(gaps):
+        raise DataError(
+            f"{table.source}, {table.line(gaps[0])} lacks a value. The model reads its rows as a "
+            "series, so leaving one out would shift the rest. Complete it, or fit from Python."
+        )
+    training = rows[: len(_split(rows, [], test, 0.0, 0)["training"])]
+    held_out = {"test": rows[len(training) :]} if len(training) < len(rows) else {}
+    table.note(
+        "The model reads its rows as a series, so they stay in the file's order: the last ones "
+        "are for any test, and none is held out for calibration."
+    )
+    return {"training": training, **held_out}
 
 
 def _learn_inputs(table: Table, inputs: list[Column], rows: pd.Index, target: str) -> list[Feature]:

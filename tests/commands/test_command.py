@@ -11,6 +11,8 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRe
 
 import bayesuq as bq
 from bayesuq._cli import main
+from bayesuq._commands.inputs import prepare_table
+from bayesuq._commands.settings import Modelling, Reading
 
 HOSTILE = ["<b>&_%", "=1+1", "[red]$x^$"]
 HIERARCHY = """
@@ -105,6 +107,33 @@ def test_fit_writes_a_report_in_the_columns_own_units(run, tmp_path):
     assert f">{slope}<" in page
     assert "&lt;b&gt;&amp;_%" in page
     assert "<b>&" not in page
+
+
+AUTOREGRESSION = """
+import numpyro, numpyro.distributions as dist
+from numpyro.contrib.control_flow import scan
+
+def model(y):
+    memory = numpyro.sample("memory", dist.Normal(0, 1))
+    def step(last, now):
+        return numpyro.sample("obs", dist.Normal(memory * last, 1), obs=now), None
+    scan(step, 0.0, y)
+"""
+
+
+def test_a_series_is_split_by_time(tmp_path):
+    (tmp_path / "series.py").write_text(AUTOREGRESSION)
+    path, y = tmp_path / "series.csv", np.cos(np.arange(20))
+    modelling = Modelling(target="y", model=str(tmp_path / "series.py"))
+    pd.DataFrame({"t": range(20), "y": y}).to_csv(path, index=False)
+    parts = prepare_table(Reading(str(path)), modelling, 0.25, 0.2)[0].parts
+    assert {name: part["y"].tolist() for name, part in parts.items()} == {
+        "training": y[:15].tolist(),
+        "test": y[15:].tolist(),
+    }
+    path.write_text(path.read_text().replace(str(y[7]), ""))
+    with pytest.raises(bq.DataError, match="line 9 lacks a value"):
+        prepare_table(Reading(str(path), "drop"), modelling, 0.0, 0.2)
 
 
 def test_fit_then_predict_labels(run):

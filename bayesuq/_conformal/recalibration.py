@@ -150,6 +150,9 @@ def recalibration_rows(recalibrated: Recalibrated) -> Fingerprints:
 
 def require_unused(predictor: Predictor, held_out: Any) -> None:
     posterior = posterior_of(predictor)
+    # The members of a stack were all fitted to the same rows.
+    if isinstance(members := getattr(posterior, "posteriors", None), dict):
+        posterior = next(iter(members.values()), None)
     if not isinstance(posterior, Posterior):
         return
     rows = fingerprints(posterior, held_out)

@@ -58,7 +58,7 @@ class _Horizon:
 
     def forecast(self) -> _Forecast:
         seen = len(self.scores)
-        recent = np.quantile(self.scores, self.level) if seen else 0.0
+        recent = sorted(self.scores)[int(self.level * seen)] if seen else 0.0
         usual = (seen * recent + _PRIOR_COUNT * self.first_threshold) / (seen + _PRIOR_COUNT)
         # The guarantee rests on this alone: the factor grows with the excess, and saturates.
         share = max(self.excess / _MOST_EXCESS, -1)

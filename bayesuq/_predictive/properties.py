@@ -13,7 +13,7 @@ from bayesuq._model.distributions import components_of, core, parts_of
 from bayesuq._model.tails import MULTINOMIAL, TRUNCATED, bounds
 
 # NumPyro's are circular, approximate, or NaN in a tail. The tests hold every family to its density.
-_WRONG_MOMENTS = (dist.VonMises, *TRUNCATED)
+_WRONG_MOMENTS = (dist.VonMises, dist.InverseWishartCholesky, *TRUNCATED)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(32)
 
 

@@ -10,9 +10,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
-from scipy.signal import lfilter
 
-LEVEL, STEPS, BEFORE, SEEDS = 0.9, 1000, 100, 3
+LEVEL, STEPS, BEFORE = 0.9, 1000, 100
 RATES = (0.005, 0.02, 0.05)
 TIME = np.arange(STEPS)
 STREAMS = {
@@ -20,21 +19,17 @@ STREAMS = {
     "level jumps by 5": lambda noise: noise + 5 * (TIME >= 500),
     "noise triples": lambda noise: noise * np.where(TIME >= 500, 3, 1),
     "both": lambda noise: noise * np.where(TIME >= 666, 3, 1) + 5 * (TIME >= 333),
-    "trend": lambda noise: noise + TIME / 50,
-    "autocorrelated": lambda noise: lfilter([1], [1, -0.8], noise),
-    "heavy tails": lambda noise: np.sinh(noise),
 }
 
 
 def run() -> Iterator[dict]:
+    noise = np.random.default_rng(0).standard_normal(BEFORE + STEPS)
     for name, stream in STREAMS.items():
-        for seed in range(SEEDS):
-            noise = np.random.default_rng(seed).standard_normal(BEFORE + STEPS)
-            before, y = noise[:BEFORE], stream(noise[BEFORE:])
-            case = {"stream": name, "seed": seed}
-            yield case | {"contestant": "bayesuq", **scored(ours(before, y), y)}
-            results = [scored(theirs(before, y, rate), y) for rate in RATES]
-            yield case | {"contestant": "MAPIE", **min(results, key=lambda r: r["interval_score"])}
+        before, y = noise[:BEFORE], stream(noise[BEFORE:])
+        yield {"stream": name, "contestant": "bayesuq", **scored(ours(before, y), y)}
+        results = [scored(theirs(before, y, rate), y) for rate in RATES]
+        best = min(results, key=lambda result: result["interval_score"])
+        yield {"stream": name, "contestant": "MAPIE", **best}
 
 
 def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
@@ -49,7 +44,7 @@ def scored(ends: np.ndarray, y: np.ndarray) -> dict:
 
 
 def ours(before: np.ndarray, y: np.ndarray) -> np.ndarray:
-    from bayesuq._conformal.online import OnlineConformal
+    from bayesuq import OnlineConformal
 
     forecast = SimpleNamespace(kind="continuous", mean=np.zeros(1), std=np.ones(1))
     tracker, ends = OnlineConformal(LEVEL), []

@@ -10,7 +10,7 @@ from scipy.signal import lfilter
 from scipy.special import softmax
 
 import bayesuq as bq
-from bayesuq._conformal.online import OnlineConformal
+from bayesuq import OnlineConformal
 from benchmarks.suites import online_conformal as benchmark
 
 

@@ -21,7 +21,11 @@ def with_gaps(
     read = frozenset().union(*(site.density_from | site.value_from for site in sites.values()))
     tags = sorted(tag for tag in names(read, "tag") if tag.startswith(LEFT_OUT_TAG))
     gaps = [tag.removeprefix(LEFT_OUT_TAG) for tag in tags]
-    gaps += [name for name in sites if _holds_nan(arguments, structure, name)]
+    gaps += [
+        name
+        for name in sites
+        if name + UNOBSERVED not in gaps and _holds_nan(arguments, structure, name)
+    ]
     if not gaps:
         return arguments, structure
     arguments = replace(arguments, static=replace(arguments.static, gaps=tuple(gaps)))

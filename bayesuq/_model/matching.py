@@ -67,7 +67,7 @@ def match_inputs(bound: BoundModel, data: Any, size: int | None = None) -> Match
     analysis, training = analysed_rows(bound), bound.arguments.values
     observed = bound.structure.observed_arguments(bound.structure.row_sites)
     hidden = target_arguments(bound)
-    needed = (_inputs(bound) | (bound.arguments.static.values.keys() - observed)) - hidden
+    needed = (target_inputs(bound) | (bound.arguments.static.values.keys() - observed)) - hidden
     matched = _assemble(bound, values, ignored, needed, hidden, size)
     # A model that was fitted to NaN or infinite values of an argument knows what they mean.
     coping = {n for n, v in training.items() if is_numbers(v) and not np.isfinite(v).all()}
@@ -95,7 +95,7 @@ def target_arguments(bound: BoundModel) -> frozenset[str]:
     untraced = names(facts.value_from, "argument") - bound.arguments.arrays.keys()
     read = names(flow.value, "argument") | names(flow.value, "mixed") | untraced
     read &= set(analysis.rows.arrays)
-    own = read if analysis.couplings and len(read) == 1 else read - _inputs(bound)
+    own = read if analysis.couplings and len(read) == 1 else read - target_inputs(bound)
     if not own:
         raise UnsupportedModelError(
             f"Cannot predict: the distribution of site {analysis.target!r} is computed from the "
@@ -104,7 +104,7 @@ def target_arguments(bound: BoundModel) -> frozenset[str]:
     return own
 
 
-def _inputs(bound: BoundModel) -> frozenset[str]:
+def target_inputs(bound: BoundModel) -> frozenset[str]:
     """The traced per-row arguments that a new row's target depends on."""
     analysis = analysed_rows(bound)
     drawn = bound.structure.ancestors(analysis.target) & dict(analysis.latents).keys()

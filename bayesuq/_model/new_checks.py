@@ -15,7 +15,9 @@ from bayesuq._model.distributions import can_sample, scorable
 from bayesuq._model.matching import complete_rows
 from bayesuq._model.new_windows import ANY_KEY, Window
 from bayesuq._model.row_analysis import RowAnalysis, follow_rows
+from bayesuq._model.row_selection import on_rows
 from bayesuq._model.rows import agree, trial_positions
+from bayesuq._model.sites import Site
 from bayesuq._runtime.programs import tracing
 
 _NUM_COPIES = 7
@@ -28,8 +30,8 @@ def grown_sites(bound: BoundModel, window: Window, expected: tuple[int, ...]) ->
     def trace(window: Window) -> None:
         for name, site in window.sites(bound, jnp.zeros(bound.size), ANY_KEY, ANY_KEY).items():
             shapes[name] = jnp.shape(site.value)
-            if name == window.target and not site.scanned:
-                shapes[name] = site.outcome[0].shape()
+            if name == window.target:
+                shapes[name] = _every_row(site).outcome[0].shape()
             elif site.role == "latent" and not site.scanned and can_sample(site.distribution):
                 drawable.add(name)
 
@@ -64,11 +66,15 @@ def grown_sites(bound: BoundModel, window: Window, expected: tuple[int, ...]) ->
     return grown
 
 
+def _every_row(site: Site) -> Site:
+    return on_rows(site, jnp.arange(len(site.value)))
+
+
 def _scores(bound: BoundModel, position: Any, windows: list[Window]) -> list[tuple[Any, Any]]:
     """Each window's values, and its log densities of the values that the last one before had."""
     found, values = [], None
     for window in windows:
-        site = window.sites(bound, position)[window.target]
+        site = _every_row(window.sites(bound, position)[window.target])
         own = scorable(site.outcome[0], site.bounded_value[0])
         is_longer = values is not None and len(own) >= len(values)
         values = own.at[: len(values)].set(values) if is_longer else own
@@ -76,7 +82,7 @@ def _scores(bound: BoundModel, position: Any, windows: list[Window]) -> list[tup
     return found
 
 
-def _trials(bound: BoundModel, *windows: Window) -> list[list[np.ndarray]]:
+def trials(bound: BoundModel, *windows: Window) -> list[list[np.ndarray]]:
     """For each window, its values (rows, ...) and log densities (rows, ..., positions)."""
     exact = bound.astype("float64")
     positions = trial_positions(exact)
@@ -101,7 +107,7 @@ def require_settings_to_keep_rows(
 ) -> None:
     """A plate of groups may grow with the settings in `training`; coefficients may not."""
     fitted = Window(analysis.target, bound.arguments, redrawn=tuple(dict(analysis.latents)))
-    if not _same(bound, *_trials(bound, fitted, replace(fitted, arguments=training))):
+    if not _same(bound, *trials(bound, fitted, replace(fitted, arguments=training))):
         raise UnsupportedModelError(
             f"Cannot predict: with these arguments site {min(grown)!r} grows in a way that changes "
             "the training rows' own distribution. Keep the fit's settings, or fit again."
@@ -124,7 +130,7 @@ def require_statistics_held(bound: BoundModel, analysis: RowAnalysis) -> None:
     part = replace(
         whole, arguments=analysis.rows.take(bound.arguments, few), training=bound.arguments
     )
-    expected, found = _trials(bound, whole, part)
+    expected, found = trials(bound, whole, part)
     if not _same(bound, _part(expected, few), found):
         raise UnsupportedModelError(
             f"Cannot predict: site {analysis.target!r} reads a statistic of the rows that cannot "
@@ -156,7 +162,7 @@ def require_rows_apart(
     others = np.concatenate([np.arange(size), np.full(total - size, copies[0]), copies])
     longer = longer.updated({name: joined.values[name][others] for name in hidden})
     alone = replace(window, arguments=before, training=None)
-    fitted, first, second = _trials(bound, alone, window, replace(window, arguments=longer))
+    fitted, first, second = trials(bound, alone, window, replace(window, arguments=longer))
     compared = slice(1 if hidden else 0, None)
     if not (
         _same(bound, _part(first, slice(size)), fitted)
@@ -174,3 +180,11 @@ def require_rows_apart(
             "outside the model. Give new groups numbers after the known ones; for a series, use "
             "forecast."
         )
+
+
+def target_parameters(
+    bound: BoundModel, position: Any, arguments: Arguments, window: Window
+) -> Any:
+    """What an index check must compute."""
+    sites = replace(window, arguments=arguments).sites(bound, position)
+    return jax.tree.leaves(sites[window.target].distribution)

@@ -37,16 +37,21 @@ def _is_factor(bound: BoundModel, analysis: RowAnalysis, name: str) -> bool:
     return facts.role == "factor" or is_constant
 
 
-def refuse_row_factors(bound: BoundModel, analysis: RowAnalysis) -> None:
-    """A factor of the rows that shares a latent with the target may truncate or tilt it."""
-    shared = bound.structure.ancestors(analysis.target)
+def refuse_row_factors(bound: BoundModel, analysis: RowAnalysis, *, fitted: bool = False) -> None:
+    """A factor of the rows that shares a latent with the target may truncate or tilt it.
+
+    For the `fitted` rows, what it says of their latents is in the fit. It is then refused only if
+    it reads all the target's parameters, as the constant of a truncation does.
+    """
+    structure = bound.structure
+    shared, parents = structure.ancestors(analysis.target), structure.sites[analysis.target].parents
     for name, flow in analysis.sites.items():
         is_of_rows = flow.origins or flow.axes
         if not (is_of_rows and _is_factor(bound, analysis, name)):
             continue
-        if _latents_read(bound, name) & shared and not bound.derived(
-            _spares_scored_rows, analysis, name
-        ):
+        read = _latents_read(bound, name)
+        is_suspect = read & shared and (not fitted or parents <= read)
+        if is_suspect and not bound.derived(_spares_scored_rows, analysis, name):
             raise UnsupportedModelError(
                 f"Cannot predict: the factor {name!r} is computed from the rows and from latents "
                 f"of {analysis.target!r}, and a prediction would ignore it. If it truncates the "

@@ -14,7 +14,7 @@ from numpyro.distributions import transforms
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import fitted, this_step
+from bayesuq._model.coordinates import fitted
 from bayesuq._model.distributions import can_sample, core, unwrap
 from bayesuq._model.row_flow import LATENT_TAG
 from bayesuq._model.sites import Message, bijection_of
@@ -54,7 +54,7 @@ class NewLatents:
             value = self._extended(message, block, key, self.continued.get(name))
         else:
             key = None if key is None else jax.random.fold_in(key, step)
-            known = self._extended(message, this_step(block, message), key, None)
+            known = self._extended(message, block[jnp.minimum(step, len(block) - 1)], key, None)
             value = self._stepped(message, known, step < len(block), key)
         return checkpoint_name(value, LATENT_TAG + name) if name in self.continued else value
 

@@ -1,15 +1,15 @@
 """Rows to predict, checked and ready for compiled code."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._errors import UnsupportedModelError
-from bayesuq._model.arguments import Arguments, refuse_non_finite
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.arguments import Arguments, nest, refuse_non_finite, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import with_bounds
 from bayesuq._model.distributions import scorable
@@ -19,50 +19,24 @@ from bayesuq._model.new_checks import (
     require_rows_apart,
     require_settings_to_keep_rows,
     require_statistics_held,
+    target_parameters,
 )
 from bayesuq._model.new_evidence import refuse_evidence, refuse_row_factors
-from bayesuq._model.new_windows import ANY_KEY, Window
-from bayesuq._model.row_analysis import RowAnalysis, RowArguments
-from bayesuq._model.rows import analysed_rows, coupling_of, independent_rows
+from bayesuq._model.new_series import future_outcomes, future_rows, is_joint_normal, process_rows
+from bayesuq._model.new_windows import ANY_KEY, NewRows, Window
+from bayesuq._model.row_analysis import RowAnalysis, RowArguments, row_analysis
+from bayesuq._model.rows import (
+    IndependentRows,
+    analysed_rows,
+    coupling_of,
+    independent_rows,
+    row_structure,
+)
 from bayesuq._model.sites import Site
+from bayesuq._model.targets import series_site
 from bayesuq._model.validation import index_suspects, outside_support, refuse_bad_indices
-from bayesuq._runtime.blocks import padded_indices
 
 _MAX_CHECKED_ROWS = 4096
-
-
-@dataclass(frozen=True)
-class NewRows:
-    """Validated arguments for prediction.
-
-    Attributes:
-        shape: The shape of one row's target.
-        has_row_latents: Whether the target depends on a latent that each row draws afresh.
-        has_new_members: Whether it depends on a plate that grew.
-        present: Makes what compiled code receives, from `arguments` and the rows wanted.
-        order: Which rows of `arguments` these are, if not all in turn.
-        repeats_training: Whether these are the training rows, with their latents drawn afresh.
-    """
-
-    arguments: Arguments
-    rows: RowArguments
-    num_rows: int
-    shape: tuple[int, ...]
-    has_row_latents: bool
-    has_new_members: bool
-    present: Callable[[Arguments, np.ndarray], Window]
-    order: np.ndarray | None = None
-    repeats_training: bool = False
-
-    def chunk(self, start: int, size: int) -> Window:
-        """`size` rows from `start`; past the end, the last row is repeated."""
-        indices = padded_indices(start, size, self.num_rows)
-        return self.present(self.arguments, indices if self.order is None else self.order[indices])
-
-    def select(self, indices: np.ndarray) -> "NewRows":
-        """These rows alone, for the same compiled code."""
-        order = indices if self.order is None else self.order[indices]
-        return replace(self, order=order, num_rows=len(order))
 
 
 def target_site(
@@ -77,12 +51,78 @@ def target_site(
 
 
 def read_new_rows(bound: BoundModel, data: Any) -> NewRows:
-    """The rows of `data`, or a refusal if they cannot be predicted rightly."""
-    _require_exchangeable(bound)
-    matched = match_inputs(bound, data)
+    """The rows of `data`, or the fitted ones for `None`; or a refusal, if they cannot be right."""
+    if data is None:
+        return _fitted_rows(bound)
+    if analysed_rows(bound).couplings - {"process"}:
+        return _grown_series(bound, data)
+    return _exchangeable_rows(match_inputs(bound, data))
+
+
+def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> NewRows:
+    """The rows that follow the training rows: those of `data`, or so many `steps`."""
+    analysis = analysed_rows(bound)
+    if steps is not None and (
+        isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1
+    ):
+        raise DataError(f"steps must be a whole number of at least 1; got {steps!r}.")
+    matched = match_inputs(bound, data, steps)
+    if steps is None and matched.values.keys().isdisjoint(matched.analysis.rows.arrays):
+        raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")
+    if analysis.couplings - {"process"}:
+        return future_rows(matched)
+    if steps and not analysis.couplings and bound.structure.sites[analysis.target].shape[1:]:
+        raise UnsupportedModelError(
+            f"Cannot forecast: site {analysis.target!r} is independent along its first axis, so "
+            "that is not time. Give a panel the shape (steps, series)."
+        )
+    return _exchangeable_rows(matched)
+
+
+def _grown_series(bound: BoundModel, data: Any) -> NewRows:
+    """A series given only a greater length: its fitted rows, and then those that follow."""
+    analysis, given = analysed_rows(bound), select(bound.source.function, data)[0]
+    counts = [given[name] for name in analysis.rows.counts if name in given]
+    is_longer = counts and isinstance(counts[0], Integral) and counts[0] > analysis.size
+    if is_longer and given.keys().isdisjoint(analysis.rows.arrays):
+        rows = future_rows(match_inputs(bound, data, counts[0] - analysis.size))
+        if not rows.has_paths:
+            known = bound.structure.sites[analysis.target].shape[0]
+            return rows.select(np.arange(-known, rows.num_rows))
+    coupled = coupling_of(analysis)
+    raise UnsupportedModelError(f"Cannot predict, since {coupled and coupled.reason}.")
+
+
+def _fitted_rows(bound: BoundModel) -> NewRows:
+    """The training rows, each with its own fitted latents."""
+    target = series_site(bound.structure) or bound.target
+    analysis, shape = row_analysis(bound), bound.structure.sites[target].outcome_shape
+    whole, rows = Window(target, bound.arguments), RowArguments((), (), ())
+    if isinstance(analysis, RowAnalysis):
+        refuse_row_factors(bound, analysis, fitted=True)
+        rows = analysis.rows
+        if is_joint_normal(bound, target) and not analysis.couplings - {"process"}:
+            # The process is integrated out, so its fitted values are found by conditioning.
+            return read_new_rows(bound, nest(bound.arguments.values))
+    structure = row_structure(bound)
+    is_plain = (
+        isinstance(structure, IndependentRows) and structure.is_shown and not structure.latents
+    )
+
+    def present(arguments: Arguments, indices: np.ndarray) -> Window:
+        if is_plain:
+            return Window(target, rows.take(arguments, indices))
+        return replace(whole, indices=indices)
+
+    return NewRows(bound.arguments, rows, shape[0], shape[1:], False, False, present)
+
+
+def _exchangeable_rows(matched: Matched) -> NewRows:
     bound, analysis = matched.bound, matched.analysis
-    _require_exchangeable(bound)
     refuse_row_factors(bound, analysis)
+    if analysis.couplings == {"process"}:
+        return process_rows(matched)
+    _require_exchangeable(bound)
     rows, whole, grown = _presented(matched)
     if grown and not _needs_training_rows(bound, analysis):
         require_settings_to_keep_rows(bound, analysis, matched.training, grown)
@@ -164,12 +204,7 @@ def _refuse_bad_indices(matched: Matched, rows: NewRows, whole: Window) -> None:
         size = _bucket(matched.size)
         windows = {start: rows.chunk(start, size) for start in range(0, matched.size, size)}
     for first_row, window in windows.items():
-        refuse_bad_indices(bound, window.arguments, _target_leaves, first_row, window)
-
-
-def _target_leaves(bound: BoundModel, position: Any, arguments: Arguments, window: Window) -> Any:
-    sites = replace(window, arguments=arguments).sites(bound, position)
-    return jax.tree.leaves(sites[window.target].distribution)
+        refuse_bad_indices(bound, window.arguments, target_parameters, first_row, window)
 
 
 def _observed(bound: BoundModel, position: Any, window: Window) -> tuple[Any, Any, Any]:
@@ -183,10 +218,17 @@ def _observed(bound: BoundModel, position: Any, window: Window) -> tuple[Any, An
 
 def observed(bound: BoundModel, data: Any) -> np.ndarray:
     """The target as its site sees it, (rows, ...); a masked array if the model masks some."""
-    _require_exchangeable(bound)
-    matched = match_outcomes(bound, data)
-    rows, _, _ = _presented(matched)
-    exact, size, own = bound.astype("float64"), matched.size, sorted(target_arguments(bound))
+    analysis = analysed_rows(bound)
+    if data is None and is_joint_normal(bound, analysis.target):
+        data = nest(bound.arguments.values)
+    if data is None:
+        rows = _fitted_rows(bound)
+    elif analysis.couplings:
+        rows = future_outcomes(match_outcomes(bound, data))
+    else:
+        _require_exchangeable(bound)
+        rows, _, _ = _presented(match_outcomes(bound, data))
+    exact, size, own = bound.astype("float64"), rows.num_rows, sorted(target_arguments(bound))
     position = np.zeros(bound.size)
 
     def evaluate(start: int) -> Any:
@@ -202,5 +244,5 @@ def observed(bound: BoundModel, data: Any) -> np.ndarray:
     )
     refuse_non_finite({" and ".join(own): np.where(scored, raw, 0).astype(float)})
     if not inside.all():
-        raise outside_support(matched.analysis.target, " and ".join(map(repr, own)), raw, inside)
+        raise outside_support(analysis.target, " and ".join(map(repr, own)), raw, inside)
     return with_bounds(value, lower, upper)

@@ -1,24 +1,23 @@
 """What compiled code receives for a chunk of rows, and the target's site that it makes of it."""
 
-import copy
-import weakref
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
-from numpyro.distributions import constraints, transforms
-from numpyro.distributions.batch_util import promote_batch_shape
 
+from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.distributions import unwrap
 from bayesuq._model.flat_distribution import flatten
 from bayesuq._model.new_latents import NewLatents
+from bayesuq._model.row_analysis import RowArguments
+from bayesuq._model.row_selection import on_rows
 from bayesuq._model.row_statistics import with_training_statistics
 from bayesuq._model.sites import Site, run_model
+from bayesuq._runtime.blocks import padded_indices
 
 ANY_KEY = np.zeros(2, np.uint32)
 _ARRAYS = ("value", "distribution", "mask", "scale")
@@ -69,69 +68,52 @@ class Window:
         return site if self.indices is None else on_rows(site, self.indices)
 
 
-def on_rows(site: Site, indices: Any) -> Site:
-    """An observed site with only the rows at `indices`."""
-    value, distribution, mask = jnp.asarray(site.value), site.distribution, site.mask
-    size = len(value)
-    distribution = _Selection(indices, size, site.scanned).of(distribution, 0)
-    if site.scanned:
-        distribution, mask = unwrap(distribution)
-    elif mask is not True:
-        mask = jnp.broadcast_to(mask, value.shape[: value.ndim - distribution.event_dim])[indices]
-    return Site("observed", value[indices], distribution, mask)
-
-
 @dataclass(frozen=True)
-class _Selection:
-    """Takes rows out of all that a distribution holds. After `scan`, every array has them."""
+class NewRows:
+    """Validated arguments for prediction.
 
-    indices: Any
-    size: int
-    scanned: bool
+    Attributes:
+        shape: The shape of one row's target.
+        has_row_latents: Whether the target depends on a latent that each row draws afresh.
+        has_new_members: Whether it depends on a plate that grew.
+        present: Makes what compiled code receives, from `arguments` and the rows wanted.
+        order: Which rows of `arguments` these are, if not all in turn.
+        is_joint: Whether all chunks must draw from the same keys, as parts of one path.
+        has_paths: Whether rows depend on each other's outcomes, so that a sample is the value of
+            the target's site, and not a draw from each row's distribution.
+        in_blocks: Whether rows depend on each other, but each chunk is drawn on its own.
+        repeats_training: Whether these are the training rows, with their latents drawn afresh.
+    """
 
-    def of(self, node: Any, rank: int) -> Any:
-        """An array has rows if it has `rank` axes or more, of which the first is long enough."""
-        if isinstance(node, weakref.ref):  # a transform's memory of its inverse
-            return None
-        if type(node) in (list, tuple):
-            return type(node)(self.of(item, rank) for item in node)
-        if isinstance(node, dist.Distribution):
-            return self._of_distribution(node, rank)
-        if isinstance(node, transforms.Transform | constraints.Constraint) and vars(node):
-            return _with(node, {name: self.of(v, rank) for name, v in vars(node).items()})
-        has_rows = getattr(node, "shape", ())[:1] == (self.size,)
-        is_taken = has_rows and (self.scanned or node.ndim >= rank)
-        return jnp.asarray(node)[self.indices] if is_taken else node
+    arguments: Arguments
+    rows: RowArguments
+    num_rows: int
+    shape: tuple[int, ...]
+    has_row_latents: bool
+    has_new_members: bool
+    present: Callable[[Arguments, np.ndarray], Window]
+    order: np.ndarray | None = None
+    is_joint: bool = False
+    has_paths: bool = False
+    in_blocks: bool = False
+    repeats_training: bool = False
 
-    def _of_distribution(self, distribution: Any, rank: int) -> Any:
-        shape = distribution.batch_shape
-        if self.scanned and rank:
-            shape = promote_batch_shape(distribution).batch_shape
-        if self.scanned and shape[:1] != (self.size,):
-            shape = (self.size, *shape)
-        if shape[:1] != (self.size,) or (len(shape) < rank and not self.scanned):
-            return distribution
-        fields = {
-            name: self.of(held, len(shape) + _num_event_axes(distribution, name))
-            for name, held in vars(distribution).items()
-        }
-        return _with(distribution, {**fields, "_batch_shape": (len(self.indices), *shape[1:])})
+    def chunk(self, start: int, size: int) -> Window:
+        """`size` rows from `start`; past the end, the last row is repeated."""
+        indices = padded_indices(start, size, self.num_rows)
+        return self.present(self.arguments, indices if self.order is None else self.order[indices])
 
+    def warn_of_blocks(self, size: int) -> None:
+        """To be called if samples were drawn in several chunks of this size."""
+        if self.in_blocks:
+            warnings.warn(
+                f"A Gaussian process is sampled jointly only within blocks of {size} rows. Each "
+                "row's distribution is right; for whole curves or sums, predict fewer rows.",
+                InferenceWarning,
+                stacklevel=3,
+            )
 
-def _num_event_axes(distribution: Any, name: str) -> int:
-    """How many axes an attribute has beyond the distribution's batch axes."""
-    if name in ("transforms", "_component_distribution"):
-        return distribution.event_dim if name == "transforms" else 1
-    try:
-        return distribution.arg_constraints[name].event_dim
-    except (KeyError, NotImplementedError):
-        return 0
-
-
-def _with(node: Any, fields: dict[str, Any]) -> Any:
-    """Untouched constraints keep their identity."""
-    if all(fields[name] is held for name, held in vars(node).items()):
-        return node
-    twin = copy.copy(node)
-    vars(twin).update(fields)
-    return twin
+    def select(self, indices: np.ndarray) -> "NewRows":
+        """These rows alone, for the same compiled code."""
+        order = indices if self.order is None else self.order[indices]
+        return replace(self, order=order, num_rows=len(order))

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from bayesuq._model.arguments import Arguments, is_numbers
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import Origin, Origins, names
-from bayesuq._model.distributions import core
+from bayesuq._model.distributions import core, unwrap
 from bayesuq._model.row_flow import LATENT_TAG, Flow, Misaligned, RowFlow, row_axes
 from bayesuq._model.sites import Message, Site, bijection_of, run_model
 from bayesuq._model.targets import CoupledRows, series_site, why_no_rows
@@ -66,6 +66,7 @@ class SiteFlow(NamedTuple):
     value: Origins
     weight: Origins
     axes: tuple[int, ...]
+    is_discrete: bool
 
     @property
     def origins(self) -> Origins:
@@ -217,10 +218,10 @@ def follow_rows(
     inputs += [Flow()] * len(jax.tree.leaves(arguments.units))
     walk = RowFlow(latents, untraced)
     with tracing(np.dtype("float64")):
-        results = iter(walk.through((first, second), inputs, ()))
+        results = iter([flow.spent for flow in walk.through((first, second), inputs, ())])
     sites = {
-        name: SiteFlow(next(results).spent, next(results).spent, next(results).spent, axes[name])
-        for name in short
+        name: SiteFlow(next(results), next(results), next(results), axes[name], shape.is_discrete)
+        for name, shape in short.items()
     }
     causes = {}
     for name in (*_sites_of_rows(bound), *latents):
@@ -242,6 +243,7 @@ class _Shape(NamedTuple):
     value: tuple[int, ...]
     num_batch_axes: int
     is_gaussian: bool
+    is_discrete: bool
 
 
 def _trace(
@@ -261,7 +263,9 @@ def _trace(
             if site.role != "deterministic":
                 is_gaussian = isinstance(core(site.distribution), dist.MultivariateNormal)
                 batch = jnp.ndim(site.value) - site.distribution.event_dim
-                shapes[name] = _Shape(jnp.shape(site.value), batch, is_gaussian)
+                shapes[name] = _Shape(
+                    jnp.shape(site.value), batch, is_gaussian, site.distribution.is_discrete
+                )
                 is_outcome = site.role == "observed" and not site.scanned
                 weight = site.weight * site.outcome[1] if is_outcome else site.weight
                 found += [_parameters(site, is_gaussian), site.value, weight]
@@ -287,4 +291,6 @@ def _parameters(site: Site, is_gaussian: bool) -> Any:
     distribution, shape = site.distribution, jnp.shape(site.value)
     if site.role == "observed" and not site.scanned:
         distribution, shape = site.outcome[0], site.outcome[0].shape()
+    elif site.role == "observed":
+        distribution = unwrap(distribution)[0]
     return distribution.log_prob(jnp.zeros(shape, int if distribution.is_discrete else float))

@@ -14,6 +14,8 @@ from bayesuq._errors import BayesuqError, DataError, InferenceError
 from bayesuq._model.arguments import Arguments, is_numbers, refuse_non_finite
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
+from bayesuq._model.distributions import with_trailing_axes
+from bayesuq._model.gaps import nan_arguments
 from bayesuq._model.source import Batch
 
 # Far enough below zero to be out of bounds even after JAX has wrapped it around.
@@ -23,11 +25,45 @@ _WITH_TOTALS = ("Binomial", "BetaBinomial", "Multinomial", "DirichletMultinomial
 
 def refuse_unhandled_nan(bound: BoundModel) -> None:
     """A comparison with NaN is merely false, so a finite density does not clear an input."""
-    structure = bound.structure
-    if not any(site.masked for site in structure.sites.values()):
-        unhandled = structure.used - structure.dataflow.nan_tested
+    structure, gaps = bound.structure, bound.arguments.static.gaps
+    if not any(site.masked and name not in gaps for name, site in structure.sites.items()):
+        unhandled = structure.used - structure.dataflow.nan_tested - _left_out(bound)
         arrays = {n: array for n, array in bound.arguments.arrays.items() if n in unhandled}
         refuse_non_finite(arrays, allow_infinite=True)
+    for name in set(gaps) - set(bound.layout):
+        _require_gaps_to_match(bound, name)
+
+
+def _left_out(bound: BoundModel) -> frozenset[str]:
+    """The arguments whose NaN only masks a site."""
+    gaps = bound.arguments.static.gaps
+    return bound.structure.observed_arguments(name for name in gaps if name not in bound.layout)
+
+
+def _value_and_mask(bound: BoundModel, position: Any, data: Batch, *, name: str) -> Any:
+    site = bound.sites(position, data)[name]
+    mask = with_trailing_axes(site.mask, site.distribution.event_dim)
+    return site.value, jnp.broadcast_to(mask, jnp.shape(site.value))
+
+
+def _require_gaps_to_match(bound: BoundModel, name: str) -> None:
+    """On the way to a site, `y > 0` would lose a NaN, and the log of a negative would add one."""
+    inputs = (np.zeros(bound.size, bound.dtype), bound.data)
+    value, kept = bound.compile(_value_and_mask, *inputs, quick=True, name=name).numpy(*inputs)
+    given = nan_arguments(bound.arguments, bound.structure, name)
+    count = len({row for rows in given.values() for row in np.flatnonzero(rows)})
+    if not kept.any():
+        problem = "nothing would be left to observe"
+    elif (np.isnan(value) == kept).any():
+        problem = "it scores values jointly, of which only some are missing"
+    elif (~kept).reshape(len(kept), -1).any(axis=1).sum() != count:
+        problem = "its own value is NaN in other rows. Check how it is computed"
+    else:
+        return
+    raise DataError(
+        f"Argument {min(given)!r} is nan in row {np.argmax(given[min(given)])} (counting from 0). "
+        f"Site {name!r} cannot leave such rows out, since {problem}. Drop or impute them."
+    )
 
 
 def refuse_rounded_counts(bound: BoundModel) -> None:
@@ -65,7 +101,8 @@ def _scores(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[An
 
 def explain_no_start(bound: BoundModel) -> BayesuqError:
     """Why no position has a finite density and gradient."""
-    refuse_non_finite(bound.arguments.values)
+    left_out = _left_out(bound)
+    refuse_non_finite({n: v for n, v in bound.arguments.values.items() if n not in left_out})
     refuse_rounded_counts(bound)
     inputs = (np.full(bound.size, 1e-3, bound.dtype), bound.data)
     scores = bound.compile(_scores, *inputs, quick=True).numpy(*inputs)
@@ -118,6 +155,15 @@ def _checked(bound: BoundModel, *inputs: Any, function: Callable[..., Any]) -> A
     return checkify.checkify(run, errors=checkify.index_checks)(*inputs)[0]
 
 
+def bad_index(
+    bound: BoundModel, function: Callable[..., Any], *inputs: Any
+) -> tuple[int, int] | None:
+    """An index that is out of bounds in `function(bound, position, *inputs)`, and that bound."""
+    message = bound.compile(_checked, *inputs, quick=True, function=function)(*inputs).get()
+    found = re.search(r"index (-?\d+) is out of bounds .* size (\d+)", message or "")
+    return None if found is None else (int(found[1]), int(found[2]))
+
+
 def refuse_bad_indices(
     bound: BoundModel,
     arguments: Arguments,
@@ -132,10 +178,7 @@ def refuse_bad_indices(
     suspects = index_suspects(bound, arguments)
 
     def out_of_bounds(arguments: Arguments) -> tuple[int, int] | None:
-        program = bound.compile(_checked, arguments, *others, quick=True, function=function)
-        message = program(arguments, *others).get()
-        found = re.search(r"index (-?\d+) is out of bounds .* size (\d+)", message or "")
-        return None if found is None else (int(found[1]), int(found[2]))
+        return bad_index(bound, function, arguments, *others)
 
     def refuse(name: str, bad: np.ndarray, size: int) -> DataError:
         first = tuple(np.argwhere(bad)[0])

@@ -200,12 +200,6 @@ def trend_by_position(x, y=None):
     line(jnp.arange(len(x)), y)
 
 
-def marginal_process(x, y=None):
-    _, _, s = priors()
-    covariance = jnp.exp(-((x[:, None] - x) ** 2)) + s**2 * jnp.eye(len(x))
-    numpyro.sample("obs", dist.MultivariateNormal(jnp.zeros(len(x)), covariance), obs=y)
-
-
 def random_walk(x, y=None):
     level = numpyro.sample("level", dist.GaussianRandomWalk(1.0, len(x)))
     numpyro.sample("obs", dist.Normal(level, 1), obs=y)
@@ -228,7 +222,6 @@ def reads_its_target(x, y=None):
     "model",
     [
         trend_by_position,
-        marginal_process,
         random_walk,
         scanned,
         reads_its_target,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._model.bound import BoundModel, bind
-from bayesuq._model.new_rows import observed, read_new_rows
+from bayesuq._model.new_rows import observed, read_future_rows, read_new_rows
 from bayesuq._model.source import read_source
 from bayesuq._predictive.predictive import predictive_of
 from bayesuq._seeds import derive_key
@@ -16,7 +16,11 @@ class Fixed:
     bound: BoundModel
     positions: np.ndarray
 
-    def predict(self, data):
+    def forecast(self, future=None, steps=None):
+        rows = read_future_rows(self.bound, future, steps)
+        return predictive_of(self.bound, rows, self.positions, key=derive_key(0))
+
+    def predict(self, data=None):
         rows = read_new_rows(self.bound, data)
         return predictive_of(self.bound, rows, self.positions, key=derive_key(0))
 

@@ -1,13 +1,18 @@
 """A fitted model."""
 
 import os
+import warnings
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Diagnostics
+from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.new_rows import read_future_rows
+from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior import display
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._posterior.netcdf import save_tree
@@ -42,22 +47,47 @@ class Posterior:
     seconds: float
     _state: FitState
 
-    def predict(self, data: Any) -> Predictive:
+    def predict(self, data: Any = None) -> Predictive:
         """The target's distribution on the rows of `data`, whatever target `data` holds.
 
-        Arguments that do not have an entry per row default to their training values.
+        Arguments that do not have an entry per row default to their training values. With no
+        data, the rows are the fitted ones, each with its own fitted latents.
         """
-        bound, draws = self._state.require_model(), self._state.draws
+        bound = self._state.require_model()
+        rows = new_rows_once(bound, data)
+        if rows.repeats_training:
+            warnings.warn(
+                "These are the training rows, but their per-row latents are drawn afresh, as for "
+                "new rows. To keep each row's fitted values, call predict() with no data.",
+                InferenceWarning,
+                stacklevel=2,
+            )
+        return self._predictive(bound, rows)
+
+    def forecast(self, future: Any = None, *, steps: int | None = None) -> Predictive:
+        """The target's distribution on the rows that follow the training rows, in order.
+
+        Samples are joint paths. A target in `future` is never read.
+
+        Args:
+            future: The per-row arguments of those rows.
+            steps: How many rows follow, where the target is the only per-row argument.
+        """
+        bound = self._state.require_model()
+        return self._predictive(bound, read_future_rows(bound, future, steps))
+
+    def _predictive(self, bound: BoundModel, rows: NewRows) -> Predictive:
+        draws = self._state.draws
         return predictive_of(
             bound,
-            new_rows_once(bound, data),
+            rows,
             draws.positions,
             key=derive_key(self._state.seed, "predict"),
             anchors=draws.anchors,
             anchor_index=draws.anchor_index,
         )
 
-    def observed(self, data: Any) -> np.ndarray:
+    def observed(self, data: Any = None) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...): log y for `obs=jnp.log(y)`.
 
         If the model masks or censors some rows, the result is a NumPy masked array.

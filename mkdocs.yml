@@ -58,6 +58,8 @@ nav:
   - Guide:
       - docs/models.md
       - docs/hierarchies.md
+      - docs/series.md
+      - docs/checking.md
       - docs/methods.md
       - docs/verdicts.md
       - docs/predicting.md

@@ -19,6 +19,7 @@ from bayesuq._model.source import Batch
 
 # Arrays with an entry per draw and row outgrow memory long before the fit does.
 MAX_VALUES = 100_000_000
+_MAX_COPIED = 50_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +72,21 @@ def constrained_draws(
 ) -> tuple[dict[str, np.ndarray], list[str]]:
     """Latent and deterministic sites, (draws, ...), and those that are too large to keep."""
     kept = kept_sites(bound, len(positions))
-    values = at_positions(bound, site_values, positions, sites=kept)
+    found = _views(bound, positions) if positions.size > _MAX_COPIED else {}
+    computed = tuple(name for name in kept if name not in found)
+    found |= zip(computed, at_positions(bound, site_values, positions, sites=computed), strict=True)
     omitted = [name for name in kept_sites(bound, 0) if name not in kept]
-    return dict(zip(kept, values, strict=True)), omitted
+    return {name: found[name] for name in kept}, omitted
+
+
+def _views(bound: BoundModel, positions: np.ndarray) -> dict[str, np.ndarray]:
+    """Normal sites are their own unconstrained values, so a large fit need not hold them twice."""
+    views = {}
+    for name, block in bound.layout.items():
+        if bound.structure.sites[name].family in ("Normal", "MultivariateNormal"):
+            views[name] = positions[:, block.start : block.stop].reshape(-1, *block.shape)
+            views[name].flags.writeable = False  # Predictions read the same memory.
+    return views
 
 
 def log_priors(bound: BoundModel, positions: np.ndarray) -> dict[str, np.ndarray]:

@@ -158,7 +158,7 @@ class OnlineConformal:
         scores = worst(
             abs(errors - _each(forecasts, "centre")) / _each(forecasts, "spread"), masked
         )
-        for row in np.flatnonzero(scores > -np.inf):
+        for row in np.flatnonzero(scores > -np.inf).tolist():
             issued.pop(row, None)
             self._horizons[row].record(scores[row], not covered[row])
             if not is_labels:

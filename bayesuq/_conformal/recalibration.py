@@ -140,7 +140,7 @@ def _contents(recalibrated: Recalibrated) -> tuple[Posterior, Fingerprints]:
     return recalibrated._posterior, recalibrated._rows  # noqa: SLF001 (the one way in)
 
 
-def posterior_of(fitted: Any) -> Posterior:
+def posterior_of(fitted: Any) -> Any:
     return _contents(fitted)[0] if isinstance(fitted, Recalibrated) else fitted
 
 

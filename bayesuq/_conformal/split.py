@@ -155,7 +155,8 @@ class SplitConformal:
         record = json.loads(tree.attrs["conformal"])
         state = unpack(tree, "conformal", record["state"])
         name, settings = record["score"]
-        scores, y = state.pop("scores"), np.ma.masked_array(state.pop("y"), state.pop("missing"))
+        scores = state.pop("scores")
+        y: Any = np.ma.masked_array(state.pop("y"), state.pop("missing"))
         if "bounds" in state:
             y = with_bounds(y.data, *state.pop("bounds"))
         return cls(

@@ -56,8 +56,9 @@ class CensoredArray(np.ma.MaskedArray):
     def __getitem__(self, index: Any) -> Any:
         part = super().__getitem__(index)
         if isinstance(part, CensoredArray):
-            is_kept = self.record is not None and self.record.shape[1:] == self.shape
-            part.record = np.stack([each[index] for each in self.record]) if is_kept else None
+            record, part.record = self.record, None
+            if record is not None and record.shape[1:] == self.shape:
+                part.record = np.stack([each[index] for each in record])
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -17,7 +17,11 @@ class Labels:
     """Rows of which only the log probabilities, (rows, ..., classes), are known."""
 
     def __init__(self, log_probs: np.ndarray) -> None:
-        self.log_probs = log_probs
+        self._log_probs = log_probs
+
+    @cached_property
+    def log_probs(self) -> np.ndarray:
+        return self._log_probs
 
     def summary(self) -> dict[str, np.ndarray]:
         return dict(zip(("mean", "variance"), _moments(np.exp(self.log_probs)), strict=True))

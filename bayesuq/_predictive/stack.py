@@ -106,7 +106,7 @@ class _Stack:
         return np.searchsorted(self._weights.cumsum()[:-1], (np.arange(count) + offset) / count)
 
     def _by_draw(self, read: Callable[[Predictive], np.ndarray]) -> np.ndarray:
-        counts, parts = np.bincount(self._owners(self._num_draws, 0.5)), []
+        counts, parts = np.bincount(self._owners(self._num_draws, 0.5)).tolist(), []
         for member, count in zip(self._members, counts, strict=False):
             values = read(member)
             parts.append(values[np.arange(count) * len(values) // max(count, 1)])

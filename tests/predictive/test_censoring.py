@@ -241,3 +241,23 @@ def test_censoring_by_hand_is_not_taken_for_missing_rows():
     train, held_out = ({"censored": t > 1, "time": t.clip(max=1)} for t in np.split(time, 2))
     with pytest.raises(bq.UnsupportedModelError, match="'survival'"):
         bq.conformalize(bq.fit(by_hand, train, "map"), held_out)
+
+
+@pytest.mark.slow
+def test_a_family_without_a_closed_tail_is_fitted_and_predicts():
+    def model(x, censored, y=None):
+        shape = numpyro.sample("shape", dist.LogNormal())
+        rate = jnp.exp(numpyro.sample("slope", dist.Normal()) * x)
+        numpyro.sample(
+            "y", dist.RightCensoredDistribution(dist.Gamma(shape, rate), censored), obs=y
+        )
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=60)
+    true = rng.gamma(2, np.exp(-x / 2))
+    data = {"x": x, "censored": true > 2, "y": true.clip(max=2)}
+    fitted = bq.fit(model, data, "map")
+    family = stats.gamma(fitted.draws["shape"][0], 0, np.exp(-fitted.draws["slope"][0] * x))
+    expected = np.where(data["censored"], family.logsf(2), family.logpdf(data["y"]))
+    np.testing.assert_allclose(fitted.predict(data).log_prob(fitted.observed(data)), expected)
+    assert abs(fitted.draws["shape"][0] - 2) < 0.6

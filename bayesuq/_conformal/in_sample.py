@@ -13,8 +13,9 @@ from bayesuq._conformal.ranks import conformal_rank, warn_too_few
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import Model
 from bayesuq._model.censoring import is_censored
+from bayesuq._model.rows import analysed_rows
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
+from bayesuq._posterior.posterior import Posterior, fit_state, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
 
@@ -31,6 +32,12 @@ class InSampleConformal(ABC):
         if not isinstance(posterior, Posterior):
             raise DataError(
                 f"{self._kind} takes the result of bq.fit, not a {type(posterior).__name__}."
+            )
+        bound = fit_state(posterior).bound
+        if bound is not None and analysed_rows(bound).couplings:
+            raise UnsupportedModelError(
+                f"{self._kind} reweights single rows, but this model couples its rows. Use "
+                "conformalize with held-out rows."
             )
         self._posterior = posterior
 

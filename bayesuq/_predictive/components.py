@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._errors import InferenceError
+from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import core
@@ -19,6 +19,7 @@ from bayesuq._model.flat_distribution import FlatDistribution, flatten
 from bayesuq._model.linearisation import free_parameters
 from bayesuq._model.new_rows import target_site
 from bayesuq._model.tails import bounds
+from bayesuq._model.targets import series_site
 from bayesuq._predictive import properties
 from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
@@ -52,11 +53,15 @@ class NumberBlock:
 
 @dataclass(frozen=True, eq=False)
 class DrawBlock:
-    """Some components on some rows: `NumberBlock`, or the log probabilities of labels."""
+    """Some components on some rows: `NumberBlock`, or the log probabilities of labels.
+
+    `paths` holds a joint outcome of the rows for each component, if they depend on each other's.
+    """
 
     content: Any
     count: int
     rows: int
+    paths: Any = None
 
     def trim(self, array: Any) -> np.ndarray:
         """One of the block's arrays, without its padding, in double precision."""
@@ -121,7 +126,7 @@ class Components:
         self, chunk: slice, draws: np.ndarray, member_keys: np.ndarray, row_keys: np.ndarray
     ) -> Iterator[DrawBlock]:
         arguments = self.rows.chunk(chunk.start, self.chunk_size)
-        row_keys = row_keys ^ np.uint32(chunk.start)
+        row_keys = row_keys ^ np.uint32(0 if self.rows.is_joint else chunk.start)
         for first in range(0, len(draws), self.block_size):
             index = padded_indices(first, self.block_size, len(draws))
             chosen = draws[index]
@@ -129,10 +134,9 @@ class Components:
             if anchors is not None and anchors.ndim == 2:
                 anchors = anchors[self.anchor_index[chosen]]
             inputs = (self.positions[chosen], anchors, member_keys[index], row_keys[index])
-            content, first_faults = self.program(inputs, arguments)
-            block = DrawBlock(
-                content, min(self.block_size, len(draws) - first), chunk.stop - chunk.start
-            )
+            content, first_faults, paths = self.program(inputs, arguments)
+            count = min(self.block_size, len(draws) - first)
+            block = DrawBlock(content, count, chunk.stop - chunk.start, paths)
             for name, found in first_faults.items():
                 faults = np.asarray(found)
                 if (faults < block.rows).any():
@@ -155,6 +159,11 @@ def build_components(
     anchor_index: np.ndarray | None,
 ) -> Components:
     """Compile the model for these rows now, so that editing it later changes nothing."""
+    if rows.has_paths and anchors is not None:
+        raise UnsupportedModelError(
+            "A linearised fit cannot draw rows that depend on each other's outcomes. Fit with "
+            "network=False, or with a sampler."
+        )
     positions = np.asarray(positions, bound.dtype)
     anchors = None if anchors is None else np.asarray(anchors, bound.dtype)
     count = len(positions) * math.prod(_repeats(rows, len(positions)))
@@ -177,7 +186,9 @@ def build_components(
         keys,
         keys,
     )
-    program = bound.compile(_distributions, inputs, rows.chunk(0, chunk))
+    program = bound.compile(
+        _paths if rows.has_paths else _distributions, inputs, rows.chunk(0, chunk)
+    )
     index = np.zeros(len(positions), int) if anchor_index is None else np.ravel(anchor_index)
     return Components(
         program, rows, positions, anchors, index, key, block, chunk, _inputs(bound, rows)
@@ -187,7 +198,8 @@ def build_components(
 def _inputs(bound: BoundModel, rows: Any) -> dict[str, Any]:
     """The arguments that the prediction reads, which leaves out the target."""
     structure, arguments = bound.structure, rows.arguments
-    sites = [structure.sites[name] for name in (bound.target, *structure.ancestors(bound.target))]
+    target = series_site(structure) or bound.target
+    sites = [structure.sites[name] for name in (target, *structure.ancestors(target))]
     read = {name for site in sites for name in names(site.distribution_from, "argument")}
     read |= arguments.static.values.keys() - structure.observed_arguments(structure.sites)
     return {name: value for name, value in sorted(arguments.values.items()) if name in read}
@@ -219,8 +231,17 @@ def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
     positions, anchors, member_keys, row_keys = inputs
     if np.ndim(anchors) == 1:  # The network then runs once, not once for each draw.
         shared = model(anchors, member_keys[0], row_keys[0])
-        return jax.lax.map(lambda position: _describe(shared(position)), positions)
-    return jax.lax.map(lambda each: _describe(model(*each[1:])(each[0])), inputs)
+        return jax.lax.map(lambda position: (*_describe(shared(position)), None), positions)
+    return jax.lax.map(lambda each: (*_describe(model(*each[1:])(each[0])), None), inputs)
+
+
+def _paths(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
+    def path(each: Any) -> Any:
+        site = target_site(bound, each[0], arguments, *each[2:])
+        return *_describe(site.outcome[0]), site.value
+
+    # A recursion over single numbers is slow, unless many run side by side.
+    return jax.lax.map(path, inputs, batch_size=arguments.lanes)
 
 
 def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:

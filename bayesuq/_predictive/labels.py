@@ -110,6 +110,8 @@ class LabelMixture(Labels):
 
     def sample(self, draws: np.ndarray, keys: np.ndarray, chunk_key: np.ndarray) -> np.ndarray:
         stream, blocks = generator(chunk_key), self.components.fresh_blocks(self.chunk, draws, keys)
+        if self.components.rows.has_paths:
+            return np.concatenate([block.trim(block.paths) for block in blocks]).astype(int)
         each = (self._adjust(np.exp(block.trim(block.content))) for block in blocks)
         return np.concatenate([_choose(probs, stream) for probs in each])
 

@@ -81,6 +81,8 @@ class NumberMixture:
         return values.astype(np.int64) if self._family.discrete and values.max() < 2**63 else values
 
     def _sample(self, block: DrawBlock, key: np.ndarray) -> np.ndarray:
+        if block.paths is not None:
+            return block.trim(block.paths)
         family = self._family
         if family.has_cdf or not self._is_summable.all() or family.has_sampler:
             return family.sample(block, key)

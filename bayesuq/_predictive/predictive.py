@@ -145,7 +145,10 @@ class Predictive:
         Two predictions from one fit use the same draws for the same `seed`, so their difference is
         a contrast. Their noise is independent unless their rows are the same.
         """
-        return np.concatenate(list(sample_chunks(self, num_samples, seed)), axis=1)
+        chunks = list(sample_chunks(self, num_samples, seed))
+        if len(chunks) > 1 and isinstance(mixture := self._mixture, DrawMixture):
+            mixture.components.rows.warn_of_blocks(chunks[0].shape[1])
+        return np.concatenate(chunks, axis=1)
 
     def region(self, level: float = 0.9) -> Region:
         """A region that holds each row's outcome with probability at least `level`.

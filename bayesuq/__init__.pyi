@@ -1,5 +1,6 @@
 from . import metrics as metrics
 from . import plots as plots
+from ._checking.held_out import HeldOutScores as HeldOutScores
 from ._conformal.bayes import ConformalBayes as ConformalBayes
 from ._conformal.bayes import conformal_bayes as conformal_bayes
 from ._conformal.jackknife import JackknifePlus as JackknifePlus

@@ -59,7 +59,7 @@ class Auto(Method):
 
     def _compile_ahead(self, bound: BoundModel) -> None:
         if _why_not_laplace(bound) or (bound.num_rows or 0) < _ROWS_PER_PARAMETER * bound.size:
-            self._sampler(bound)._compile_ahead(bound)
+            self._sampler(bound)._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
 
     def _sampler(self, bound: BoundModel) -> Method:
         if bound.treatment.train_stochastically and bound.size > _SMALL_NETWORK:

@@ -1,7 +1,4 @@
-"""A regression that imputes the missing values, NaN, of its input.
-
-Imputed values belong to rows by position, so it is compared on its parameters only.
-"""
+"""A regression that imputes the missing values, NaN, of its input. New rows may have them too."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,6 +1,6 @@
 """A Gaussian process with its function integrated out: all rows are one observation.
 
-It can be fitted and compared on its parameters; prediction is refused. `spline.py` predicts.
+`predict` conditions new points on the training rows.
 """
 
 import jax.numpy as jnp

@@ -1,7 +1,6 @@
 """Exponential smoothing with `scan`. Each step reads the last target, so rows are coupled.
 
-It can be fitted and compared on its parameters; prediction is refused. `ark.py` shows how to pass
-lagged values as inputs instead.
+`forecast` continues it. `ark.py` passes lagged values as inputs instead.
 """
 
 import numpyro

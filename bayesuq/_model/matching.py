@@ -1,6 +1,6 @@
 """New data, matched to the arguments of the fit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -22,6 +22,7 @@ from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.dataflow import names
 from bayesuq._model.labels import coded_like_training
 from bayesuq._model.row_analysis import RowAnalysis
+from bayesuq._model.row_tables import altered, complete_rows, like_table, observed_columns
 from bayesuq._model.rows import analysed_rows
 
 
@@ -34,6 +35,7 @@ class Matched:
         values: What the data supplied.
         arguments: All arguments, for `size` rows. A training row stands in for what is absent.
         hidden: The arguments whose values were put aside, since they hold the target.
+        blank: For each table, the columns for which a training row stands in.
     """
 
     bound: BoundModel
@@ -42,6 +44,27 @@ class Matched:
     arguments: Arguments
     size: int
     hidden: frozenset[str]
+    blank: Mapping[str, list[Any]]
+
+    @property
+    def hint(self) -> str:
+        """A sentence for a refusal that a table's missing columns may have caused."""
+        return "".join(
+            f" Or the model reads one of the columns {columns} of {name!r}, which are the target, "
+            "or absent, or hold a gap or an unknown label."
+            for name, columns in self.blank.items()
+            if columns
+        )
+
+    def with_other_stand_ins(self, arguments: Arguments, rows: slice) -> Arguments:
+        """`arguments` with other values, in these rows, of all that must not be read."""
+        values = arguments.values
+        return arguments.updated(
+            {
+                n: altered(values[n], rows, self.blank.get(n, ()))
+                for n in {*self.hidden, *self.blank}
+            }
+        )
 
     @property
     def training(self) -> Arguments:
@@ -57,7 +80,10 @@ class Matched:
         training = self.bound.arguments.values
         supplied = self.values.keys() & set(self.analysis.rows.arrays)
         return bool(supplied) and all(
-            np.array_equal(self.values[name], training[name], equal_nan=True) for name in supplied
+            training[name].equals(self.values[name])
+            if is_frame(training[name])
+            else np.array_equal(self.values[name], training[name], equal_nan=True)
+            for name in supplied
         )
 
 
@@ -121,7 +147,11 @@ def _read(bound: BoundModel, data: Any) -> tuple[BoundModel, dict[str, Any], lis
     values = {}
     for name, value in given.items():
         columns = bound.source.columns.get(name)
-        if columns is not None and is_frame(value):
+        if (
+            columns is not None
+            and is_frame(value)
+            and not (name in rows.arrays and is_frame(training[name]))
+        ):
             if absent := [column for column in columns if column not in value.columns]:
                 raise DataError(f"Argument {name!r} lacks the training column {absent[0]!r}.")
             value = value[columns]
@@ -189,12 +219,6 @@ def _like(name: str, value: Any, training: np.ndarray, is_per_row: bool) -> np.n
     return converted if np.array_equal(converted, array) else array
 
 
-def complete_rows(columns: Sequence[np.ndarray]) -> np.ndarray:
-    """The indices of the rows without NaN; of all rows, if there are none."""
-    gaps = sum(np.isnan(column).reshape(len(column), -1).any(axis=1) for column in columns)
-    return np.flatnonzero(gaps == np.min(gaps))
-
-
 def _assemble(
     bound: BoundModel,
     values: Mapping[str, Any],
@@ -218,14 +242,23 @@ def _assemble(
             f"{', '.join(rows.arrays + rows.counts)}; it has {lengths or 'none of them'}."
         )
     size = min(lengths.values())
-    merged = dict(values)
+    merged, blank = dict(values), {}
     for name in rows.arrays:
-        if name in hidden or name not in values:
-            column = training.values[name]
+        column = training.values[name]
+        if is_frame(column):
+            own = observed_columns(bound.structure, analysis.target, name, column)
+            merged[name], blank[name] = like_table(
+                name, values.get(name), column, own if hidden else ()
+            )
+            if not hidden and (absent := set(own).intersection(blank[name])):
+                raise DataError(
+                    f"Argument {name!r} lacks the target {absent.pop()!r}, or has gaps in it."
+                )
+        elif name in hidden or name not in values:
             # A row without NaN, so that a model which looks for NaN finds none.
             stand_in = column[complete_rows([column])[0]]
             merged[name] = np.broadcast_to(stand_in, (size, *column.shape[1:]))
-    return Matched(bound, analysis, values, rows.sized(training, merged, size), size, hidden)
+    return Matched(bound, analysis, values, rows.sized(training, merged, size), size, hidden, blank)
 
 
 def _refuse_other_members(matched: Matched) -> None:
@@ -237,8 +270,7 @@ def _refuse_other_members(matched: Matched) -> None:
     fitted = fitted.union(*(names(sites[n].distribution_from, "argument") for n in kept))
     for name in sorted(matched.values.keys() - {*analysis.rows.arrays, *analysis.rows.counts}):
         old, new = training.get(name), matched.values[name]
-        is_undeclared_count = bound.source.rows is None and type(old) is type(new) is int
-        if is_undeclared_count and old == analysis.size != new == matched.size:
+        if name in analysis.ambiguous and bound.source.rows is None and old != new == matched.size:
             raise DataError(
                 f"Argument {name!r} equals the number of rows, here and in the fit, but the model "
                 "does more with it than count them. When fitting, name the per-row arguments with "

@@ -12,10 +12,11 @@ from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.arguments import Arguments, describe
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.distributions import can_sample, scorable
-from bayesuq._model.matching import complete_rows
+from bayesuq._model.matching import Matched
 from bayesuq._model.new_windows import ANY_KEY, Window
 from bayesuq._model.row_analysis import RowAnalysis, follow_rows
 from bayesuq._model.row_selection import on_rows
+from bayesuq._model.row_tables import complete_rows
 from bayesuq._model.rows import agree, trial_positions
 from bayesuq._model.sites import Site
 from bayesuq._runtime.programs import tracing
@@ -144,26 +145,20 @@ def _copies(bound: BoundModel, analysis: RowAnalysis) -> np.ndarray:
     return np.unique(complete[np.linspace(0, len(complete) - 1, _NUM_COPIES).astype(int)])[::-1]
 
 
-def require_rows_apart(
-    bound: BoundModel,
-    analysis: RowAnalysis,
-    before: Arguments,
-    window: Window,
-    hidden: Collection[str],
-) -> None:
+def require_rows_apart(matched: Matched, before: Arguments, window: Window) -> None:
     """NumPy and callbacks are given the training rows and then the new ones, as in `window`.
 
     That must leave the training rows as they are in `before`. Copies of training rows, put after
     the new ones, must score as their originals do and change nothing; nor may the hidden target.
     """
+    bound, analysis = matched.bound, matched.analysis
     size, rows, joined = analysis.size, analysis.rows, window.arguments
     total, copies = len(joined.values[rows.arrays[0]]), _copies(bound, analysis)
     longer = rows.take(joined, np.concatenate([np.arange(total), copies]))
-    others = np.concatenate([np.arange(size), np.full(total - size, copies[0]), copies])
-    longer = longer.updated({name: joined.values[name][others] for name in hidden})
+    longer = matched.with_other_stand_ins(longer, slice(size, total))
     alone = replace(window, arguments=before, training=None)
     fitted, first, second = trials(bound, alone, window, replace(window, arguments=longer))
-    compared = slice(1 if hidden else 0, None)
+    compared = slice(1 if matched.hidden else 0, None)
     if not (
         _same(bound, _part(first, slice(size)), fitted)
         and _same(bound, _part(second, slice(total))[compared], first[compared])
@@ -178,7 +173,7 @@ def require_rows_apart(
             "with the other rows, with its place among them, or with its own target. Write that "
             "step with jax.numpy, whose statistics are held at their training values, or do it "
             "outside the model. Give new groups numbers after the known ones; for a series, use "
-            "forecast."
+            f"forecast.{matched.hint}"
         )
 
 

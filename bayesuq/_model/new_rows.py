@@ -169,7 +169,7 @@ def _presented(matched: Matched) -> tuple[NewRows, Window, frozenset[str]]:
         whole = replace(blank, arguments=rows.joined(bound.arguments, matched.arguments))
         grown = grown_sites(bound, whole, (analysis.size + size, *shape)) - {*whole.redrawn}
         before = bound.arguments if grown else matched.training
-        require_rows_apart(bound, analysis, before, whole, matched.hidden)
+        require_rows_apart(matched, before, whole)
 
         def present(_: Arguments, indices: np.ndarray) -> Window:
             return replace(whole, indices=analysis.size + indices)

@@ -13,7 +13,7 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
-from bayesuq._model.matching import Matched, complete_rows, target_inputs
+from bayesuq._model.matching import Matched, target_inputs
 from bayesuq._model.missing import OBSERVED, UNOBSERVED
 from bayesuq._model.new_checks import grown_sites, target_parameters, trials
 from bayesuq._model.new_evidence import refuse_evidence, refuse_row_factors
@@ -189,7 +189,7 @@ def _require_causal(matched: Matched, window: Continuation, before: Arguments) -
     known = len(fitted[0])
     if not (same(fitted[0], whole[0], known) and same(fitted[1], whole[1], known)):
         raise _not_causal(matched, "the training rows change when rows are added")
-    if analysis.couplings == {"process"} and "opaque" not in analysis.kinds:
+    if analysis.couplings == {"process"} and "opaque" not in analysis.kinds and not matched.blank:
         return whole[0]
     longer = analysis.rows.take(joined, np.append(np.arange(total), total - 1))
     further = None if "process" in analysis.kinds else _trial_or_none(bound, window, longer)
@@ -198,8 +198,8 @@ def _require_causal(matched: Matched, window: Continuation, before: Arguments) -
     # Code that no trace shows cannot be handed a drawn outcome, so it may read none.
     looks_back = _reads_its_past(matched) or is_joint_normal(bound, window.target)
     for cut in range(min(window.num_new, _MAX_CUTS) if looks_back else 1):
-        changed = {n: _altered(joined.values[n], analysis.size + cut) for n in matched.hidden}
-        _, other = trials(bound, window, replace(window, arguments=joined.updated(changed)))
+        changed = matched.with_other_stand_ins(joined, slice(analysis.size + cut, None))
+        _, other = trials(bound, window, replace(window, arguments=changed))
         if not same(whole[1], other[1], known + cut + 1 if looks_back else total):
             reads = "its own outcome or a later one" if looks_back else "outcomes through NumPy"
             raise _not_causal(matched, f"a row reads {reads}")
@@ -213,18 +213,10 @@ def _trial_or_none(bound: BoundModel, window: Window, longer: Arguments) -> Any:
         return None
 
 
-def _altered(column: np.ndarray, start: int) -> np.ndarray:
-    """`column` with another of its own values from `start` on."""
-    complete = column[complete_rows([column])]
-    differences = (complete != column[-1]).reshape(len(complete), -1).sum(axis=1)
-    altered = column.copy()
-    altered[start:] = complete[np.argmax(differences)]
-    return altered
-
-
 def _not_causal(matched: Matched, finding: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"Cannot continue site {matched.analysis.target!r} past its training rows: {finding}. "
         "Each row must depend on earlier rows alone. Pass times as an argument in place of "
         "linspace, write statistics and lags with jax.numpy, and do not centre a latent series."
+        + matched.hint
     )

@@ -11,11 +11,12 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.ad_checkpoint import checkpoint_name
 
-from bayesuq._model.arguments import Arguments, is_numbers
+from bayesuq._model.arguments import Arguments, is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import Origin, Origins, names
 from bayesuq._model.distributions import core, unwrap
 from bayesuq._model.row_flow import LATENT_TAG, Flow, Misaligned, RowFlow, row_axes
+from bayesuq._model.row_tables import join_rows, take_rows
 from bayesuq._model.sites import Message, Site, bijection_of, run_model
 from bayesuq._model.targets import CoupledRows, series_site, why_no_rows
 from bayesuq._runtime.programs import tracing
@@ -42,7 +43,7 @@ class RowArguments:
     def take(self, arguments: Arguments, indices: Any) -> Arguments:
         """The arguments for the rows at `indices`."""
         values = arguments.values
-        taken = {name: values[name][indices] for name in self.arrays}
+        taken = {name: take_rows(values[name], indices) for name in self.arrays}
         return self.sized(arguments, taken, len(indices))
 
     def sized(self, arguments: Arguments, values: Mapping[str, Any], size: int) -> Arguments:
@@ -52,7 +53,7 @@ class RowArguments:
 
     def joined(self, *parts: Arguments) -> Arguments:
         """The rows of all `parts` in turn, with the other arguments of the last."""
-        values = {n: np.concatenate([part.values[n] for part in parts]) for n in self.arrays}
+        values = {n: join_rows([part.values[n] for part in parts]) for n in self.arrays}
         return self.sized(parts[-1], values, len(values[self.arrays[0]]))
 
 
@@ -83,6 +84,7 @@ class RowAnalysis:
         latents: The latent sites that grow with the rows, each with its axis.
         causes: For the sites of the rows and those latents, all that they read besides their row.
         statistics: The shapes of the statistics of the rows that the model computes.
+        ambiguous: Arguments that were taken for settings, but might count the rows.
     """
 
     target: str
@@ -92,6 +94,7 @@ class RowAnalysis:
     latents: tuple[tuple[str, int], ...]
     causes: Mapping[str, Origins]
     statistics: tuple[tuple[int, ...], ...]
+    ambiguous: frozenset[str] = frozenset()
 
     @property
     def kinds(self) -> frozenset[str]:
@@ -142,7 +145,9 @@ def _analyse(bound: BoundModel) -> RowAnalysis | CoupledRows:
             break
         required.update(*(names(analysis.sites[name].origins, "argument") for name in sites))
     if found:
-        return min(found, key=lambda analysis: _doubt(bound, analysis))
+        best = min(found, key=lambda analysis: _doubt(bound, analysis))
+        possible = {name for each in found if not each.couplings for name in each.rows.counts}
+        return replace(best, ambiguous=frozenset(possible - set(best.rows.counts)))
     reason = (
         f"the model fails on another number of rows ({failures[0]}). Pass all that has an entry "
         "per row as an argument, and name those arguments with rows= when fitting"
@@ -170,7 +175,11 @@ def _doubt(bound: BoundModel, analysis: RowAnalysis) -> float:
 def _candidates(bound: BoundModel, row_sites: Sequence[str], size: int) -> Iterator[RowArguments]:
     """Guesses, starting from everything that has the rows' length."""
     values, sites, declared = bound.arguments.values, bound.structure.sites, bound.source.rows
-    arrays = [n for n, value in values.items() if is_numbers(value) and value.shape[:1] == (size,)]
+    arrays = [
+        n
+        for n, value in values.items()
+        if (is_numbers(value) or is_frame(value)) and value.shape[:1] == (size,)
+    ]
     counts = [n for n, value in values.items() if type(value) is int and value == size]
     observed = bound.structure.observed_arguments(row_sites)
     optional = counts + [name for name in arrays if name not in observed]
@@ -274,7 +283,7 @@ def _trace(
     values = {
         name: jax.ShapeDtypeStruct((wanted, *value.shape[1:]), value.dtype)
         if name in arguments.arrays
-        else value[np.arange(wanted) % size]
+        else take_rows(value, np.arange(wanted) % size)
         for name, value in arguments.values.items()
         if name in rows.arrays
     }

@@ -18,6 +18,7 @@ from bayesuq._model.arguments import (
 )
 from bayesuq._model.dataflow import names
 from bayesuq._model.missing import OBSERVED
+from bayesuq._model.row_tables import with_table_origins
 from bayesuq._model.source import Source
 from bayesuq._model.structure import Structure
 
@@ -48,6 +49,7 @@ def _candidates(structure: Structure) -> list[str]:
 
 def with_target(structure: Structure, source: Source, arguments: Arguments) -> Structure:
     """The structure with its target and rows, or a refusal if there is nothing to fit."""
+    structure = with_table_origins(source.function, arguments, structure)
     _require_posterior(structure, source, arguments)
     target = _choose_target(structure, source.function, source.target)
     num_rows, row_sites = _row_sites(structure, target)
@@ -155,8 +157,8 @@ def why_no_rows(structure: Structure) -> CoupledRows:
             return CoupledRows(
                 "scan",
                 name,
-                f"site {name!r} is observed inside scan, which couples its rows. Pass lagged "
-                "values as arguments and observe all rows in one statement",
+                f"site {name!r} is observed inside scan, which couples its rows. To treat them "
+                "apart, pass lagged values as arguments and observe all rows in one statement",
             )
         if site.holds_data and site.batch_shape[:1] != site.shape[:1]:
             return CoupledRows(
@@ -173,7 +175,7 @@ def why_no_rows(structure: Structure) -> CoupledRows:
         "unknown",
         None,
         "no site observes an array argument of the model. Give the model an argument for each "
-        "column, in place of globals or a whole table",
+        "column, in place of globals",
     )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from bayesuq._errors import BayesuqError, DataError, InferenceError
-from bayesuq._model.arguments import Arguments, is_numbers, refuse_non_finite
+from bayesuq._model.arguments import Arguments, is_frame, is_numbers, refuse_non_finite
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import with_trailing_axes
@@ -226,4 +226,13 @@ def index_suspects(bound: BoundModel, arguments: Arguments) -> dict[str, np.ndar
     static = {
         n: a for n, a in arguments.static.values.items() if is_numbers(a) and a.dtype.kind == "i"
     }
+    for name, table in arguments.static.values.items():
+        # Nothing tells which columns of a table are indices, but those were never negative.
+        for column, known in (
+            bound.arguments.values[name].items()
+            if is_frame(table) and name in bound.arguments.values
+            else ()
+        ):
+            if known.dtype.kind in "iu" and known.min() >= 0:
+                static[f"{name}[{column}]"] = table[column].to_numpy()
     return {name: np.atleast_1d(a) for name, a in {**traced, **static}.items() if a.size}

@@ -5,11 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from scipy import stats
 
 import bayesuq as bq
+from bayesuq._model.new_rows import read_new_rows
 from bayesuq._model.rows import row_structure
+from bayesuq._predictive.predictive import predictive_of
+from bayesuq._seeds import derive_key
 from tests.binding import bind_model
 from tests.series.fixed import fixed
 
@@ -120,6 +124,25 @@ def test_settings_and_group_covariates_are_not_taken_for_rows():
 
 
 @slow
+def test_as_many_groups_as_rows_may_still_grow():
+    data = {"group": np.arange(4)[::-1], "J": 4, "u": np.zeros(4), "y": Y[:4]}
+    new = fixed(grouped, data, a=X[:4]).predict({"group": np.arange(5), "J": 5, "u": np.zeros(5)})
+    np.testing.assert_allclose(new.mean, [*X[:4], 0], atol=0.1)
+
+
+@slow
+def test_a_linearised_prediction_keeps_the_statistics_too():
+    def model(x, y=None):
+        b = numpyro.sample("b", dist.Normal(0, 1))
+        numpyro.sample("obs", dist.Normal(b**2 * (x - x.mean()), 1), obs=y)
+
+    bound = fixed(model, {"x": X, "y": Y}).bound
+    rows, anchor = read_new_rows(bound, {"x": [0.0]}), np.ones((1, 1))
+    predictive = predictive_of(bound, rows, 3 * anchor, key=derive_key(0), anchors=anchor)
+    assert predictive.mean == pytest.approx(-5 * X.mean())
+
+
+@slow
 def test_a_count_that_is_also_a_value_must_be_declared():
     def model(x, N, y=None):
         line(x / N, y)
@@ -224,3 +247,24 @@ def test_counts_too_large_for_float32_blame_the_precision(kind):
     data = {"total": np.full(3, 3e9).astype(kind), "y": np.full(3, 1e9).astype(kind)}
     with pytest.raises(bq.DataError, match="precision of float32"):
         bq.Problem(shares, data, dtype="float32")
+
+
+@slow
+def test_a_table_that_is_read_by_column():
+    def model(table):
+        a = numpyro.sample("a", dist.Normal(0, 1).expand([4]))
+        x = jnp.asarray(table["x"].to_numpy())
+        mean = a[table["group"].to_numpy()] + a[table["kind"].cat.codes.to_numpy()] + x - x.mean()
+        numpyro.sample("obs", dist.Normal(mean, 1), obs=np.log(table["y"].to_numpy()))
+
+    kinds = pd.Categorical(["u", "v"] * 16)
+    train = pd.DataFrame({"note": "text", "x": X, "group": GROUP, "kind": kinds, "y": Y})
+    posterior = fixed(model, {"table": train}, a=np.arange(4.0))
+    new = pd.DataFrame({"x": [0.0, 1], "group": [3, 0], "kind": ["v", "v"], "y": [1.0, np.e]})
+    for table in (new, new.drop(columns="y")):
+        np.testing.assert_allclose(posterior.predict({"table": table}).mean, [4, 2] - X.mean())
+    np.testing.assert_allclose(posterior.observed({"table": new}), [0, 1])
+    with pytest.raises(bq.UnsupportedModelError, match="'kind'"):
+        posterior.predict({"table": new.assign(kind="w")})
+    with pytest.raises(bq.DataError, match="is 4 in row 0"):
+        posterior.predict({"table": new.assign(group=4)})

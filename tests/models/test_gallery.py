@@ -1,7 +1,7 @@
 """Models in common styles go through `compare` unchanged, on data simulated from known values.
 
 Each simulator returns the data, the true parameters, and each row's true log density from SciPy
-(None where the rows are coupled, so that prediction must be refused).
+(None where the rows are coupled).
 """
 
 import importlib
@@ -92,9 +92,9 @@ def measurement_error(random):
 
 def imputation(random):
     x = random.normal(1, 1, ROWS)
-    y = random.normal(1 + 2 * x, 0.5)
+    y, density = draw(stats.norm(1 + 2 * x, 0.5), random)
     x[:TRAIN:8] = np.nan
-    return {"x": x, "y": y}, {"centre": 1, "a": 1, "b": 2, "sigma": 0.5}, None
+    return {"x": x, "y": y}, {"centre": 1, "a": 1, "b": 2, "sigma": 0.5}, density
 
 
 def marginal_gp(random):
@@ -161,8 +161,9 @@ def test_model_runs_unchanged(simulate):
     if result.table.loc["laplace", "verdict"] == "ok":
         assert result.table.loc["laplace", "mean_error"] < 0.5
     if density is None:
-        with pytest.raises(bq.UnsupportedModelError):
-            posterior.predict(test)
+        # One step ahead, or at a point among the training inputs, only the noise is left.
+        first = posterior.forecast(rows_of(data, slice(size, size + 1)))
+        assert first.std == pytest.approx(truth.get("sigma") or truth["noise"], rel=0.4)
         return
     # Learning p parameters from n rows costs about p / 2n nats; allow three times that, and noise.
     excess = scores["nll"] + density[TRAIN:].mean()

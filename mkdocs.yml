@@ -53,6 +53,7 @@ nav:
       - notebooks/tour.ipynb
       - The methods in pictures: notebooks/uncertainty.ipynb
       - A hierarchical model: notebooks/hierarchical.ipynb
+      - From prior to stacked prediction: notebooks/workflow.ipynb
       - A network classifier: notebooks/classifier.ipynb
       - Your own method: notebooks/own_method.ipynb
   - Guide:

@@ -22,7 +22,7 @@ def map_blocks(function: Callable[[np.ndarray], Any], count: int, size: int) -> 
     joined: dict[str, Any] = {}
 
     def fill(start: int) -> None:
-        part = jax.device_get(function(padded_indices(start, size, count)))
+        part = function(padded_indices(start, size, count))
         # The first block to end shows the shapes. Memory that is never written to costs nothing.
         empty = jax.tree.map(lambda a: np.empty((count, *a.shape[1:]), a.dtype), part)
         wholes = jax.tree.leaves(joined.setdefault("result", empty))

@@ -97,13 +97,15 @@ class Program:
 
     def numpy(self, *arguments: Any) -> Any:
         """Call, and return NumPy arrays."""
-        return jax.device_get(self(*arguments))
+        # `jax.device_get` takes longer than a small program does.
+        return jax.tree.map(np.asarray, self(*arguments))
 
-    def map(self, *arguments: Any) -> Any:
+    def map(self, *arguments: Any, brief: bool = False) -> Any:
         """One call for each chain or member: on threads on a CPU, and as one `vmap` on a GPU.
 
         Every array leads with an axis of members, in the results and in all arguments that are not
         `Shared`. On a GPU the results stay on the device, and each new count of members compiles.
+        `brief` calls, of a millisecond or so, are quicker one after another than on threads.
         """
         if self._vectorised:
             with precision(self._dtype):
@@ -111,12 +113,13 @@ class Program:
 
         def call(index: int) -> Any:
             own = partial(jax.tree.map, itemgetter(index))
-            return self(
+            return self.numpy(
                 *(value if isinstance(value, Shared) else own(value) for value in arguments)
             )
 
         stacked = [value for value in arguments if not isinstance(value, Shared)]
-        return stack(thread_map(call, range(len(jax.tree.leaves(stacked)[0]))))
+        members = range(len(jax.tree.leaves(stacked)[0]))
+        return stack([*map(call, members)] if brief else thread_map(call, members))
 
     def place(self, arguments: Any) -> Any:
         """Arguments for many calls of `map`, sent to the device once. Threads slice NumPy's."""

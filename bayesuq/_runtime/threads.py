@@ -25,10 +25,14 @@ def count_cores() -> int:
 def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """Apply `function`, which may call programs but never trace, on all cores, keeping order.
 
-    Keep each call under about half a second: Ctrl-C waits for those that are running.
+    Keep each call under about half a second: Ctrl-C waits for those that are running. Call programs
+    by `numpy`, which waits for the result, so that the work stays on the thread.
     """
+    items = list(items)
+    if len(items) == 1:
+        return [function(items[0])]
     pool = ThreadPoolExecutor(count_cores())
     try:
-        return list(pool.map(lambda item: jax.block_until_ready(function(item)), items))
+        return list(pool.map(function, items))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -36,8 +36,8 @@ def widths(monkeypatch):
     """Switches the path on, and collects how many members each vectorised call had."""
     seen, call = [], compiling.Program.map
 
-    def spy(program, *arguments):
-        results = call(program, *arguments)
+    def spy(program, *arguments, **options):
+        results = call(program, *arguments, **options)
         first = jax.tree.leaves(results)[0]
         assert isinstance(first, jax.Array) == threads.is_vectorising()
         seen.append(len(first))

@@ -21,6 +21,8 @@ Progress = Callable[[int], object]
 # How long the host may go without a look at progress and at Ctrl-C.
 _CALL_SECONDS = 0.2
 _MAX_STEPS = 1024
+# The operations in a call that is too short to be worth a thread, and in a kernel's own step.
+_BRIEF_WORK, _STEP_WORK = 3e7, 1e4
 
 
 @dataclass(eq=False)
@@ -103,6 +105,7 @@ class Chains:
 
     Attributes:
         budget: The gradients that a chain affords in one compiled call.
+        cost: The gradients that a step has lately taken.
     """
 
     bound: BoundModel
@@ -110,6 +113,7 @@ class Chains:
     temperature: float
     members: list[Chain]
     budget: float = 4
+    cost: float = 1
 
     @property
     def abandoned(self) -> np.ndarray | None:
@@ -168,7 +172,7 @@ class Chains:
             if until and table[:, max(start, 1) : stop, names.index(until)].any():
                 break
 
-        state = jax.device_get(state)
+        state = jax.tree.map(np.asarray, state)
         for index, chain in enumerate(self.members):
             chain.position = chain.position + chain.whitening.offsets(state.position[index, :size])
             chain.step_size, chain.key = float(state.step_size[index]), keys[index, -1]
@@ -208,17 +212,18 @@ class Chains:
         plans = np.zeros((len(keys), _MAX_STEPS, plan.shape[1]), self.bound.dtype)
         padded_keys = np.zeros((len(keys), _MAX_STEPS, 2), np.uint32)
         plans[:, : len(plan)], padded_keys[:, : len(plan)] = plan, keys
+        work = len(plan) * self.cost * (self.bound.structure.work + _STEP_WORK)
         done, results = np.zeros(len(self.members), int), None
         while done.min() < len(plan):
             began = time.perf_counter()
             limits = np.array([[step, len(plan), self.budget] for step in done], np.int32)
-            state, *outputs = program.map(
-                self.bound.data, frames, state, plans, padded_keys, limits
-            )
-            counts, *parts = jax.device_get(outputs)
+            arguments = self.bound.data, frames, state, plans, padded_keys, limits
+            state, *outputs = program.map(*arguments, brief=work < _BRIEF_WORK)
+            counts, *parts = map(np.asarray, outputs)
             # Each call leaves zeros in the rows that it did not reach.
             results = parts if results is None else jax.tree.map(np.add, results, parts)
             progress(int(np.sum(counts[:, 0] - np.maximum(done, is_first))))
+            self.cost = counts[:, 1].sum() / np.sum(counts[:, 0] - done)
             done, speed = counts[:, 0], counts[:, 1].max() / (time.perf_counter() - began)
             self.budget = np.clip(speed * _CALL_SECONDS, 1, 2**30)
         assert results is not None

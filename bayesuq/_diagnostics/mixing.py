@@ -120,16 +120,19 @@ def _slowness(values: np.ndarray) -> np.ndarray:
     num_chains, num_draws, size = values.shape
     length = num_draws // 8
     result = []
-    for start in range(0, size, 256):
-        block = values[:, : 8 * length, start : start + 256].astype(float)
-        block = block.reshape(8 * num_chains, length, -1)
+    # Blocks this narrow stay in the processor's cache.
+    for start in range(0, size, 32):
+        block = values[:, : 8 * length, start : start + 32].reshape(8 * num_chains, length, -1)
         with np.errstate(all="ignore"):
             # Squashing stands in for ranks, which cost a sort: outliers must not hide a fault.
-            centred = block - np.median(block[:, :: max(length // 8, 1)], axis=(0, 1))
-            distance = np.abs(centred)
-            level = centred / (distance + np.median(distance.mean(axis=1), axis=0))
-            shares = [x.mean(axis=1).var(axis=0) / x.var(axis=(0, 1)) for x in (level, abs(level))]
-        result.append(np.nan_to_num(np.fmax(*shares), nan=np.inf))
+            level = block - np.median(block[:, :: max(length // 8, 1)].astype(float), axis=(0, 1))
+            distance = np.abs(level)
+            distance += np.median(distance.mean(axis=1), axis=0)
+            level /= distance
+            square = np.einsum("ijk,ijk->k", level, level) / (len(level) * length)
+            means = level.mean(axis=1), np.abs(level, out=distance).mean(axis=1)
+            shares = [mean.var(axis=0) / (square - mean.mean(axis=0) ** 2) for mean in means]
+        result.append(np.nan_to_num(np.fmax(*np.abs(shares)), nan=np.inf))
     return np.concatenate(result)
 
 

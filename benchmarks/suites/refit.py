@@ -1,19 +1,21 @@
 """NUTS again on new data of the same shape: its time beside NumPyro's, and memory over 200 fits."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
+import numpyro
 import pandas as pd
 import psutil
+from numpyro.infer import MCMC, NUTS
 from scipy.stats import linregress
 
 from benchmarks import samplers
 from benchmarks.harness import measure, timed
 from benchmarks.posteriors import load
 
-REFITS = {"bayesuq": 200, "numpyro": 3, "numpyro_tuned": 3}
+REFITS = {"bayesuq": 200, "numpyro_jitted": 40, "numpyro": 3, "numpyro_tuned": 3}
 
 
 def _is_right(draws: dict, data: dict) -> bool:
@@ -23,10 +25,35 @@ def _is_right(draws: dict, data: dict) -> bool:
     return bool(is_centred and abs(slopes.std() / exact.stderr - 1) < 0.12)
 
 
+def jitted(model) -> Callable:
+    """NumPyro at its best: `MCMC.run` compiled once, with a CPU device for each chain.
+
+    It has a dense mass matrix and bayesuq's short warm-up, and then pays for R-hat and ESS.
+    """
+    numpyro.enable_x64()
+    numpyro.set_host_device_count(samplers.CHAINS)
+
+    def chain(key, data):
+        kernel = NUTS(model, dense_mass=True)
+        mcmc = MCMC(kernel, num_warmup=500, num_samples=samplers.DRAWS, progress_bar=False)
+        mcmc.run(key, **data)
+        return mcmc.get_samples()
+
+    chains = jax.pmap(chain, in_axes=(0, None))
+
+    def sample(model, data, seed):
+        keys = jax.random.split(jax.random.key(seed), samplers.CHAINS)
+        draws = jax.device_get(chains(keys, data))
+        samplers.smallest_ess(draws, diagnose=True)
+        return draws
+
+    return sample
+
+
 def refit(contestant: str) -> dict:
-    sample = samplers.prepare(contestant)
     model, data = load("kidiq")
-    if contestant != "bayesuq":
+    sample = jitted(model) if contestant == "numpyro_jitted" else samplers.prepare(contestant)
+    if contestant in ("numpyro", "numpyro_tuned"):
         # NumPyro gets to keep its sampler, and when tuned, to treat the data as arguments.
         is_tuned = contestant == "numpyro_tuned"
         mcmc = (
@@ -41,13 +68,14 @@ def refit(contestant: str) -> dict:
     sample(model, data, 0)
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
-    seconds, memory, right = [], [], True
+    seconds, cpu_seconds, memory, right = [], [], [], True
     for seed in range(1, 1 + REFITS[contestant]):
         rows = np.random.default_rng(seed).integers(len(data["mom_iq"]), size=len(data["mom_iq"]))
         resampled = {name: column[rows] for name, column in data.items()}
         with timed() as times:
             draws = sample(model, resampled, seed)
         seconds.append(times["seconds"])
+        cpu_seconds.append(times["cpu_seconds"])
         right &= _is_right(draws, resampled)
         if seed == 1 or seed % 20 == 0 or seed == REFITS[contestant]:
             gc.collect()
@@ -55,6 +83,7 @@ def refit(contestant: str) -> dict:
     return {
         "refits": len(seconds),
         "seconds": np.median(seconds),
+        "cpu_seconds": np.median(cpu_seconds),
         "compilations": sum("backend_compile" in name for name in events),
         "first_mb": memory[0],
         "middle_mb": memory[len(memory) // 2] if len(memory) > 2 else None,

@@ -11,6 +11,7 @@ from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
 from bayesuq._methods.sampling.initial_chains import scattered_chains
 from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel, no_u_turn
 from bayesuq._methods.sampling.whitening import Whitening
+from bayesuq._posterior.posterior import fit_state
 from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import REFERENCES, against_reference, load
@@ -95,13 +96,13 @@ def test_unscaled_data_need_no_tuning(units):
     assert posterior.diagnostics.verdict == "ok"
     assert abs(slope.mean()) < 0.1
     assert slope.std() == pytest.approx(np.sqrt(98 / 96), rel=0.07)
-    assert posterior.to_arviz()["sample_stats"]["n_steps"].mean() < 10
+    assert fit_state(posterior).draws.sample_stats["n_steps"].mean() < 10
 
 
 def test_trees_at_the_depth_cap_are_not_ok():
     posterior = bad_fit(gamma, {}, bq.NUTS(max_tree_depth=1))
     assert "tree_depth" in failed(posterior)
-    assert posterior.to_arviz()["sample_stats"]["reached_max_treedepth"].all()
+    assert fit_state(posterior).draws.sample_stats["reached_max_treedepth"].all()
 
 
 def test_divergences_lead_to_smaller_steps():
@@ -150,10 +151,10 @@ def test_a_chain_is_moved_only_from_a_mode_without_mass():
 def test_sample_statistics_are_those_of_the_draws():
     for method in "nuts", "hmc":
         posterior = bq.fit(gamma, {}, method)
-        x, statistics = posterior.draws["x"], posterior.to_arviz()["sample_stats"]
-        lp = statistics["lp"].values.ravel()
+        x, statistics = posterior.draws["x"], fit_state(posterior).draws.sample_stats
+        lp = statistics["lp"]
         assert lp == pytest.approx(stats.gamma(3).logpdf(x) + np.log(x))
-        kinetic = statistics["energy"].values.ravel() + lp
+        kinetic = statistics["energy"] + lp
         assert kinetic.min() > -1e-9
         assert kinetic.mean() == pytest.approx(0.5, abs=0.07)
         assert statistics["diverging"].dtype == bool
@@ -191,7 +192,7 @@ def test_a_strong_correlation_is_learnt_in_many_dimensions():
     posterior = bq.fit(summed, {"scales": scales})
     assert posterior.diagnostics.verdict == "ok"
     assert np.sum(posterior.draws["x"] / scales, axis=1).std() == pytest.approx(0.5, rel=0.1)
-    assert posterior.to_arviz()["sample_stats"]["n_steps"].mean() < 40
+    assert fit_state(posterior).draws.sample_stats["n_steps"].mean() < 40
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def result_tables(results: Results) -> list[TextTable]:
         heading += f", on “{results.tests[0]}”"
     names = ["verdict", *of_kind("verdict", "cost", "distance")]
     tables = [_table(results.on(results.tests[0]), names, heading)]
-    if not results.rows:
+    if "nll" not in results.table:
         return tables
     everything = results.in_units(results.table)
     if len(results.tests) == 1:
@@ -57,7 +57,12 @@ def result_tables(results: Results) -> list[TextTable]:
         f"{results.baseline}, paired by row. "
     )
     tables += [
-        _table(everything, scores, "Predictions" + f" of {target}" * bool(target), caption),
+        _table(
+            everything,
+            scores,
+            "Predictions" + f" of {target}" * bool(target),
+            caption * bool(results.rows),
+        ),
         _table(everything, regions, f"Regions at {100 * results.level:g}%"),
     ]
     if len(results.tests) > 1:

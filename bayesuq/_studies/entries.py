@@ -17,6 +17,8 @@ from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model, is_frame
+from bayesuq._model.bound import bind
+from bayesuq._model.source import read_source
 from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
 from bayesuq._studies.schema import (
@@ -36,6 +38,7 @@ from bayesuq._tabular.preparing import READY_MODELS, prepare
 from bayesuq._tabular.reading import BUNDLED, read_table
 from bayesuq._tabular.table import Table, listing
 from bayesuq._tabular.user_model import describe_failure
+from bayesuq._workbench.held_out import is_series
 
 _PARTS = ("train", "test", "calibration", "reference", "target_scale")
 
@@ -173,6 +176,14 @@ def _with_constants(arguments: Any, constants: Mapping[str, Any]) -> dict[str, A
     return {**arguments, **constants}
 
 
+def _is_series(model: StudyModel, train: Any) -> bool:
+    assert model.source is not None
+    try:
+        return is_series(bind(read_source(model.source.value, train, **model.options)))
+    except BayesuqError:  # It is raised again, under the model's key.
+        return False
+
+
 class TableData:
     """A data set in a file or bundled, split and encoded as the command does."""
 
@@ -221,7 +232,9 @@ class TableData:
             with importing(model.source.path):
                 name = f"{model.source.path}:{model.kind}"
                 prepared = prepare(table, self._target, model=name, **options)
-            function, constants = model.source.value, model.settings
+                function, constants = model.source.value, model.settings
+                if _is_series(model, _with_constants(prepared.parts["training"], constants)):
+                    prepared = prepare(table, self._target, model=name, in_order=True, **options)
         else:
             prepared = prepare(table, self._target, model=model.kind, **options)
             function, constants = prepared.model, {}

@@ -141,7 +141,7 @@ def _coverage(summary: Summary, dataset: str, test: str) -> Iterator[str]:
         short = [
             f"{summary.label(entry)} ({cell(row, name)[0]})"
             for entry, row in rows.items()
-            if row[name] + 2 * np.fmax(row[f"{name}_se"], _row_noise(summary, entry)) < level
+            if row[name] + 2 * np.maximum(row[f"{name}_se"], _row_noise(summary, entry)) < level
         ]
         if short:
             more = f" and {len(short) - _MOST_NAMED} more" * (len(short) > _MOST_NAMED)

@@ -50,7 +50,10 @@ class Summary:
         """A row per cell and test set, in the target's own units."""
         table = pd.concat(map(self._group_table, self.plan.groups), ignore_index=True)
         if "nll" in table:
-            table["log_likelihood"], table["log_likelihood_se"] = -table["nll"], table["nll_se"]
+            table["log_likelihood"], table["log_likelihood_se"] = (
+                -table["nll"],
+                table.get("nll_se", np.nan),
+            )
         names = [*INDEX, self.plan.unit, "verdict", *with_errors(COLUMNS), "wrong", "reason"]
         return table[[name for name in names if name in table]]
 

@@ -34,6 +34,7 @@ from bayesuq._workbench.folds import (
     on_rows,
     read_labels,
     require_fixed_units,
+    verdict_notes,
 )
 from bayesuq._workbench.unseen_latents import find_unseen, with_unseen_redrawn
 
@@ -118,11 +119,7 @@ def cross_validate(
             advance(1)
     verdicts = np.array([diagnostics[fold].verdict for fold in range(count)])
     reliable = settled & (verdicts != "bad")[fold_of] | np.ma.getmaskarray(pointwise)
-    notes = [
-        f"The verdict is {word} in {len(found)} of {count} folds. {' '.join(found[0].reasons)}"
-        for word in ("bad", "unchecked")
-        if (found := [diagnostics[fold] for fold in np.flatnonzero(verdicts == word)])
-    ]
+    notes = verdict_notes([diagnostics[fold] for fold in range(count)], "folds")
     if not settled.all():
         notes.append(
             f"In {np.sum(~settled):,} rows few draws of a held-out group's effect come near the "

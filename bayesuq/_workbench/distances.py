@@ -15,7 +15,7 @@ from bayesuq._report.results import Element, mean_and_error
 from bayesuq._report.tolerances import differs
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.held_out import HeldOut
-from bayesuq._workbench.scores import NUM_SAMPLES, outline, scored_rows
+from bayesuq._workbench.scores import NUM_SAMPLES, outline, scored_rows, without_errors
 
 MIN_DRAWS = 16
 _BLOCKS = 8
@@ -41,6 +41,7 @@ class Yardstick:
 
     def __init__(self, reference: Likeness, predictor: Any, held_out: HeldOut, seed: int) -> None:
         self._tests, self._parameters, self._predictions = held_out.names, None, {}
+        self._is_series = held_out.is_series
         self.notes: list[str] = []
         if reference.draws:
             found = ParameterYardstick(reference.draws, list(reference.draws), seed)
@@ -54,10 +55,9 @@ class Yardstick:
                         "there the median and half the width of the central 68% stand in for them."
                     )
         for test, base in reference.outlines.items():
-            data, y = held_out.tests[test]
-            keep = scored_rows(y)
+            keep = scored_rows(held_out.tests[test][1])
             self._predictions[test] = PredictionYardstick(
-                predictor.predict(data), base, keep, reference.num_draws, seed
+                held_out.predict(predictor, test), base, keep, reference.num_draws, seed
             )
             if keep.sum() > len(base):
                 self.notes.append(
@@ -72,7 +72,8 @@ class Yardstick:
         )
         columns = {test: dict(shared) for test in self._tests}
         for test in self._predictions.keys() & fit.outlines.keys():
-            columns[test] |= self._predictions[test].measure(fit.outlines[test], fit.num_draws)
+            found = self._predictions[test].measure(fit.outlines[test], fit.num_draws)
+            columns[test] |= without_errors(found) if self._is_series else found
         return columns, details
 
 

@@ -1,11 +1,13 @@
-"""Which rows are held out together."""
+"""Rows that are held out together, and the model without them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import nest, select
 from bayesuq._model.bound import BoundModel
@@ -85,3 +87,12 @@ def require_fixed_units(seen: np.ndarray, expected: np.ndarray) -> None:
             "The model rescales its target by a statistic of the rows, so each fit would be scored "
             "in other units. Rescale the target outside the model."
         )
+
+
+def verdict_notes(fits: Sequence[Diagnostics], noun: str) -> list[str]:
+    """How many of many fits are bad or unchecked, with the reasons of the first of each."""
+    return [
+        f"The verdict is {word} in {len(found)} of {len(fits)} {noun}. {' '.join(found[0].reasons)}"
+        for word in ("bad", "unchecked")
+        if (found := [fit for fit in fits if fit.verdict == word])
+    ]

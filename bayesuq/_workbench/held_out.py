@@ -13,7 +13,10 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import is_frame, parameters
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import is_censored
+from bayesuq._model.new_rows import read_future_rows
+from bayesuq._model.row_analysis import RowAnalysis, row_analysis
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
+from bayesuq._predictive.predictive import Predictive
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.scores import has_censored_rows, scored_rows
 
@@ -27,6 +30,7 @@ class HeldOut:
         tests: Data and outcomes by name, for the sets that the model can predict.
         calibration: The calibration data, if any.
         num_calibration: How many of its rows have an outcome.
+        is_series: Whether each test set is the rows that follow the training rows, in order.
         notes: Why a set or some of its rows are not scored.
     """
 
@@ -34,11 +38,19 @@ class HeldOut:
     tests: dict[str, tuple[Any, np.ndarray]] = field(default_factory=dict)
     calibration: Any = None
     num_calibration: int = 0
+    is_series: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
     def test_sizes(self) -> dict[str, int]:
         return {name: int(scored_rows(y).sum()) for name, (_, y) in self.tests.items()}
+
+    def predict(self, fitted: Any, test: str) -> Predictive:
+        if not self.is_series:
+            return fitted.predict(self.tests[test][0])
+        if isinstance(fitted, Recalibrated):
+            raise UnsupportedModelError("A recalibrated fit cannot forecast.")
+        return fitted.forecast(self.tests[test][0])
 
     def check(self, label: str, fitted: Fitted) -> None:
         """Refuse a fit made beforehand that these rows cannot score."""
@@ -77,7 +89,13 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
             raise DataError("calibration_data needs test rows to measure coverage on. Pass test.")
         return HeldOut([""])
     sets = _named_sets(bound, test)
-    held_out = HeldOut(list(sets))
+    held_out = HeldOut(list(sets), is_series=is_series(bound))
+    if held_out.is_series and calibration_data is not None:
+        held_out.notes.append(
+            "Only parameters are compared. A series is scored on the rows that follow its training "
+            "rows, and split conformal does not hold there. Leave out the calibration rows."
+        )
+        return held_out
     for name, data in sets.items():
         where = f"test set {name!r}" if name else "test"
         try:
@@ -98,6 +116,12 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
                 f"Some rows in {where} are censored. NLL and the calibration test score them by "
                 "their likelihood. RMSE, CRPS and coverage need the true values, so there are none."
             )
+    if held_out.is_series and held_out.tests:
+        held_out.notes.append(
+            "The model is a series, so the test rows are forecast as those that follow the "
+            "training rows. They are one path, so scores have no standard errors; bq.backtest "
+            "gives those."
+        )
     if calibration_data is not None and held_out.tests:
         if any(calibration_data is data for data in sets.values()):
             raise DataError(
@@ -113,6 +137,12 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
                 "region holds everything. Add rows, or lower the level."
             )
     return held_out
+
+
+def is_series(bound: BoundModel) -> bool:
+    """Whether the order of the rows matters, so that only those which follow can be predicted."""
+    analysis = row_analysis(bound)
+    return isinstance(analysis, RowAnalysis) and bool(analysis.couplings - {"process"})
 
 
 def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
@@ -131,7 +161,7 @@ def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
 
 def _outcomes(bound: BoundModel, data: Any, where: str) -> np.ndarray:
     try:
-        new_rows_once(bound, data)
+        (read_future_rows if is_series(bound) else new_rows_once)(bound, data)
         y = observed_once(bound, data)
     except DataError as error:
         raise DataError(f"In {where}: {error}") from error

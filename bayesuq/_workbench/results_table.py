@@ -49,7 +49,7 @@ def tabulate(
                 own[test] |= {"verdict": "failed", "reason": reason}
             for test, scores in card.tests.items():
                 own[test] |= scores.columns
-                rows[label, test] = scores.rows
+                rows |= {(label, test): scores.rows} if scores.rows else {}
                 notes += held_out.reuse_notes(fitted, test)
             is_alike = has_sites(state.values, shapes) and not is_network
             likeness = Likeness(

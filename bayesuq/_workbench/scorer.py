@@ -14,7 +14,7 @@ from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.held_out import HeldOut
-from bayesuq._workbench.scores import Scores, epistemic, score, score_conformal
+from bayesuq._workbench.scores import Scores, epistemic, score, score_conformal, without_errors
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Scorer:
                 full = conformal_bayes(fitted)
         for name, (data, y) in held_out.tests.items():
             try:
-                predictive = fitted.predict(data)
+                predictive = held_out.predict(fitted, name)
                 scores = score(predictive, y, level, int(derive_key(self.seed, label)[0]))
             except UnsupportedModelError as error:
                 card.notes.append(f"Not scored on test rows. {error}")
@@ -65,6 +65,8 @@ class Scorer:
                 card.failures[name] = f"Its predictions failed. {error}"
                 continue
             card.tests[name] = scores
+            if held_out.is_series:
+                scores.columns, scores.rows = without_errors(scores.columns), {}
             if split:
                 with _optional("split conformal", card.notes):
                     score_conformal(scores, split, predictive, y, level, held_out.num_calibration)

@@ -57,6 +57,11 @@ class Scores:
         return np.ma.getdata(values)[self.keep]
 
 
+def without_errors(columns: dict[str, float]) -> dict[str, float]:
+    """The columns that do not take the rows for independent."""
+    return {n: v for n, v in columns.items() if not n.endswith(("_se", "_p", "ece_floor"))}
+
+
 def scored_rows(y: np.ndarray) -> np.ndarray:
     return ~is_missing(y).reshape(len(y), -1).any(axis=1)
 

@@ -8,8 +8,6 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq._checking.held_out import HeldOutScores
-from bayesuq._workbench.cross_validation import cross_validate
-from bayesuq._workbench.model_comparison import compare_models
 from tests.compare.cases import NOISE, Gaussian
 
 Y = np.random.default_rng(0).lognormal(size=200)
@@ -28,7 +26,7 @@ RIGHT = scores(stats.lognorm.logpdf(Y, 1))
 
 def test_differences_are_paired():
     wide = stats.lognorm.logpdf(Y, 2)
-    result = compare_models({"wide": scores(wide), "right": RIGHT})
+    result = bq.compare_models({"wide": scores(wide), "right": RIGHT})
     gaps, row = wide - RIGHT.pointwise, result.table.loc["wide"]
     assert list(result.table.index) == ["right", "wide"]
     assert (row.elpd, row.elpd_se) == pytest.approx((wide.sum(), 200 * stats.sem(wide)))
@@ -38,7 +36,7 @@ def test_differences_are_paired():
 
 @pytest.mark.parametrize("change", [-0.01, 3 * np.cos(np.arange(200)) - 0.1])
 def test_a_small_or_noisy_gap_is_no_clear_difference(change):
-    result = compare_models({"<b>": RIGHT, "other": scores(RIGHT.pointwise + change)})
+    result = bq.compare_models({"<b>": RIGHT, "other": scores(RIGHT.pointwise + change)})
     assert "no clear difference" in repr(result)
     assert "<b>" not in result._repr_html_()
 
@@ -47,7 +45,7 @@ def test_a_small_or_noisy_gap_is_no_clear_difference(change):
 def test_no_mixture_scores_better_than_the_stack(seed):
     random = np.random.default_rng(seed)
     logs = stats.norm.logpdf(np.log(Y), random.normal(size=(4, 1)), random.lognormal(size=(4, 1)))
-    weights = compare_models({str(n): scores(row) for n, row in enumerate(logs)}).table.weight
+    weights = bq.compare_models({str(n): scores(row) for n, row in enumerate(logs)}).table.weight
     weights = weights.sort_index().to_numpy()
     # The log score is concave, so its gradient shows the optimum (Karush, Kuhn and Tucker).
     gradient = (np.exp(logs) / (weights @ np.exp(logs))).mean(axis=1)
@@ -58,13 +56,13 @@ def test_no_mixture_scores_better_than_the_stack(seed):
 
 def test_models_that_each_rule_out_some_rows_are_weighed_by_their_shares():
     first = np.where(np.arange(200) < 50, 0, -np.inf)
-    result = compare_models({"a": scores(first), "b": scores(np.where(first, 0, -np.inf))})
+    result = bq.compare_models({"a": scores(first), "b": scores(np.where(first, 0, -np.inf))})
     assert result.table.weight.to_dict() == pytest.approx({"a": 0.25, "b": 0.75}, abs=1e-4)
 
 
 def test_unreliable_rows_and_unlike_schemes_are_called_out():
     other = replace(RIGHT, reliable=np.arange(200) > 2, scheme="5-fold")
-    _, unreliable, schemes = compare_models({"a": RIGHT, "b": other}).findings
+    _, unreliable, schemes = bq.compare_models({"a": RIGHT, "b": other}).findings
     assert "3 of b" in unreliable
     assert "5-fold" in schemes
 
@@ -85,13 +83,13 @@ def test_unreliable_rows_and_unlike_schemes_are_called_out():
 )
 def test_other_rows_or_units_are_refused_by_name(fields, message):
     with pytest.raises(bq.DataError, match=message):
-        compare_models({"a": RIGHT, "b": replace(RIGHT, **fields)})
+        bq.compare_models({"a": RIGHT, "b": replace(RIGHT, **fields)})
 
 
 @pytest.mark.parametrize("models", [[RIGHT, RIGHT], {"a": RIGHT}, {"a": RIGHT, "b": "nuts"}])
 def test_mistakes_are_refused(models):
     with pytest.raises(bq.DataError):
-        compare_models(models)
+        bq.compare_models(models)
 
 
 @pytest.mark.slow
@@ -107,8 +105,8 @@ def test_the_stack_predicts_and_can_be_conformalised():
     random = np.random.default_rng(0)
     train, held_out, test = rows(400), rows(1000), rows(1000)
     up = bq.fit(model, train, Gaussian())
-    down = cross_validate(model, train | {"sign": -1.0}, Gaussian(), folds=2)
-    result = compare_models({"up": up, "down": down})
+    down = bq.cross_validate(model, train | {"sign": -1.0}, Gaussian(), folds=2)
+    result = bq.compare_models({"up": up, "down": down})
     share = result.table.weight["up"]
     assert share == pytest.approx(0.7, abs=3 * np.sqrt(0.21 / 300))
     each = [up.predict(test), down.get_posterior().predict(test)]

@@ -12,7 +12,6 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq._runtime.programs import reused_compilation
-from bayesuq._workbench.cross_validation import cross_validate
 from bayesuq._workbench.folds import assign_folds
 from tests.compare.cases import NOISE, TRAIN, Broken, Gaussian, MustNotRun, line, line_rows
 
@@ -43,7 +42,7 @@ def hierarchy(group, y=None):
 
 @pytest.fixture(scope="module")
 def scores():
-    return cross_validate(line, TRAIN, Gaussian(), folds=3)
+    return bq.cross_validate(line, TRAIN, Gaussian(), folds=3)
 
 
 def test_folds_match_the_closed_form(scores):
@@ -55,7 +54,7 @@ def test_folds_match_the_closed_form(scores):
 
 def test_other_folds_compile_nothing(scores):
     with reused_compilation() as reuse:
-        cross_validate(line, line_rows(40, 1), Gaussian(), folds=np.arange(40) // 10 > 0)
+        bq.cross_validate(line, line_rows(40, 1), Gaussian(), folds=np.arange(40) // 10 > 0)
     assert all(reuse.found_ready.values())
 
 
@@ -63,12 +62,12 @@ def test_other_folds_compile_nothing(scores):
 def test_an_executor_changes_nothing(scores, pool):
     spawn = multiprocessing.get_context("spawn")
     with ThreadPoolExecutor(2) if pool == "threads" else ProcessPoolExecutor(1, spawn) as executor:
-        other = cross_validate(line, pd.DataFrame(TRAIN), Gaussian(), folds=3, executor=executor)
+        other = bq.cross_validate(line, pd.DataFrame(TRAIN), Gaussian(), folds=3, executor=executor)
     np.testing.assert_array_equal(other.pointwise, scores.pointwise)
 
 
 def test_a_held_out_group_is_new():
-    scores = cross_validate(hierarchy, GROUPED, Gaussian(), groups="group")
+    scores = bq.cross_validate(hierarchy, GROUPED, Gaussian(), groups="group")
     expected = closed_form(HIERARCHY, GROUPED["y"], GROUP)
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.1)
     assert scores.scheme == "6-fold by group"
@@ -77,7 +76,7 @@ def test_a_held_out_group_is_new():
 
 
 def test_a_point_estimate_integrates_over_a_new_groups_effect_too():
-    scores = cross_validate(hierarchy, GROUPED, Gaussian(spread=0), groups="group")
+    scores = bq.cross_validate(hierarchy, GROUPED, Gaussian(spread=0), groups="group")
     for held in (group == GROUP for group in range(6)):
         kept = HIERARCHY[~held][:, ~held]
         mean = 100 * np.linalg.solve(kept, GROUPED["y"][~held]).sum()
@@ -96,7 +95,7 @@ def test_labelled_groups_that_the_model_counts(method):
     expected = closed_form(HIERARCHY, GROUPED["y"], GROUP)
     named = pd.DataFrame(GROUPED | {"group": np.array(list("fedcba"))[GROUP]})
     for model, data in ((counted, GROUPED), (hierarchy, named)):
-        scores = cross_validate(model, data, method, groups="group")
+        scores = bq.cross_validate(model, data, method, groups="group")
         np.testing.assert_allclose(scores.pointwise, expected, atol=0.15)
 
 
@@ -109,7 +108,7 @@ def test_a_rows_own_latent_is_integrated_over():
             numpyro.sample("obs", dist.Normal(true, 0.3), obs=y)
 
     folds = np.arange(40) % 3
-    scores = cross_validate(noisy, TRAIN, "laplace", folds=folds)
+    scores = bq.cross_validate(noisy, TRAIN, "laplace", folds=folds)
     np.testing.assert_allclose(scores.pointwise, closed_form(LINE, Y, folds), atol=0.15)
 
 
@@ -121,7 +120,7 @@ def test_a_prior_from_the_rows_does_not_see_the_held_out_ones():
 
     folds = np.repeat([0, 1], 20)
     y = np.sort(Y)
-    scores = cross_validate(empirical, {"y": y}, Gaussian(), folds=folds)
+    scores = bq.cross_validate(empirical, {"y": y}, Gaussian(), folds=folds)
     expected = stats.norm.logpdf(y, np.where(folds, y[:20].mean(), y[20:].mean()))
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.01)
 
@@ -136,11 +135,11 @@ def test_a_statistic_of_the_rows_is_that_of_the_fitted_ones():
         line(x, (y - y.mean()) / y.std())
 
     folds = np.median(X) < X
-    scores = cross_validate(centred, TRAIN, Gaussian(), folds=folds)
+    scores = bq.cross_validate(centred, TRAIN, Gaussian(), folds=folds)
     expected = stats.norm.logpdf(Y, X - np.where(folds, X[~folds].mean(), X[folds].mean()))
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.01)
     with pytest.raises(bq.UnsupportedModelError, match="outside the model"):
-        cross_validate(standardised, TRAIN, Gaussian(), folds=folds)
+        bq.cross_validate(standardised, TRAIN, Gaussian(), folds=folds)
 
 
 @pytest.mark.slow
@@ -151,7 +150,7 @@ def test_a_ready_model_is_standardised_by_the_fitted_rows_alone():
             return bq.Approximation(np.zeros((1, 1, problem.size)))
 
     model, folds = bq.MLP(hidden_sizes=(2,)), np.median(Y) < Y
-    scores = cross_validate(model, TRAIN, Origin(), folds=folds)
+    scores = bq.cross_validate(model, TRAIN, Origin(), folds=folds)
     alone = bq.fit(model, {"x": X[folds], "y": Y[folds]}, Origin())
     expected = alone.predict({"x": X[~folds]}).log_prob(Y[~folds])
     np.testing.assert_allclose(scores.pointwise[~folds], expected)
@@ -159,9 +158,9 @@ def test_a_ready_model_is_standardised_by_the_fitted_rows_alone():
 
 def test_a_bad_fold_is_unreliable_and_a_failed_one_raises():
     with pytest.warns(bq.InferenceWarning, match="bad in 2 of 2 folds"):
-        assert not cross_validate(line, TRAIN, Gaussian(passes=False), folds=2).reliable.any()
+        assert not bq.cross_validate(line, TRAIN, Gaussian(passes=False), folds=2).reliable.any()
     with pytest.raises(ZeroDivisionError):
-        cross_validate(line, TRAIN, Broken())
+        bq.cross_validate(line, TRAIN, Broken())
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -189,4 +188,4 @@ def test_folds_are_even_and_keep_groups_whole(seed):
 )
 def test_mistakes_raise_before_any_fit(options, message):
     with pytest.raises(bq.DataError, match=message):
-        cross_validate(line, TRAIN, MustNotRun(), **options)
+        bq.cross_validate(line, TRAIN, MustNotRun(), **options)

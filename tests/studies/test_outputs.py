@@ -118,6 +118,22 @@ def test_matching_is_judged_as_in_a_comparison(example):
     assert "| Matches |" in (example.out / "README.md").read_text("utf-8")
 
 
+@pytest.mark.slow
+def test_a_series_is_scored_on_the_rows_that_follow_and_never_on_random_ones(example):
+    example.edit(
+        "mean + x, 1), obs=y", "mean + x + 1e-9 * np.arange(len(x)), 1), obs=y", "model.py"
+    )
+    example.edit("import prior", "import prior, jax.numpy as np", "model.py")
+    example.edit("splits = 2", "splits = 1")
+    cells = bq.study(example.path).cells
+    assert cells["nll"][1] > cells["nll"][0] + 0.5
+    assert "crps_se" not in cells
+    pd.DataFrame({"x": np.sin(range(50)), "y": np.cos(range(50))}).to_csv(example.folder / "a.csv")
+    example.edit('loader = "data.py:load"', 'file = "a.csv"\ntarget = "y"')
+    split = read_plan(example.path).groups[0].split
+    assert split.test["y"] == pytest.approx(np.cos(range(40, 50)))
+
+
 def test_a_distance_is_near_its_floor_on_either_scale():
     assert is_near_floor(
         {"total_variation": 0.014, "total_variation_floor": 0.01}, "total_variation"

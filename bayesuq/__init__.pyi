@@ -56,6 +56,8 @@ from ._runtime.disk_cache import cache_compilation as cache_compilation
 from ._studies.study import StudyResult as StudyResult
 from ._studies.study import study as study
 from ._tabular.mlp import MLP as MLP
+from ._workbench.backtest import Backtest as Backtest
+from ._workbench.backtest import backtest as backtest
 from ._workbench.compare import compare as compare
 from ._workbench.comparison import Comparison as Comparison
 from ._workbench.cross_validation import cross_validate as cross_validate

@@ -17,9 +17,9 @@ from bayesuq._methods.laplace import Laplace
 from bayesuq._methods.laplace_mixture import LaplaceMixture
 from bayesuq._methods.mclmc import MCLMC
 from bayesuq._methods.nuts import NUTS
+from bayesuq._methods.optimising.modes import is_positive_definite
 from bayesuq._methods.optimising.newton import Status, newton
 from bayesuq._methods.optimising.objective import DifferencedObjective
-from bayesuq._methods.optimising.optimise import is_positive_definite
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, as_problem, bound_model
 from bayesuq._model.starts import initial_positions

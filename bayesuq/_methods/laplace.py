@@ -16,9 +16,9 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
 from bayesuq._methods.curvature.gaussians import Dense
 from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
+from bayesuq._methods.optimising.modes import Mode, search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
-from bayesuq._methods.optimising.optimise import Mode, search
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model

@@ -11,9 +11,9 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
 from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
 from bayesuq._methods.laplace import draw_mixture
+from bayesuq._methods.optimising.modes import explain, finite_starts, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
-from bayesuq._methods.optimising.optimise import explain, finite_starts, minimise
 from bayesuq._methods.optimising.peaks import find_peaks
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._model.rough_prior import rough_prior_positions

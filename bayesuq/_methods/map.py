@@ -8,9 +8,9 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, full_data_notes, train_members
+from bayesuq._methods.optimising.modes import search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss
-from bayesuq._methods.optimising.optimise import search
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem, bound_model
 

@@ -11,8 +11,8 @@ from scipy import stats
 from sklearn.linear_model import BayesianRidge
 
 import bayesuq as bq
+from bayesuq._methods.optimising.modes import search
 from bayesuq._methods.optimising.objective import Loss
-from bayesuq._methods.optimising.optimise import search
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import against_reference, load
 from tests.binding import bind_model

@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn.linear_model import Lasso
 
 import bayesuq as bq
+from bayesuq._methods.optimising.modes import NEWTON_LIMIT, minimise, search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
-from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, minimise, search
 from bayesuq._seeds import derive_key
 from tests.binding import bind_model
 from tests.modes import toys

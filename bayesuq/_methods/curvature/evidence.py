@@ -18,12 +18,12 @@ from bayesuq._errors import InferenceError
 from bayesuq._methods.curvature.gaussians import CentredGaussian
 from bayesuq._methods.curvature.matrices import Hessian
 from bayesuq._methods.curvature.plan import LaplacePlan, LocalGaussian
+from bayesuq._methods.optimising.modes import explain, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Member, Objective
-from bayesuq._methods.optimising.optimise import explain, minimise
 from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
-from bayesuq._methods.optimising.training import Trained, convergence_check
+from bayesuq._methods.optimising.trainer import Trained, convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._runtime.programs import stack

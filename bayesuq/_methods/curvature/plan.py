@@ -25,7 +25,7 @@ from bayesuq._methods.optimising.scales import (
     site_mask,
     site_names,
 )
-from bayesuq._methods.optimising.training import Trainer
+from bayesuq._methods.optimising.trainer import Trainer
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_minibatches
 from bayesuq._seeds import generator

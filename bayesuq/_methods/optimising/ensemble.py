@@ -11,13 +11,13 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.optimising.modes import NEWTON_LIMIT, explain, minimise_members
 from bayesuq._methods.optimising.newton import Optima, Status
 from bayesuq._methods.optimising.objective import Loss, Member, Objective
-from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, explain, minimise_members
 from bayesuq._methods.optimising.perturbations import Noise, draw_noise
 from bayesuq._methods.optimising.scales import site_names
 from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
-from bayesuq._methods.optimising.training import Trainer, convergence_check
+from bayesuq._methods.optimising.trainer import Trainer, convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.starts import initial_positions, prior_positions

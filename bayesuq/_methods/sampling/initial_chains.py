@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from bayesuq._methods.optimising.modes import NEWTON_LIMIT, is_positive_definite, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
-from bayesuq._methods.optimising.optimise import NEWTON_LIMIT, is_positive_definite, minimise
-from bayesuq._methods.optimising.training import trained_starts
+from bayesuq._methods.optimising.trainer import trained_starts
 from bayesuq._methods.sampling.chains import Chain
 from bayesuq._methods.sampling.langevin import Augment
 from bayesuq._methods.sampling.whitening import Whitening

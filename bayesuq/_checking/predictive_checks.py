@@ -83,13 +83,13 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
         inputs = (state.draws.points(draws[start : start + step]), keys[start : start + step])
         *arrays, term = at_positions(bound, _beside_replicate, inputs, censored=censored)
         below.append(np.sign(arrays[0][:, pit_rows, 0] - arrays[1][:, pit_rows, 0]))
-        terms.append(term[:, pit_rows] if term.shape[1] == len(observed) else None)
+        terms += [term[:, pit_rows]] if target in bound.structure.row_sites else []
         real, replicated, mean, sd = (array[:, rows].astype(float) for array in arrays)
         both = Outcomes(real, mean, sd), Outcomes(replicated, mean, sd)
         with np.errstate(all="ignore"):
             for name, discrepancy in chosen.items():
                 pairs[name].append(np.stack([discrepancy.compute(each) for each in both]))
-    found = {name: _compared(*np.hstack(pairs[name]), chosen[name]) for name in chosen}
+    found = {name: _compared(np.hstack(pairs[name]), chosen[name]) for name in chosen}
     is_scalar = observed.ndim == 1 and target in bound.structure.row_sites
     if is_scalar and not (is_class or censored) and _can_leave_out(state, bound):
         once = np.unique(draws, return_index=True)[1]
@@ -155,7 +155,8 @@ def _beside_replicate(bound: BoundModel, inputs: Any, data: Batch, *, censored: 
 def _moments(distribution: Any) -> tuple[Any, Any]:
     """Any centre and scale give a valid check, since a replicate shares them; these a sharp one."""
     base = core(distribution)
-    centre, variance = 0.0, 1.0
+    centre: Any = 0.0
+    variance: Any = 1.0
     if hasattr(base, "loc") and hasattr(base, "scale"):
         centre, variance = base.loc, base.scale**2
     # NumPyro's moments also fail on parameters whose shapes merely broadcast.
@@ -176,14 +177,12 @@ def _completed(site: Site, key: Any) -> Any:
     return jax.lax.scan(attempt, value.astype(float), jax.random.split(key, _NUM_TRIES))[0]
 
 
-def _compared(
-    real: np.ndarray, replicated: np.ndarray, discrepancy: Discrepancy
-) -> tuple[Any, ...]:
-    """A row of the table; none if the statistic is mostly undefined."""
-    defined = ~np.isnan(real) & ~np.isnan(replicated)
+def _compared(pair: np.ndarray, discrepancy: Discrepancy) -> tuple[Any, ...]:
+    """A row of the table, from (2, draws) real and replicated values; none if most are NaN."""
+    defined = ~np.isnan(pair).any(axis=0)
     if defined.mean() < 0.5:
         return ()
-    real, replicated = real[defined], replicated[defined]
+    real, replicated = pair[:, defined]
     p_value = np.mean((replicated > real) + 0.5 * (replicated == real))
     return _row(np.median(real), np.median(replicated), p_value, discrepancy)
 

@@ -120,7 +120,7 @@ def _effects(bound: BoundModel, position: np.ndarray, data: list[str]) -> set[st
     if not (trials and data):
         return found
     terms = at_positions(bound, _site_terms, np.array(points))
-    total = sum(terms[name] for name in data)
+    total = np.sum([terms[name] for name in data], axis=0)
     alone, together = np.abs(total[1:] - total[0]).reshape(-1, 2).T
     return found | {
         name for name, same in zip(trials, together < 1e-3 * alone, strict=True) if same

@@ -20,7 +20,7 @@ from bayesuq._runtime.programs import tracing
 
 def _categorical(value: Any) -> Any:
     """The dtype of a pandas categorical of text or whole numbers, or `None`."""
-    dtype = getattr(value, "dtype", None)
+    dtype: Any = getattr(value, "dtype", None)
     return dtype if hasattr(dtype, "categories") and dtype.categories.dtype.kind in "OUi" else None
 
 
@@ -197,7 +197,7 @@ def _has_grown(old: Any, new: Any, structure: Structure) -> bool:
     """Whether a count, or an array that describes groups, is larger than in the fit."""
     if isinstance(old, np.ndarray) and old.ndim and np.ndim(new):
         old, new = len(old), len(new)
-    return type(old) is int and isinstance(new, Integral) and new > old != structure.num_rows
+    return type(old) is int and isinstance(new, Integral) and int(new) > old != structure.num_rows
 
 
 def _are_codes(name: str, value: Any, labels: list[Any]) -> bool:

@@ -29,7 +29,8 @@ def exact_prior_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.
 
 
 def _why_no_prior(bound: BoundModel) -> str | None:
-    structure, scaled = bound.structure, set()
+    structure = bound.structure
+    scaled: set[str] = set()
 
     def find_scaled(position: Any, data: Batch) -> None:
         scaled.update(n for n, site in bound.sites(position, data).items() if _is_scaled(site))

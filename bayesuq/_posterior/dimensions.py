@@ -85,7 +85,8 @@ def _indexed_plates(
         return [argument]
     if not found or argument in bound.structure.observed_arguments(bound.structure.row_sites):
         return []
-    before, moved = bound.value_and_grad(position)[1], set()
+    before = bound.value_and_grad(position)[1]
+    moved: set[str] = set()
     # A model that counts the groups of an untraced array must not lose one.
     spare = (np.bincount(codes.ravel())[codes] > 1) | (argument in bound.arguments.arrays)
     entries = np.flatnonzero(spare)

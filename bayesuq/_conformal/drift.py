@@ -14,11 +14,8 @@ _LEAST_CORRELATION = 0.1
 
 def warn_of_drift(scores: np.ndarray, cells: np.ndarray) -> None:
     """Test the ranks of scores (rows,), within their cells, for a trend and for autocorrelation."""
-    import pandas
-
-    grouped = pandas.Series(scores).groupby(cells)
-    sizes = grouped.transform("size")
-    ranks = ((grouped.rank() - (sizes + 1) / 2) / sizes).to_numpy()
+    order = np.unique(scores, return_inverse=True)[1] + cells * len(scores)
+    ranks = (_midranks(order) - _midranks(cells)) / np.bincount(cells)[cells]
     if not ranks.any():
         return
     times = np.arange(len(ranks)) - (len(ranks) - 1) / 2
@@ -38,3 +35,8 @@ def warn_of_drift(scores: np.ndarray, cells: np.ndarray) -> None:
         InferenceWarning,
         3,
     )
+
+
+def _midranks(values: np.ndarray) -> np.ndarray:
+    _, index, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[index]

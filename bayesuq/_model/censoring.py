@@ -110,6 +110,8 @@ def bounds_of(y: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def is_missing(y: Any) -> np.ndarray:
     """Where nothing is known of `y`."""
+    if not isinstance(y, CensoredArray):
+        return np.ma.getmaskarray(y)
     lower, upper = bounds_of(y)
     return np.isneginf(lower) & np.isposinf(upper)
 

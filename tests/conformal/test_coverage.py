@@ -69,6 +69,7 @@ def test_rows_predicted_one_at_a_time_are_randomised_afresh(given):
     assert coverage == pytest.approx(0.5, abs=4 * 0.5 * (1 / 5000 + 1 / 2000) ** 0.5)
 
 
+@pytest.mark.filterwarnings("ignore:The calibration scores")  # the rows are sorted by group
 def test_each_group_is_covered_where_plain_conformal_misses_one(given):
     def trial(rng):
         group = np.repeat([0, 1], [3 * ROWS + 2, ROWS])

@@ -216,11 +216,10 @@ SAMPLED = {
     "MultivariateStudentT": lambda s: dist.MultivariateStudentT(8 + s, pair(s), ROOT),
     "ProjectedNormal": lambda s: dist.ProjectedNormal(pair(s)),
     "RelaxedBernoulliLogits": lambda s: dist.RelaxedBernoulliLogits(2.0, s),
-    "SineBivariateVonMises": lambda s: dist.SineBivariateVonMises(jnp.log(s), 0.0, 2.0, 2.0, 0.5),
     "SineSkewed": lambda s: dist.SineSkewed(dist.VonMises(pair(s), 2.0).to_event(1), pair(s) / 8),
     "Wishart": lambda s: dist.Wishart(3 + s, scale_tril=ROOT),
     "WishartCholesky": lambda s: dist.WishartCholesky(3 + s, scale_tril=ROOT),
-    "ZeroSumNormal": lambda s: dist.ZeroSumNormal(s, (3,)),
+    "ZeroSumNormal": lambda s: dist.ZeroSumNormal(2.0, (3,)).expand(s.shape),
 }
 QUICK = ("TwoSidedTruncatedDistribution", "VonMises")
 
@@ -302,5 +301,7 @@ def test_no_family_is_left_out():
         for name, family in inspect.getmembers(dist, inspect.isclass)
         if issubclass(family, dist.Distribution) and not any(part in name for part in elsewhere)
     }
-    # EulerMaruyama declares no moments.
-    assert families - {*SCALARS, *SAMPLED} - wrappers - bases - unfit == {"EulerMaruyama"}
+    # These declare no variance, so their moments come from samples. The second's sampler needs
+    # more memory than a test may use.
+    undeclared = {"EulerMaruyama", "SineBivariateVonMises"}
+    assert families - {*SCALARS, *SAMPLED} - wrappers - bases - unfit == undeclared

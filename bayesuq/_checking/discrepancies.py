@@ -9,7 +9,7 @@ from scipy import sparse
 
 
 @dataclass(frozen=True, eq=False)
-class Outcomes:
+class DataSets:
     """Real or replicated outcomes, with each draw's mean and sd: all (draws, rows, coordinates).
 
     Classes are one-hot coordinates.
@@ -36,7 +36,7 @@ class Outcomes:
 class Discrepancy:
     """A statistic, (draws,), and what it says if the data's is too high or, if given, too low."""
 
-    compute: Callable[[Outcomes], np.ndarray]
+    compute: Callable[[DataSets], np.ndarray]
     high: str
     low: str = ""
 
@@ -57,7 +57,7 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.where(size > 0, size, np.nan)
 
 
-def _curvature(outcomes: Outcomes) -> np.ndarray:
+def _curvature(outcomes: DataSets) -> np.ndarray:
     trend = outcomes.trend
     bend = trend**2 - (trend**3).mean(axis=1, keepdims=True) * trend
     return _correlation(outcomes.standard, _standardised(bend))
@@ -111,7 +111,7 @@ _OF_NUMBERS = {
 }
 
 
-def _dispersion(o: Outcomes) -> np.ndarray:
+def _dispersion(o: DataSets) -> np.ndarray:
     return _mean(o.residuals**2)
 
 

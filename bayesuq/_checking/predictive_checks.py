@@ -13,7 +13,7 @@ import numpyro.distributions as dist
 import pandas
 from scipy import stats
 
-from bayesuq._checking.discrepancies import BY_KIND, OF_VALUES, Discrepancy, Outcomes, by_group
+from bayesuq._checking.discrepancies import BY_KIND, OF_VALUES, DataSets, Discrepancy, by_group
 from bayesuq._checking.loo import FEWEST_DRAWS, without_row
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
@@ -85,7 +85,7 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
         below.append(np.sign(arrays[0][:, pit_rows, 0] - arrays[1][:, pit_rows, 0]))
         terms += [term[:, pit_rows]] if target in bound.structure.row_sites else []
         real, replicated, mean, sd = (array[:, rows].astype(float) for array in arrays)
-        both = Outcomes(real, mean, sd), Outcomes(replicated, mean, sd)
+        both = DataSets(real, mean, sd), DataSets(replicated, mean, sd)
         with np.errstate(all="ignore"):
             for name, discrepancy in chosen.items():
                 pairs[name].append(np.stack([discrepancy.compute(each) for each in both]))

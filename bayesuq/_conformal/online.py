@@ -36,7 +36,7 @@ _FORGETTING = 0.98
 
 
 @dataclass(frozen=True)
-class _Forecast:
+class _Pending:
     """What a horizon expected of an error: each candidate's view, their blend, and a threshold."""
 
     centres: np.ndarray
@@ -56,7 +56,7 @@ class _Horizon:
         self.centres = np.zeros((*shape, len(_CENTRE_RATES)))
         self.spreads, self.evidence = np.ones_like(self.centres), np.zeros_like(self.centres)
 
-    def forecast(self) -> _Forecast:
+    def forecast(self) -> _Pending:
         seen = len(self.scores)
         recent = sorted(self.scores)[int(self.level * seen)] if seen else 0.0
         usual = (seen * recent + _PRIOR_COUNT * self.first_threshold) / (seen + _PRIOR_COUNT)
@@ -66,14 +66,14 @@ class _Horizon:
         weights = softmax(self.evidence - 3 * _CENTRE_RATES**0.25 - 3 * _SPREAD_RATES, axis=-1)
         centre = (weights * self.centres).sum(axis=-1)
         spread = np.exp((weights * np.log(self.spreads)).sum(axis=-1))
-        return _Forecast(self.centres, self.spreads, centre, spread, threshold)
+        return _Pending(self.centres, self.spreads, centre, spread, threshold)
 
     def record(self, score: float, missed: bool) -> None:
         self.scores.append(score)
         self.count, self.misses = self.count + 1, self.misses + missed
         self.excess = max(self.excess + missed - (1 - self.level), -_MOST_EXCESS - 1)
 
-    def follow(self, error: np.ndarray, seen: np.ndarray, issued: _Forecast) -> None:
+    def follow(self, error: np.ndarray, seen: np.ndarray, issued: _Pending) -> None:
         """Weigh the candidates by what they had said, then move each towards the error."""
         error, seen = error[..., None], seen[..., None]
         gaps = abs(error - issued.centres)
@@ -118,7 +118,7 @@ class OnlineConformal:
         self._level = float(level)
         self._horizons: list[_Horizon] = []
         self._form: tuple[Any, ...] | None = None
-        self._issued: dict[bytes, dict[int, _Forecast]] = {}
+        self._issued: dict[bytes, dict[int, _Pending]] = {}
 
     @property
     def level(self) -> float:
@@ -200,11 +200,11 @@ class OnlineConformal:
         return parts, hashlib.sha256(np.stack(parts).tobytes()).digest()
 
 
-def _each(forecasts: list[_Forecast], name: str) -> np.ndarray:
+def _each(forecasts: list[_Pending], name: str) -> np.ndarray:
     return np.array([getattr(forecast, name) for forecast in forecasts])
 
 
-def _region(predictive: Any, parts: list[np.ndarray], forecasts: list[_Forecast]) -> Region:
+def _region(predictive: Any, parts: list[np.ndarray], forecasts: list[_Pending]) -> Region:
     thresholds = _each(forecasts, "threshold").reshape(-1, *(1,) * (parts[0].ndim - 1))
     if len(parts) == 1:
         return LabelSets(parts[0] < thresholds)

@@ -108,6 +108,7 @@ def _attempts(
 ) -> Iterator[tuple[str, Approximation]]:
     """Ever dearer approximations, each with all its checks, for as long as the next may help."""
     first_key, second_key, check_key = split_key(key, 3)
+    answer: Approximation
     try:
         answer = _checked(bound, _laplace(bound, first_key, num_draws), check_key)
     except InferenceError:

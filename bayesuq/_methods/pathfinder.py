@@ -130,7 +130,7 @@ class _PathGaussian:
             steps = steps - (steps @ right / (1 + left @ right))[..., None] * left
         return steps
 
-    def pull(self, gradients: np.ndarray) -> np.ndarray:
+    def whiten_gradients(self, gradients: np.ndarray) -> np.ndarray:
         """The root's transpose times `gradients` (..., size)."""
         gradients = gradients * self.scale
         for left, right in zip(self.left, self.right, strict=True):
@@ -147,7 +147,7 @@ class _PathGaussian:
 
     def updated(self, steps: np.ndarray, changes: np.ndarray, gradient: np.ndarray) -> Self:
         """Learn from `steps` and the loss's `changes` in gradient, then take a Newton step."""
-        steps, changes = self.whiten(steps), self.pull(changes)
+        steps, changes = self.whiten(steps), self.whiten_gradients(changes)
         lefts, rights = [], []
         for index in range(len(steps)):
             step, change = steps[index], changes[index]
@@ -160,7 +160,7 @@ class _PathGaussian:
             steps = steps - np.outer(steps @ right / (1 + step @ right), step)
             changes = changes + np.outer(changes @ step, right)
         result = replace(self, left=(*self.left, *lefts), right=(*self.right, *rights))
-        return replace(result, mean=self.mean - result.spread(result.pull(gradient)))
+        return replace(result, mean=self.mean - result.spread(result.whiten_gradients(gradient)))
 
 
 def _elbo(

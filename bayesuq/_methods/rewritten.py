@@ -55,7 +55,8 @@ class RewritingSampler(Method):
         return may_rewrite(bound, reparameterize=self.reparameterize, marginalize=self.marginalize)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound, notes = bound_model(problem), ()
+        bound = bound_model(problem)
+        notes: tuple[str, ...] = ()
         # A tempered density's integral is not the integral, tempered.
         marginalize = self.marginalize and self.temperature == 1
         rewritten = rewrite(bound, reparameterize=self.reparameterize, marginalize=marginalize)

@@ -45,8 +45,8 @@ class Imputed(dist.Distribution):
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> jax.Array:
         missing = jnp.reshape(self.missing, jnp.shape(self.missing) + (1,) * self.event_dim)
-        drawn = (each.sample(key, sample_shape) for each in (self.base_dist, self._idle()))
-        return jnp.where(missing, *drawn)
+        own, idle = (each.sample(key, sample_shape) for each in (self.base_dist, self._idle()))
+        return jnp.where(missing, own, idle)
 
     def log_prob(self, value: Any) -> jax.Array:
         return jnp.where(self.missing, self.base_dist.log_prob(value), self._idle().log_prob(value))

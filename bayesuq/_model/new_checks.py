@@ -73,7 +73,8 @@ def _every_row(site: Site) -> Site:
 
 def _scores(bound: BoundModel, position: Any, windows: list[Window]) -> list[tuple[Any, Any]]:
     """Each window's values, and its log densities of the values that the last one before had."""
-    found, values = [], None
+    found = []
+    values: Any = None
     for window in windows:
         site = _every_row(window.sites(bound, position)[window.target])
         own = scorable(site.outcome[0], site.bounded_value[0])

@@ -76,7 +76,7 @@ class Continuation(Window):
     num_after: Any = 0
 
     @property
-    def lanes(self) -> int | None:
+    def paths_at_once(self) -> int | None:
         """How many paths to draw side by side. Kernel matrices are too large for that."""
         return None if self.feedback is None else 32
 

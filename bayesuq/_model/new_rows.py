@@ -63,10 +63,10 @@ def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> 
     """The rows that follow the training rows: those of `data`, or so many `steps`."""
     analysis = analysed_rows(bound)
     if steps is not None and (
-        isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1
+        isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1
     ):
         raise DataError(f"steps must be a whole number of at least 1; got {steps!r}.")
-    matched = match_inputs(bound, data, steps)
+    matched = match_inputs(bound, data, steps and int(steps))
     if steps is None and matched.values.keys().isdisjoint(matched.analysis.rows.arrays):
         raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")
     if analysis.couplings - {"process"}:
@@ -83,7 +83,7 @@ def _grown_series(bound: BoundModel, data: Any) -> NewRows:
     """A series given only a greater length: its fitted rows, and then those that follow."""
     analysis, given = analysed_rows(bound), select(bound.source.function, data)[0]
     counts = [given[name] for name in analysis.rows.counts if name in given]
-    is_longer = counts and isinstance(counts[0], Integral) and counts[0] > analysis.size
+    is_longer = counts and isinstance(counts[0], Integral) and int(counts[0]) > analysis.size
     if is_longer and given.keys().isdisjoint(analysis.rows.arrays):
         rows = future_rows(match_inputs(bound, data, counts[0] - analysis.size))
         if not rows.has_paths:
@@ -171,7 +171,7 @@ def _presented(matched: Matched) -> tuple[NewRows, Window, frozenset[str]]:
         before = bound.arguments if grown else matched.training
         require_rows_apart(matched, before, whole)
 
-        def present(_: Arguments, indices: np.ndarray) -> Window:
+        def present(arguments: Arguments, indices: np.ndarray) -> Window:
             return replace(whole, indices=analysis.size + indices)
 
     else:

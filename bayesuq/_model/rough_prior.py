@@ -66,7 +66,8 @@ def _rough_value(distribution: Any, noise: Any) -> Any:
         return value
     if hasattr(family, "base_dist"):  # Truncated: fold the value into the support.
         value, support = _rough_value(family.base_dist, noise), family.support
-        low, high = (getattr(support, end, None) for end in ("lower_bound", "upper_bound"))
+        low: Any = getattr(support, "lower_bound", None)
+        high: Any = getattr(support, "upper_bound", None)
         if value is None or low is high is None:
             return value
         if high is None:

@@ -259,7 +259,7 @@ def _trace(
     bound: BoundModel, arguments: Arguments, rows: RowArguments, size: int, wanted: int
 ) -> tuple[Any, dict[str, _Shape]]:
     """The jaxpr of each site's three parts, on `wanted` rows."""
-    shapes = {}
+    shapes: dict[str, Any] = {}
 
     def latent(message: Message) -> Any:
         bijection, shape = bijection_of(message)

@@ -241,7 +241,7 @@ def _paths(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
         return *_describe(site.outcome[0]), site.value
 
     # A recursion over single numbers is slow, unless many run side by side.
-    return jax.lax.map(path, inputs, batch_size=arguments.lanes)
+    return jax.lax.map(path, inputs, batch_size=arguments.paths_at_once)
 
 
 def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:

@@ -214,7 +214,8 @@ def _by_horizon(forecasts: pd.DataFrame, every: int) -> pd.DataFrame:
     table = {}
     for horizon, own in forecasts.drop(columns="verdict").groupby("horizon"):
         own = own[own["nll"].notna()]
-        row = table[horizon] = {"origins": len(own)}
+        row: dict[str, float] = {"origins": len(own)}
+        table[horizon] = row
         for name in own.columns if len(own) else ():
             values = influence(name, own[name].to_numpy())
             row |= {name: values.mean(), f"{name}_se": serial_error(values, (horizon - 1) // every)}

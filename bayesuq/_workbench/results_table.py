@@ -32,7 +32,8 @@ def tabulate(
     held_out, notes = scorer.held_out, list(scorer.held_out.notes)
     shapes, is_network = _shapes(bound, fits), not bound.treatment.interpret_parameters
     table: dict[tuple[str, str], dict[str, Any]] = {}
-    rows, yardstick = {}, None
+    rows: dict[Any, Any] = {}
+    yardstick = None
     with bar("scoring", len(fits)) as advance:
         for label, fitted in fits.items():
             advance(1)

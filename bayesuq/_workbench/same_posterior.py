@@ -32,7 +32,8 @@ def has_same_posterior(bound: BoundModel, fit: FitState) -> bool | None:
         return None
     if other.size == bound.size <= _MAX_JACOBIAN_SIZE and bound.layout.keys() <= fit.values.keys():
         try:
-            return _proportional(*_densities(exact, other.astype("float64"), positions), rounding)
+            ours, theirs = _densities(exact, other.astype("float64"), positions)
+            return _proportional(ours, theirs, rounding)
         except (BayesuqError, TypeError, ValueError):  # Sites of one name may differ in shape.
             return False
     return None if _observe_alike(bound, other) else False
@@ -70,7 +71,8 @@ def _unconstrained(bound: BoundModel, values: tuple[Any, ...], data: Batch) -> A
 def _observe_alike(bound: BoundModel, other: BoundModel) -> bool:
     """Whether the arguments that both observe hold the same values, in any order."""
     names = [each.structure.observed_arguments(each.structure.row_sites) for each in (bound, other)]
+    ours, theirs = bound.arguments.values, other.arguments.values
     return bound.num_rows == other.num_rows and all(
-        np.array_equal(*(np.sort(b.arguments.values[n], None) for b in (bound, other)), True)
+        np.array_equal(np.sort(ours[n], None), np.sort(theirs[n], None), equal_nan=True)
         for n in names[0] & names[1]
     )

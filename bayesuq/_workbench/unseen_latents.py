@@ -97,4 +97,5 @@ def _redrawn(bound: BoundModel, inputs: Any, data: Batch) -> tuple[Any, Any, Any
 
     drawn = flatten(bound.layout, run_model(bound.source.function, data.arguments, latent))
     moved = jnp.where(unseen, drawn, position)
-    return moved, *(_seen_density(bound, point, ~unseen, data) for point in (position, moved))
+    before, after = (_seen_density(bound, point, ~unseen, data) for point in (position, moved))
+    return moved, before, after

@@ -132,9 +132,11 @@ def _solve_members(
             if recipe.from_prior:
                 # Gradient descent ends at the optimum nearest its start, and Newton's method at
                 # any. A vanishing pull towards the start picks the same one.
-                pull = np.full_like(draws[index], _WEAK_ANCHOR / (1 + np.median(abs(draws))) ** 2)
-                tilt = pull * np.nan_to_num(draws[index], posinf=0, neginf=0)
-                members = members._replace(noise=Noise({}, {}, {}, {}, tilt), tightening=pull)
+                anchoring = np.full_like(
+                    draws[index], _WEAK_ANCHOR / (1 + np.median(abs(draws))) ** 2
+                )
+                tilt = anchoring * np.nan_to_num(draws[index], posinf=0, neginf=0)
+                members = members._replace(noise=Noise({}, {}, {}, {}, tilt), tightening=anchoring)
             objective = Objective(bound, recipe.loss, members, count)
             found = minimise_members(objective, draws[index], safe, num_steps)
             if Status.UNDEFINED in found.status:

@@ -85,8 +85,8 @@ def find_peaks(
 
 
 def _prior_points(bound: BoundModel, count: int, random: np.random.Generator) -> np.ndarray:
-    levels = random.permuted(np.tile(np.arange(count), (bound.size, 1)), axis=1).T
-    levels = (levels + random.random(levels.shape)) / count
+    ranks = random.permuted(np.tile(np.arange(count), (bound.size, 1)), axis=1).T
+    levels = (ranks + random.random(ranks.shape)) / count
     # Heavy tails reach modes that the data hold against the prior, but an adaptive solver may
     # never come back from out there.
     noise = stats.logistic.ppf(levels) if _may_stray(bound) else stats.norm.ppf(levels).clip(-2, 2)
@@ -183,7 +183,7 @@ class _Hills:
         with suppress(JaxRuntimeError):
             found = [self._bound.value_and_grad(position + offset) for offset in self._offsets]
             values, gradients = zip(*found, strict=True)
-            return -sum(values) / len(found), -sum(gradients) / len(found)
+            return -sum(values) / len(found), -np.sum(gradients, axis=0) / len(found)
         return np.inf, position
 
     def climb(

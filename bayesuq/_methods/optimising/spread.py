@@ -35,15 +35,15 @@ def spread_checks(
         )
     ]
     if centred and count >= 10 and checks[0].passed:
-        pulls = np.abs(gradients.mean(axis=0)) / slopes
-        site = site_at(bound, int(pulls.argmax()))
+        imbalance = np.abs(gradients.mean(axis=0)) / slopes
+        site = site_at(bound, int(imbalance.argmax()))
         checks.append(
             Check.at_most(
                 "member_bias",
-                pulls.max(),
+                imbalance.max(),
                 _MAX_PULL + 4.5 / np.sqrt(count),
                 f"The members lie to one side of the posterior of '{site}': "
-                f"its mean gradient is {pulls.max():.2f} sds from zero. The optimum misleads about "
+                f"its mean gradient is {imbalance.max():.2f} sds from zero. The optimum misleads about "
                 "the scale of a hierarchy, or of noise with few rows. Use nuts.",
             )
         )

@@ -45,7 +45,7 @@ class Chain:
     abandoned: list[np.ndarray] = field(default_factory=list)
 
 
-class Target(NamedTuple):
+class WhitenedDensity(NamedTuple):
     """The distribution to sample, in whitened coordinates centred where the chain stood."""
 
     bound: BoundModel
@@ -79,7 +79,9 @@ class Kernel(Hashable, Protocol):
         It may append coordinates of its own to the position; they are not recorded.
         """
 
-    def step(self, target: Target, key: jax.Array, state: Any, controls: Any) -> tuple[Any, Any]:
+    def step(
+        self, target: WhitenedDensity, key: jax.Array, state: Any, controls: Any
+    ) -> tuple[Any, Any]:
         """The next state, and the values of `statistics`."""
 
 
@@ -256,7 +258,7 @@ def _chunk(
     Returns the state, the row reached with the gradients spent, each draw's whitened
     position and gradient, and each step's statistics.
     """
-    target, size = Target(bound, data, *frame), bound.size
+    target, size = WhitenedDensity(bound, data, *frame), bound.size
 
     def step(carry: Any) -> Any:
         state, counts, record, table = carry

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._methods.sampling.chains import Chain, Target
+from bayesuq._methods.sampling.chains import Chain, WhitenedDensity
 from bayesuq._methods.sampling.noise import normal, random_bits
 from bayesuq._methods.sampling.whitening import unwhiten
 from bayesuq._model.minibatches import augmented, minibatch
@@ -65,7 +65,11 @@ class LangevinKernel:
         return LangevinState(zeros, zeros, zeros, chain.step_size, chain.anchor, moments)
 
     def step(
-        self, target: Target, key: jax.Array, state: LangevinState, controls: LangevinControls
+        self,
+        target: WhitenedDensity,
+        key: jax.Array,
+        state: LangevinState,
+        controls: LangevinControls,
     ) -> tuple[LangevinState, Any]:
         step_size, size = state.step_size * controls.factor, len(state.position)
         kick = step_size * state.gradient
@@ -88,7 +92,9 @@ class LangevinKernel:
             moments=state.moments + controls.weight * moments,
         ), (jnp.abs(kick).max() > _MAX_KICK, ~sound)
 
-    def _estimate(self, white: jax.Array, target: Target, key: jax.Array, anchor: Any) -> jax.Array:
+    def _estimate(
+        self, white: jax.Array, target: WhitenedDensity, key: jax.Array, anchor: Any
+    ) -> jax.Array:
         """The log density, from the minibatch that follows the step's noise in the key's stream."""
         bound, batch = target.bound, target.data
         if self.batch_size:

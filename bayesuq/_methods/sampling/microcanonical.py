@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from blackjax.mcmc.integrators import IntegratorState, isokinetic_mclachlan
 
-from bayesuq._methods.sampling.chains import Chain, Target
+from bayesuq._methods.sampling.chains import Chain, WhitenedDensity
 from bayesuq._methods.sampling.noise import normal
 
 # Squared energy errors, as multiples of their target: past the first a step is undone, and the
@@ -50,7 +50,7 @@ class MicrocanonicalKernel:
 
     def step(
         self,
-        target: Target,
+        target: WhitenedDensity,
         key: jax.Array,
         state: MicrocanonicalState,
         controls: MicrocanonicalControls,

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bayesuq._methods.sampling.chains import Chain, Target
+from bayesuq._methods.sampling.chains import Chain, WhitenedDensity
 from bayesuq._methods.sampling.noise import hash_word, normal, uniform
 
 _DIVERGENT = 1000.0
@@ -96,7 +96,11 @@ class HamiltonianKernel:
         return HamiltonianState(np.r_[np.zeros(3 * len(chain.position)), -1e30, 0], chain.step_size)
 
     def step(
-        self, target: Target, key: jax.Array, state: HamiltonianState, controls: HamiltonianControls
+        self,
+        target: WhitenedDensity,
+        key: jax.Array,
+        state: HamiltonianState,
+        controls: HamiltonianControls,
     ) -> tuple[HamiltonianState, Any]:
         position, _, gradient, log_density, _ = unpack(state.point)
         momentum = normal(key, len(position))

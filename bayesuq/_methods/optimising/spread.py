@@ -43,7 +43,8 @@ def spread_checks(
                 imbalance.max(),
                 _MAX_PULL + 4.5 / np.sqrt(count),
                 f"The members lie to one side of the posterior of '{site}': "
-                f"its mean gradient is {imbalance.max():.2f} sds from zero. The optimum misleads about "
+                f"its mean gradient is {imbalance.max():.2f} sds from zero. "
+                "The optimum misleads about "
                 "the scale of a hierarchy, or of noise with few rows. Use nuts.",
             )
         )

@@ -211,7 +211,7 @@ def _forecasts(found: dict[int, _Forecast]) -> tuple[pd.DataFrame, bool]:
 def _by_horizon(forecasts: pd.DataFrame, every: int) -> pd.DataFrame:
     import pandas as pd
 
-    table = {}
+    table: dict[int, dict[str, float]] = {}
     for horizon, own in forecasts.drop(columns="verdict").groupby("horizon"):
         own = own[own["nll"].notna()]
         row: dict[str, float] = {"origins": len(own)}

@@ -82,7 +82,7 @@ def _gradient(bound: BoundModel, position: Any, seen: Any, data: Batch) -> jax.A
     return jax.grad(_seen_density, argnums=1)(bound, position, seen, data)
 
 
-def _redrawn(bound: BoundModel, inputs: Any, data: Batch) -> tuple[Any, Any, Any]:
+def _redrawn(bound: BoundModel, inputs: Any, data: Batch) -> tuple[Any, ...]:
     position, unseen, key = inputs
 
     def latent(message: Message) -> Any:

@@ -276,10 +276,10 @@ def test_mistakes_raise_before_any_fit(options, message):
 
 
 def test_a_model_that_cannot_predict_is_compared_on_parameters():
-    def centred(x, y=None):
-        line(x - x.mean(), y)
+    def mirrored(x, y=None):
+        line(x[::-1], y)
 
-    result = bq.compare(centred, TRAIN, TEST, {"same": Exact()}, reference=Exact())
+    result = bq.compare(mirrored, TRAIN, TEST, {"same": Exact()}, reference=Exact())
     assert "nll" not in result.table
     assert result.table.matches_reference["same"] == "yes"
     assert result.findings[-1].startswith("Only parameters are compared")

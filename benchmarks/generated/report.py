@@ -12,7 +12,14 @@ _MAX_SPELLING_GAP = 0.5
 
 def judge(fits: pd.DataFrame) -> pd.DataFrame:
     """The records of `run_trial`, with what each shows."""
-    optional = ["spelling_gap", "refusal", "batch_gap", "new_mean_error", "new_sd_factor"]
+    optional = [
+        "message",
+        "spelling_gap",
+        "refusal",
+        "batch_gap",
+        "new_mean_error",
+        "new_sd_factor",
+    ]
     fits = fits.reindex(columns=fits.columns.union(optional, sort=False))
     ok = fits["verdict"] == "ok"
     # Written so that NaN is wrong.
@@ -23,12 +30,15 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
     accurate = (fits["mean_error"] <= 0.15) & (fits["sd_factor"] <= 1.15)
     paired = ok.groupby(fits["model"].to_numpy()).transform("sum").to_numpy() == 2
     paired = paired & fits["respelt"]
+    by_k = fits["message"] == "pareto_k"
     return fits.assign(
         ok=ok,
         wrong=wrong & (fits["verdict"] != "failed"),
         false_ok=ok & (wrong | mispredicted),
         accurate=accurate,
         false_alarm=accurate & (fits["verdict"] == "bad"),
+        false_alarm_by_k=accurate & by_k,
+        wrong_by_k=wrong & by_k,
         close=~wrong,
         close_alarm=~wrong & (fits["verdict"] == "bad"),
         failed=fits["verdict"] == "failed",

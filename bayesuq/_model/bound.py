@@ -143,7 +143,7 @@ class BoundModel:
             self.coordinates,
             function,
             settings,
-            code_in(settings),
+            code_in((function, settings)),
         )
         short_sums = (
             max(self.size, self.num_rows or 0) <= _MAX_SHORT_SUM

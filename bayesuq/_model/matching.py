@@ -75,6 +75,18 @@ class Matched:
         )
 
     @property
+    def appended(self) -> frozenset[str]:
+        """The arrays that describe groups, and have more entries than in the fit."""
+        training, per_row = self.bound.arguments.values, self.analysis.rows.arrays
+        return frozenset(
+            name
+            for name, value in self.values.items()
+            if name not in per_row
+            and is_numbers(training.get(name))
+            and value.shape != training[name].shape
+        )
+
+    @property
     def repeats_training(self) -> bool:
         """Whether all that was supplied of the rows is what the fit had."""
         training = self.bound.arguments.values

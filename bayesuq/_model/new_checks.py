@@ -123,6 +123,34 @@ def require_settings_to_keep_rows(
             )
 
 
+def _log_probs(
+    bound: BoundModel, position: Any, window: Window, *, names: tuple[str, ...]
+) -> list[Any]:
+    sites = window.sites(bound, position)
+    return [sites[name].log_prob for name in names]
+
+
+def require_groups_apart(matched: Matched, grown: Collection[str]) -> None:
+    """Entries appended for new groups must leave the fitted groups and rows as they were."""
+    bound, analysis = matched.bound, matched.analysis
+    exact, names = bound.astype("float64"), (analysis.target, *sorted(grown))
+    fitted = Window(analysis.target, bound.arguments, redrawn=tuple(dict(analysis.latents)))
+    for position in trial_positions(exact):
+        before, after = (
+            exact.compile(_log_probs, position, w, quick=True, names=names).numpy(position, w)
+            for w in (fitted, replace(fitted, arguments=matched.training))
+        )
+        for name, old, new in zip(names, before, after, strict=True):
+            # A prior that scores all its members in one term has none for the fitted ones alone.
+            is_comparable = name == analysis.target or old.shape != new.shape
+            if is_comparable and not agree(bound, new[tuple(map(slice, old.shape))], old):
+                raise UnsupportedModelError(
+                    f"Cannot predict: the entries appended to {min(matched.appended)!r} change "
+                    f"site {name!r} for the fitted groups, as a mean over the groups does. Compute "
+                    "such statistics outside the model, from the fitted groups alone."
+                )
+
+
 def require_statistics_held(bound: BoundModel, analysis: RowAnalysis) -> None:
     """A few training rows, given the training rows' statistics, must score as in the fit."""
     whole = Window(analysis.target, bound.arguments, redrawn=tuple(dict(analysis.latents)))

@@ -16,6 +16,7 @@ from bayesuq._model.distributions import scorable
 from bayesuq._model.matching import Matched, match_inputs, match_outcomes, target_arguments
 from bayesuq._model.new_checks import (
     grown_sites,
+    require_groups_apart,
     require_rows_apart,
     require_settings_to_keep_rows,
     require_statistics_held,
@@ -124,6 +125,8 @@ def _exchangeable_rows(matched: Matched) -> NewRows:
         return process_rows(matched)
     _require_exchangeable(bound)
     rows, whole, grown = _presented(matched)
+    if matched.appended:
+        require_groups_apart(matched, grown)
     if grown and not _needs_training_rows(bound, analysis):
         require_settings_to_keep_rows(bound, analysis, matched.training, grown)
     refuse_evidence(bound, analysis, whole, {*grown, *whole.redrawn}, matched.values)

@@ -9,6 +9,8 @@ The tail is fitted here because ArviZ's `psislw` negates its input, raises on co
 differs between versions.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.special import softmax
 
@@ -28,6 +30,8 @@ _EVEN_SHARE = 0.95
 # a standard deviation and the factor of 1.5 that a fit marked "ok" is meant to keep.
 _MAX_MEAN_SHIFT = 0.3
 _MAX_SD_FACTOR = 1.25
+_MAX_TAIL_FACTOR = 1.35
+_STRETCHED_SHARE, _MAX_STRETCH = 0.15, 4.0
 _REMEDY = "Use nuts, or a richer approximation."
 
 
@@ -77,6 +81,30 @@ def importance_checks(
             f"factor of {factor:.3g} (at most {_MAX_SD_FACTOR} is allowed). {_REMEDY}",
         ),
     )
+
+
+def wide_tail_checks(
+    positions: np.ndarray, log_q: np.ndarray, log_densities: Callable[[np.ndarray], np.ndarray]
+) -> tuple[Check, ...]:
+    """Whether the posterior has a long tail that starts beyond the draws, (draws, size).
+
+    Their own weights cannot show that. Stretched away from their mean they reach it, and keep
+    their density up to a constant. If too few of those count, there is no check.
+    """
+    # For a Gaussian posterior, this stretch leaves the weights worth that share of the draws.
+    share = _STRETCHED_SHARE ** (2 / positions.shape[1])
+    stretch = min(np.sqrt((1 + np.sqrt(1 - share)) / share), _MAX_STRETCH)
+    offsets = (positions - positions.mean(axis=0)).astype(float)
+    log_weights = log_densities(positions.mean(axis=0) + stretch * offsets) - log_q
+    if not np.isfinite(log_weights).any() or effective_size(log_weights) < _FEWEST_TO_JUDGE:
+        return ()
+    weights, white = softmax(log_weights), offsets / offsets.std(axis=0).clip(min=1e-300)
+    factor = stretch * np.sqrt(np.max(weights @ (white - weights @ white) ** 2))
+    reason = (
+        f"The posterior has a tail beyond the draws, which makes a standard deviation {factor:.2f} "
+        f"times theirs (at most {_MAX_TAIL_FACTOR} is allowed). {_REMEDY}"
+    )
+    return (Check.at_most("importance_wide_tail", factor, _MAX_TAIL_FACTOR, reason),)
 
 
 def usable_weights_check(log_weights: np.ndarray) -> Check:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from bayesuq._diagnostics.densities import density_and_latents, log_densities
-from bayesuq._diagnostics.importance import importance_checks
+from bayesuq._diagnostics.importance import importance_checks, wide_tail_checks
 from bayesuq._diagnostics.missed_mass import missed_mass_check
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
@@ -28,7 +28,10 @@ def check_importance(
     """Checks on independent draws (draws, size) with a density, and their log weights."""
     log_p, _, bounded = at_positions(bound, density_and_latents, positions)
     # A small error in the log of a scale is a large one in the scale, so both are checked.
-    return importance_checks(np.hstack([positions, *bounded]), log_p, log_q), log_p - log_q
+    checks = importance_checks(np.hstack([positions, *bounded]), log_p, log_q)
+    if all(check.passed for check in checks):
+        checks += wide_tail_checks(positions, log_q, partial(log_densities, bound))
+    return checks, log_p - log_q
 
 
 def check_modes(

@@ -8,6 +8,7 @@ import numpyro.distributions as dist
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.density_checks import Checked
 
 NOISE = 0.5
 
@@ -62,7 +63,7 @@ class Ball(Method):
     def run(self, problem, key):
         draws = np.random.default_rng(key).normal(self.centre, self.spread, (2, 500, problem.size))
         check = Check("ball", 0, 0, True, certifies=True)
-        return Approximation(draws, markov=self.markov, checks=(check,))
+        return Checked(draws, markov=self.markov, checks=(check,))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from bayesuq._diagnostics.importance import (
     importance_checks,
     pareto_k,
     smoothed_log_weights,
+    wide_tail_checks,
 )
 from bayesuq._diagnostics.verdict import Diagnostics
 
@@ -109,3 +110,16 @@ def test_impossible_draws_weigh_nothing(bound, verdict):
 def test_one_dominant_weight_fails_without_numerical_warnings(recwarn):
     assert judge(normal(mean=1e4)).verdict == "bad"
     assert not recwarn.list
+
+
+@pytest.mark.parametrize("tail", [0.0, 0.03])
+def test_a_tail_that_starts_beyond_the_draws_is_weighed(tail):
+    draws = np.random.default_rng(0).standard_normal((4000, 1))
+
+    def log_densities(points):
+        x = points[:, 0]
+        return np.log((1 - tail) * stats.norm.pdf(x) + tail * stats.norm.pdf(x, 7))
+
+    (check,) = wide_tail_checks(draws, stats.norm.logpdf(draws[:, 0]), log_densities)
+    assert check.value == pytest.approx(np.sqrt(1 + 49 * tail * (1 - tail)), rel=0.08)
+    assert check.passed == (tail == 0)

@@ -22,6 +22,7 @@ from bayesuq._model.coordinates import sites_with, this_step
 from bayesuq._model.distributions import core
 from bayesuq._model.elimination import Discrete, Elimination
 from bayesuq._model.evaluation import at_positions
+from bayesuq._model.missing import OBSERVED, UNOBSERVED
 from bayesuq._model.sites import Message, Site, run_model
 from bayesuq._model.source import Batch
 from bayesuq._model.spans import follow_spans, span_of
@@ -38,27 +39,33 @@ class _SummedOut:
 
     Attributes:
         rows: The observed site under whose name that term has an entry per row, if it does.
+        gaps: The model's sites with missing values.
     """
 
     __wrapped__: Model
     elimination: Elimination
     rows: str | None
+    gaps: tuple[str, ...]
 
     def __call__(self, *args: Any, **keywords: Any) -> None:
         run, elimination = partial(self.__wrapped__, *args, **keywords), self.elimination
-        least = {site.name: site.least for site in elimination.joint + elimination.local}
+        discrete = [site.name for site in elimination.joint + elimination.local]
+        left_out = {name + UNOBSERVED for name in elimination.units}
 
         def is_hidden(message: Message) -> bool:
             if message["type"] != "sample":
                 return message["type"] == "deterministic"
             name = message["name"]
-            return name in least or (name in elimination.units and message["is_observed"])
+            is_summed = name.removesuffix(OBSERVED) in elimination.units and message["is_observed"]
+            return is_summed or name in discrete or name in left_out
 
         def any_value(message: Message) -> Any:
-            if message["type"] != "sample" or message["name"] not in least:
+            if message["type"] != "sample" or message["name"] not in {*discrete, *left_out}:
                 return None
-            shape = message["fn"].shape(message["kwargs"]["sample_shape"])
-            return jnp.full(shape, least[message["name"]])
+            family = message["fn"]
+            shape = family.shape(message["kwargs"]["sample_shape"])
+            value = family.support.feasible_like(jnp.zeros(shape))
+            return value.astype(int if family.is_discrete else float)
 
         # This run only hands the continuous latents, and terms free of the others, to the caller.
         with handlers.block(hide_fn=is_hidden), _WithoutDensity(set(elimination.units)):
@@ -67,14 +74,18 @@ class _SummedOut:
         frames = [
             frame for message in trace.values() for frame in message.get("cond_indep_stack", ())
         ]
-        sized = Arguments({}, Static({}, plates={frame.name: frame.size for frame in frames}))
+        sized = Arguments(
+            {}, Static({}, plates={frame.name: frame.size for frame in frames}, gaps=self.gaps)
+        )
         with handlers.block():
             table = _table(elimination, partial(run_model, run, sized), values)
         if self.rows is None:
-            numpyro.factor("/".join(("", *least)), elimination.log_total(table))
+            numpyro.factor("/".join(("", *discrete)), elimination.log_total(table))
         else:
             scores = jax.vmap(elimination.log_total)(table[:, None])
-            numpyro.sample(self.rows, _Scored(scores, values[self.rows]), obs=values[self.rows])
+            # A row with a missing target still has its other terms.
+            value = jnp.nan_to_num(values[self.rows])
+            numpyro.sample(self.rows, _Scored(scores, value), obs=value)
 
 
 class _WithoutDensity(Messenger):
@@ -154,7 +165,11 @@ def _summed_out(bound: BoundModel) -> BoundModel:
     )
     if bound.source.weights is not None and not by_row:
         raise _refusal(bound, "rows share them, and so cannot be given weights. Drop weights=")
-    function = _SummedOut(bound.source.function, elimination, structure.target if by_row else None)
+    gaps = bound.arguments.static.gaps
+    if imputed := set(gaps) & set(structure.layout) & set(elimination.units):
+        raise _refusal(bound, f"they set the prior of the imputed {min(imputed)!r}. Mask its rows")
+    rows = structure.target if by_row else None
+    function = _SummedOut(bound.source.function, elimination, rows, gaps)
     keeps_rows = by_row or structure.target not in elimination.units
     target = structure.target if keeps_rows else None
     return bind(replace(bound.source, function=function, target=target))
@@ -274,5 +289,6 @@ def _draw(inner: BoundModel, position_and_key: Any, data: Batch) -> dict[str, An
     assert isinstance(summed, _SummedOut)
     values, local = inner.constrain(position, data), summed.elimination.local
     values |= {site.name: jnp.zeros(site.shape) for site in local}
-    run = partial(run_model, summed.__wrapped__, data.arguments)
+    static = replace(data.arguments.static, gaps=summed.gaps)
+    run = partial(run_model, summed.__wrapped__, replace(data.arguments, static=static))
     return summed.elimination.draw(_table(summed.elimination, run, values), key)

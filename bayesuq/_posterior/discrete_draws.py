@@ -7,6 +7,7 @@ import numpy as np
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.discrete import with_discrete
+from bayesuq._model.gaps import gap_notes
 from bayesuq._posterior.draws import site_draws
 from bayesuq._posterior.record import FitState
 
@@ -23,10 +24,11 @@ def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> 
     # An approximation's density is that of the continuous sites alone.
     draws = replace(state.draws, positions=positions, log_q=None)
     note = f"The discrete {names} was summed out, and drawn exactly given each draw of the rest."
+    notes = (*gap_notes(bound.arguments, bound.structure), *state.diagnostics.notes, note)
     return replace(
         state,
         values=site_draws(bound, draws)[0],
-        diagnostics=replace(state.diagnostics, notes=(*state.diagnostics.notes, note)),
+        diagnostics=replace(state.diagnostics, notes=tuple(dict.fromkeys(notes))),
         bound=bound,
         draws=draws,
         signature=None,

@@ -174,6 +174,36 @@ def test_every_method_fits_a_mixture_and_its_file_predicts(method, tmp_path):
     np.testing.assert_allclose(posterior.predict({"x": [0.0]}).mean, 0.9, atol=0.05)
 
 
+def with_gap(chain, by_mask):
+    def model(y):
+        size = shift()
+
+        def step(last, value):
+            share = jnp.where(last, 0.8, 0.3) if chain else 0.3
+            z = numpyro.sample("z", dist.Bernoulli(share).expand(jnp.shape(value)))
+            seen = ~jnp.isnan(value) if by_mask else None
+            numpyro.sample("obs", dist.Normal(size * z, 1), obs=value, obs_mask=seen)
+            return z, None
+
+        return scan(step, 0, y) if chain else step(0, y)
+
+    return model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("by_mask", [False, True])
+@pytest.mark.parametrize("chain", [False, True])
+def test_a_missing_target_is_left_out_of_the_sum(chain, by_mask):
+    y = np.where(np.arange(5) == 2, np.nan, Y)
+    every = np.array(list(itertools.product((0, 1), repeat=5)))
+    share = np.where(chain * np.pad(every, ((0, 0), (1, 0)))[:, :-1], 0.8, 0.3)
+    terms = stats.bernoulli.logpmf(every, share) + np.nan_to_num(stats.norm.logpdf(y, 0.9 * every))
+    expected = special.logsumexp(terms.sum(axis=1)) + stats.norm.logpdf(0.9)
+    model = with_gap(chain, by_mask)
+    np.testing.assert_allclose(bq.Problem(model, {"y": y}).value_and_grad([0.9])[0], expected)
+    assert bq.fit(model, {"y": y}, "laplace").draws["z"].shape == (2000, 5)
+
+
 def tangled(y):
     z = numpyro.sample("z", dist.Bernoulli(0.5).expand([30]))
     numpyro.sample("obs", dist.Normal(shift() * z.sum(), 1), obs=y)

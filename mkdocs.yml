@@ -86,6 +86,7 @@ nav:
       - reports/digits/README.md
       - reports/uci/README.md
       - reports/failures/README.md
+      - reports/failures/generated/README.md
       - reports/conformal/README.md
   - API reference:
       - docs/api/index.md

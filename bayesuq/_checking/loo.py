@@ -30,6 +30,9 @@ from bayesuq._seeds import derive_key
 FEWEST_DRAWS = 100
 _USUAL_REFITS = 25
 _MAX_ERROR = 0.1
+_MAX_K = 0.7
+# A tail whose true shape is over `_MAX_K` is hardly ever fitted one under this.
+_LOW_K = 0.3
 # These checks fail when weighting moves the draws, which is what is done here.
 _MENDED = ("importance_mean_shift", "importance_sd_factor")
 _REMEDY = "Use bq.cross_validate"
@@ -48,7 +51,13 @@ def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldO
     fit, notes = state, []
     pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
     if fit.draws.log_q is not None and max_refits and not (reliable.all() and _is_sound(fit)):
-        notes.append(f"Weighting could not correct {fit.method}, so nuts was run in its place.")
+        failure = (
+            f"The draws of {fit.method} do not reach far enough to leave out "
+            f"{named_rows(np.flatnonzero(~reliable))}"
+            if _is_sound(fit)
+            else f"Weighting could not correct {fit.method}"
+        )
+        notes.append(f"{failure}, so nuts was run in its place.")
         fit = refit(state, bound)
         pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
     elif fit.draws.log_q is not None:
@@ -72,11 +81,11 @@ def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldO
                         pointwise[row], reliable[row] = refitted_score(fit, bound, int(row))
                     advance(1)
             if len(mended := doubtful[reliable[doubtful]]):
-                notes.append(f"Weights failed on {_rows(mended)}, so nuts refitted the model.")
+                notes.append(f"Weights failed on {named_rows(mended)}, so nuts refitted the model.")
         if not reliable.all():
             more = can_refit and len(doubtful) > max_refits
             notes.append(
-                f"The scores of {_rows(np.flatnonzero(~reliable))} cannot be trusted, and are "
+                f"The scores of {named_rows(np.flatnonzero(~reliable))} cannot be trusted, and are "
                 f"likely too high. {_REMEDY}{f', or pass max_refits={len(doubtful)}' * more}."
             )
     return HeldOutScores(
@@ -148,20 +157,36 @@ def _by_importance(
     possible = correction > -np.inf
     weights = np.ones(len(counted)) if bound.source.weights is None else bound.source.weights
     scores, ks, reliable, is_plain = np.zeros(len(counted)), np.zeros(len(counted)), ~counted, True
-    rows = row_likelihoods(bound, positions, row_latents(bound), derive_key(fit.seed, "loo"))
-    for row, (plain, term) in enumerate(rows):
+    shares = softmax(np.where(possible, correction, -np.inf))
+    points = np.vstack([positions, shares.astype(positions.dtype) @ positions])
+    rows = row_likelihoods(bound, points, row_latents(bound), derive_key(fit.seed, "loo"))
+    for row, (plains, terms) in enumerate(rows):
         if not counted[row]:
             continue
+        plain, term = plains[:-1], terms[:-1]
         is_plain &= weights[row] == 0 or bool(np.isclose(term[0], weights[row] * plain[0], 1e-4))
         with np.errstate(invalid="ignore"):
             log_weights, ks[row], is_stable = without_row(
                 np.where(possible, correction - term, -np.inf)
             )
             weighted = np.where(possible, log_weights + plain, -np.inf)
+            if ks[row] > _LOW_K:
+                is_stable &= not _leverage(term[possible], terms[-1], shares[possible]) > _MAX_K
         scores[row] = logsumexp(weighted)
         error = np.linalg.norm(softmax(weighted) - np.exp(log_weights))
         reliable[row] = is_stable and error <= _MAX_ERROR
     return scores, ks, reliable, is_plain
+
+
+def _leverage(terms: np.ndarray, at_mean: float, shares: np.ndarray) -> float:
+    """How much of what is known of its own prediction a row supplies: near 1 if alone in a group.
+
+    In a normal posterior this is the true Pareto k, which a fit to a few tail draws often puts too
+    low. Both the row's effective number of parameters (Spiegelhalter et al., 2002) and the spread
+    of its log likelihood `terms` bound it, and they use all the draws, weighted by `shares`.
+    """
+    mean = shares @ terms
+    return float(np.minimum(2 * (at_mean - mean), np.sqrt(2 * shares @ (terms - mean) ** 2)))
 
 
 def without_row(log_ratios: np.ndarray) -> tuple[np.ndarray, float, bool]:
@@ -169,11 +194,13 @@ def without_row(log_ratios: np.ndarray) -> tuple[np.ndarray, float, bool]:
     count = len(log_ratios)
     smoothed, k = pareto_smoothed(log_ratios)
     # Weights that are all but even have no tail, whatever shape their rounding errors have.
-    is_stable = k <= min(0.7, 1 - 1 / np.log10(count)) or effective_size(log_ratios) > 0.95 * count
+    is_stable = (
+        k <= min(_MAX_K, 1 - 1 / np.log10(count)) or effective_size(log_ratios) > 0.95 * count
+    )
     return smoothed - logsumexp(smoothed), k, bool(is_stable)
 
 
-def _rows(rows: np.ndarray) -> str:
+def named_rows(rows: np.ndarray) -> str:
     shown = ", ".join(map(str, rows[:8]))
     more = f" and {len(rows) - 8:,} more" if len(rows) > 8 else ""
     return f"row{'s' * (len(rows) > 1)} {shown}{more}"

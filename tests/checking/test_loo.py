@@ -44,6 +44,23 @@ def test_refits_match_the_closed_form_on_a_far_outlier(method, tmp_path):
     np.testing.assert_allclose(scores.pointwise, exact_loo(X, OUTLYING), atol=0.25)
 
 
+@pytest.mark.slow
+def test_a_row_that_alone_decides_its_group_is_unreliable_whatever_its_pareto_k():
+    def model(group, y=None):
+        effect = numpyro.sample("effect", dist.Normal(0, 2).expand([4]))
+        numpyro.sample("obs", dist.Normal(effect[group], 0.5), obs=y)
+
+    def draw(rng, count, group, y):
+        precision = 0.25 + 4 * np.bincount(group)
+        return rng.normal(4 * np.bincount(group, y) / precision, precision**-0.5, (count, 4))
+
+    group = np.repeat(np.arange(4), [1, 6, 6, 6])
+    data = {"group": group, "y": group + 0.5 * np.sin(np.arange(19))}
+    runs = [bq.fit(model, data, Exact(draw), seed=seed).loo(max_refits=0) for seed in range(20)]
+    assert min(scores.pareto_k[0] for scores in runs) < 0.65
+    assert all(list(np.flatnonzero(~scores.reliable)) == [0] for scores in runs)
+
+
 def test_a_bridge_finds_a_ratio_of_evidences():
     """From N(0, 1) to exp(-(x - 3)^2 / 8), whose integral is twice as large."""
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bayesuq._checking.held_out import HeldOutScores
+from bayesuq._checking.loo import named_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method
@@ -36,6 +37,7 @@ from bayesuq._workbench.folds import (
     require_fixed_units,
     verdict_notes,
 )
+from bayesuq._workbench.score_errors import rests_on_enough_draws
 from bayesuq._workbench.unseen_latents import find_unseen, with_unseen_redrawn
 
 # How far, in nats, two independent integrals over a new group's effect may differ.
@@ -122,8 +124,8 @@ def cross_validate(
     notes = verdict_notes([diagnostics[fold] for fold in range(count)], "folds")
     if not settled.all():
         notes.append(
-            f"In {np.sum(~settled):,} rows few draws of a held-out group's effect come near the "
-            "outcome, so their scores are noisy, and tend to be too low."
+            f"Few draws come near the outcome in {named_rows(np.flatnonzero(~settled))}, as with "
+            "an outlier or a far group. Such a score is noisy, and may be far too low."
         )
     if not reliable.all():
         message = f"The scores of {np.sum(~reliable):,} rows are unreliable. {' '.join(notes)}"
@@ -142,7 +144,7 @@ def cross_validate(
 
 
 class _FoldScores(NamedTuple):
-    """`settled` says which log densities have little Monte Carlo error from unseen latents."""
+    """`settled` says which log densities have little Monte Carlo error."""
 
     log_densities: np.ndarray
     settled: np.ndarray
@@ -181,12 +183,14 @@ class _FoldFitter:
                 for d in _integrating_unseen(bound, fit.draws, key)
             ]
             logs = [predictive.log_prob(y) for predictive in predictives]
+            enough = [rests_on_enough_draws(each, y, fit.draws) for each in predictives]
         except BayesuqError as error:
             raise type(error)(f"With fold {fold} left out: {error}") from error
         ends = np.ma.getdata(logs[0]), np.ma.getdata(logs[-1])
+        agree = np.isclose(*ends, rtol=0, atol=_MAX_INTEGRATION_GAP, equal_nan=True)
         return _FoldScores(
             np.ma.array(np.logaddexp(*ends) - np.log(2), mask=np.ma.getmaskarray(logs[0])),
-            np.isclose(*ends, rtol=0, atol=_MAX_INTEGRATION_GAP, equal_nan=True),
+            agree & np.all(enough, axis=0),
             fit.diagnostics,
             predictives[0].kind != "continuous",
         )

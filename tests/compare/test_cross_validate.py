@@ -13,7 +13,7 @@ from scipy import stats
 import bayesuq as bq
 from bayesuq._runtime.programs import reused_compilation
 from bayesuq._workbench.folds import assign_folds
-from tests.compare.cases import NOISE, TRAIN, Broken, Gaussian, MustNotRun, line, line_rows
+from tests.compare.cases import NOISE, TRAIN, Broken, Exact, Gaussian, MustNotRun, line, line_rows
 
 X, Y = TRAIN["x"], TRAIN["y"]
 LINE = 100 * (1 + np.outer(X, X)) + NOISE**2 * np.eye(40)
@@ -50,6 +50,24 @@ def test_folds_match_the_closed_form(scores):
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.05)
     assert scores.se == pytest.approx(40 * stats.sem(expected), rel=0.02)
     assert (scores.scheme, scores.reliable.all(), scores.is_discrete) == ("3-fold", True, False)
+
+
+def test_an_outlier_that_few_draws_reach_is_unreliable():
+    far, folds = np.arange(40) == 7, np.arange(40) % 3
+    data = {"x": np.where(far, 5, X), "y": np.where(far, 21, Y)}
+    with pytest.warns(bq.InferenceWarning, match="Few draws come near.* 7"):
+        scores = bq.cross_validate(line, data, Gaussian(), folds=folds)
+    covariance = 100 * (1 + np.outer(data["x"], data["x"])) + NOISE**2 * np.eye(40)
+    errors = np.abs(scores.pointwise - closed_form(covariance, data["y"], folds))
+    assert not scores.reliable[7]
+    assert scores.reliable.mean() > 0.8
+    assert errors[scores.reliable].max() < 0.6  # three times the error that is allowed
+
+
+@pytest.mark.parametrize("members", [1, 5])
+def test_a_mode_or_a_small_ensemble_is_its_own_prediction(members):
+    data = {"x": X, "y": Y + 20 * (np.arange(40) == 7)}
+    assert bq.cross_validate(line, data, Exact(num_draws=members), folds=3).reliable.all()
 
 
 def test_other_folds_compile_nothing(scores):

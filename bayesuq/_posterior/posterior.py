@@ -17,6 +17,7 @@ from bayesuq._posterior import display
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.record import FitState
+from bayesuq._predictive.new_labels import new_labels
 from bayesuq._predictive.predictive import Predictive, predictive_of
 from bayesuq._seeds import derive_key
 
@@ -62,7 +63,7 @@ class Posterior:
                 InferenceWarning,
                 stacklevel=2,
             )
-        return self._predictive(bound, rows)
+        return self._predictive(bound, rows, data)
 
     def forecast(self, future: Any = None, *, steps: int | None = None) -> Predictive:
         """The target's distribution on the rows that follow the training rows, in order.
@@ -74,17 +75,18 @@ class Posterior:
             steps: How many rows follow, where the target is the only per-row argument.
         """
         bound = self._state.require_model()
-        return self._predictive(bound, read_future_rows(bound, future, steps))
+        return self._predictive(bound, read_future_rows(bound, future, steps), future)
 
-    def _predictive(self, bound: BoundModel, rows: NewRows) -> Predictive:
-        draws = self._state.draws
+    def _predictive(self, bound: BoundModel, rows: NewRows, data: Any) -> Predictive:
+        draws, labels = self._state.draws, new_labels(bound, data)
         return predictive_of(
             bound,
             rows,
             draws.positions,
-            key=derive_key(self._state.seed, "predict"),
+            key=derive_key(self._state.seed, "predict", *labels),
             anchors=draws.anchors,
             anchor_index=draws.anchor_index,
+            new_labels=labels,
         )
 
     def observed(self, data: Any = None) -> np.ndarray:
@@ -104,6 +106,7 @@ class Posterior:
         Returns:
             A row per statistic: its `observed` and `expected` values, the `p_value` of a replicate
             that is higher, whether that is `flagged` as too extreme, and if so a `finding`.
+            If `loo_pit` is left out, `attrs["notes"]` says why.
         """
         from bayesuq._checking.predictive_checks import check_predictions
 

@@ -75,7 +75,8 @@ class Components:
     Each draw appears `variants` times, with other new groups. Each variant appears `replicates`
     times, with other per-row latents. Spread among variants is epistemic, within them aleatoric.
     `anchors` are (anchors, size), or (size,) if all components are linearised alike.
-    `inputs` tell these rows from others, whose sampling noise must not be theirs.
+    `inputs` tell these rows from others, whose sampling noise must not be theirs; and
+    `new_labels` tell their new groups from others.
     """
 
     program: Program
@@ -87,6 +88,7 @@ class Components:
     block_size: int
     chunk_size: int
     inputs: Mapping[str, Any]
+    new_labels: tuple[str, ...] = ()
 
     @property
     def repeats(self) -> Repeats:

@@ -143,7 +143,8 @@ class Predictive:
         """(num_samples, rows, ...) outcomes. One sample uses one draw for all rows.
 
         Two predictions from one fit use the same draws for the same `seed`, so their difference is
-        a contrast. Their noise is independent unless their rows are the same.
+        a contrast. Their noise is independent unless all the data passed are the same. They share
+        new groups only if they hold the same set of unseen labels.
         """
         chunks = list(sample_chunks(self, num_samples, seed))
         if len(chunks) > 1 and isinstance(mixture := self._mixture, DrawMixture):
@@ -198,8 +199,10 @@ def predictive_of(
     key: np.ndarray,
     anchors: np.ndarray | None = None,
     anchor_index: np.ndarray | None = None,
+    new_labels: tuple[str, ...] = (),
 ) -> Predictive:
     components = build_components(bound, rows, positions, key, anchors, anchor_index)
+    components = replace(components, new_labels=new_labels)
     first = next(components.blocks(next(components.chunks())))
     family = Family(first) if isinstance(first.content, NumberBlock) else None
     return Predictive(DrawMixture(components, family))
@@ -245,8 +248,10 @@ def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.
         raise DataError(f"num_samples must be a whole number of at least 1; got {count!r}.")
     mixture = mixture_of(predictive)
     draws = balanced_draws(generator(derive_key(seed, "draws")), mixture.num_draws, count)
-    rows_id = digest(mixture.components.inputs).text if isinstance(mixture, DrawMixture) else ""
-    keys = np.stack([derive_key(seed, "groups"), derive_key(seed, "latents", rows_id)])
+    components = mixture.components if isinstance(mixture, DrawMixture) else None
+    labels = components.new_labels if components else ()
+    rows_id = "".join([digest(components.inputs).text, *labels]) if components else ""
+    keys = np.stack([derive_key(seed, "groups", *labels), derive_key(seed, "latents", rows_id)])
     for chunk, rows in mixture.chunks():
         yield chunk.sample(draws, keys, derive_key(seed, "outcomes", rows_id, rows.start))
 

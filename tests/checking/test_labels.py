@@ -100,6 +100,21 @@ def test_an_unseen_label_is_refused_until_there_is_room_for_it(posterior):
     assert predictive.mean[1] == pytest.approx(posterior.draws["effect"][:, 0].mean())
 
 
+@pytest.mark.slow
+def test_two_calls_share_a_new_group_only_if_its_label_is_the_same(posterior):
+    def predict(town, x=0.0):
+        return posterior.predict({"town": [town], "x": np.array([[x, 0, 0]]), "count": 4})
+
+    hull, york, moved = predict("Hull"), predict("York"), predict("Hull", 1e-3)
+    effect = np.mean(posterior.draws["spread"] ** 2)
+    samples = hull.sample(8000)
+    assert np.var(samples - york.sample(8000)) == pytest.approx(2 + 2 * effect, rel=0.1)
+    assert np.var(samples - moved.sample(8000)) == pytest.approx(2, rel=0.1)
+    np.testing.assert_array_equal(samples, predict("Hull").sample(8000))
+    assert np.var(hull.means - york.means) > effect
+    np.testing.assert_allclose(hull.means, moved.means, atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("town", "coords", "labels"),
     [

@@ -1,0 +1,23 @@
+"""The labels of new groups. Every call numbers them alike, so only they tell the groups apart."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesuq._model.arguments import select
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.labels import coded_like_training
+
+
+def new_labels(bound: BoundModel, data: Any) -> tuple[str, ...]:
+    """Each label in `data` that the fit did not see, with its argument's name, sorted."""
+    if not bound.source.categories:
+        return ()
+    given = select(bound.source.function, data)[0]
+    coded = coded_like_training(bound.source, bound.structure, given)
+    found: set[str] = set()
+    for name, known in bound.source.categories.items():
+        if coded.get(name) is not given.get(name):
+            labels = np.asarray(given[name], object).ravel()[np.ravel(coded[name]) >= len(known)]
+            found |= {f"{name}={label}" for label in labels}
+    return tuple(sorted(found))

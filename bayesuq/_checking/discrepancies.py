@@ -77,11 +77,11 @@ OF_VALUES = {
     "minimum": Discrepancy(
         lambda o: o.values.min(axis=(1, 2)),
         "The model gives lower values than any in the data. Try a bounded or skewed likelihood.",
-        "The lowest value is too low for the model. Check that row, or use heavier tails.",
+        "The lowest value is too low for the model. Check row {row}, or use heavier tails.",
     ),
     "maximum": Discrepancy(
         lambda o: o.values.max(axis=(1, 2)),
-        "The highest value is too high for the model. Check that row, or use heavier tails.",
+        "The highest value is too high for the model. Check row {row}, or use heavier tails.",
         "The model gives higher values than any in the data. Try a bounded or skewed likelihood.",
     ),
 }

@@ -90,10 +90,16 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
             for name, discrepancy in chosen.items():
                 pairs[name].append(np.stack([discrepancy.compute(each) for each in both]))
     found = {name: _compared(np.hstack(pairs[name]), chosen[name]) for name in chosen}
-    is_scalar = observed.ndim == 1 and target in bound.structure.row_sites
-    if is_scalar and not (is_class or censored) and _can_leave_out(state, bound):
+    for name, sign in (("minimum", -1), ("maximum", 1)):
+        if found.get(name):
+            extreme = rows[np.argmax((sign * real).max(axis=(0, 2)))]
+            found[name] = (*found[name][:-1], found[name][-1].format(row=extreme))
+    is_number = observed.ndim == 1 and not (is_class or censored)
+    if not (obstacle := _why_no_loo_pit(state, bound, is_number)):
         once = np.unique(draws, return_index=True)[1]
         found["loo_pit"] = _loo_pit(np.vstack(below)[once], np.vstack(terms)[once], random)
+        if not found["loo_pit"]:
+            obstacle = "the weights that leave a row out fail on over 5% of the rows"
     table = pandas.DataFrame.from_dict(
         {name: row for name, row in found.items() if row},
         "index",
@@ -101,7 +107,9 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
     )
     if state.diagnostics.verdict == "bad":
         table.loc[table["flagged"], "finding"] += " First mend the fit, whose verdict is bad."
-    return table.rename_axis("statistic")
+    table = table.rename_axis("statistic")
+    table.attrs["notes"] = [f"loo_pit is left out, since {obstacle}."] if obstacle else []
+    return table
 
 
 def _groupings(bound: BoundModel, groups: Any, num_rows: int) -> dict[str, np.ndarray]:
@@ -193,13 +201,16 @@ def _row(real: float, expected: float, p_value: float, discrepancy: Discrepancy)
     return real, expected, p_value, bool(finding), finding
 
 
-def _can_leave_out(state: FitState, bound: BoundModel) -> bool:
-    return (
-        state.diagnostics.verdict == "ok"
-        and state.method != "prior"
-        and len(state.draws.positions) >= FEWEST_DRAWS
-        and not reads_own_target(bound)
-    )
+def _why_no_loo_pit(state: FitState, bound: BoundModel, is_number: bool) -> str:
+    if not is_number:
+        return "it needs one uncensored number in each row"
+    if bound.target not in bound.structure.row_sites or reads_own_target(bound):
+        return "the model's rows cannot be left out one by one"
+    if state.method == "prior" or len(state.draws.positions) < FEWEST_DRAWS:
+        return f"it needs at least {FEWEST_DRAWS} draws from the posterior"
+    if (verdict := state.diagnostics.verdict) != "ok":
+        return f"the fit's verdict is {verdict!r}"
+    return ""
 
 
 def _loo_pit(signs: np.ndarray, terms: np.ndarray, random: np.random.Generator) -> tuple[Any, ...]:

@@ -62,11 +62,11 @@ def sensitivity(state: FitState) -> pandas.DataFrame:
         if to_prior >= THRESHOLD:
             site = max(priors, key=lambda name: _sensitivity(draws, terms[name]))
             finding = (
-                f"The prior of {site!r} and the data pull {parameter} different ways. Check that "
-                "prior's location and scale."
+                f"The prior of {site!r} and the data pull {parameter!r} different ways. Check "
+                "that prior's location and scale."
                 if to_data >= THRESHOLD
-                else f"The data say little about {parameter}, so the prior of {site!r} decides it. "
-                "Make sure that you believe that prior."
+                else f"The data say little about {parameter!r}, so the prior of {site!r} decides "
+                "it. Make sure that you believe that prior."
             )
         rows[parameter] = (to_prior, to_data, bool(finding), site, finding)
     columns = ["prior", "likelihood", "flagged", "site", "finding"]

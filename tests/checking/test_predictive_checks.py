@@ -48,6 +48,12 @@ def test_normal_is_flagged_on_heavy_tails():
     assert "StudentT" in row["finding"]
 
 
+def test_an_outlier_is_named_by_its_row():
+    table = check_line(np.sin(np.arange(N)) + 60 * (np.arange(N) == 7))
+    assert "Check row 7," in table.loc["maximum", "finding"]
+    assert ("loo_pit" in table.index) != bool(table.attrs["notes"])
+
+
 def test_poisson_is_flagged_on_overdispersed_counts():
     y = np.random.default_rng(1).negative_binomial(2, 0.4, N)
     table = check_counts(y)
@@ -96,6 +102,7 @@ def test_a_likelihood_without_moments_is_checked():
 
     table = bq.fit(model, {"x": X, "y": 5 * X + np.sin(np.arange(N))}, "map").check_predictions()
     assert table.loc["spread", "observed"] == pytest.approx(np.std(5 * X + np.sin(np.arange(N))))
+    assert "100 draws" in table.attrs["notes"][0]
 
 
 @pytest.mark.slow

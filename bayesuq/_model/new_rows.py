@@ -67,7 +67,7 @@ def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> 
         isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1
     ):
         raise DataError(f"steps must be a whole number of at least 1; got {steps!r}.")
-    matched = match_inputs(bound, data, steps and int(steps))
+    matched = match_inputs(bound, data, None if steps is None else int(steps))
     if steps is None and matched.values.keys().isdisjoint(matched.analysis.rows.arrays):
         raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")
     if analysis.couplings - {"process"}:

@@ -21,6 +21,7 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
         "new_sd_factor",
     ]
     fits = fits.reindex(columns=fits.columns.union(optional, sort=False))
+    fits["message"] = fits["message"].fillna("").astype(str)
     ok = fits["verdict"] == "ok"
     # Written so that NaN is wrong.
     wrong = ~((fits["mean_error"] <= 0.5) & (fits["sd_factor"] <= 1.5))
@@ -38,6 +39,7 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
         accurate=accurate,
         false_alarm=accurate & (fits["verdict"] == "bad"),
         false_alarm_by_k=accurate & by_k,
+        false_alarm_by_r_hat=accurate & fits["message"].str.contains("r_hat"),
         wrong_by_k=wrong & by_k,
         close=~wrong,
         close_alarm=~wrong & (fits["verdict"] == "bad"),

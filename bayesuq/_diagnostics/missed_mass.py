@@ -76,8 +76,9 @@ def missed_mass_check(
     if added.any():
         allowed = np.clip(_MAX_ADDED_VARIANCE * total / added.max(), _NEVER_MATTERS, _MAX_MISSED)
     reason = (
-        f"The posterior has a mode away from the draws, at other values of {site_at(int(added.argmax()))!r}, and "
-        f"the draws miss at least {100 * total:.3g}% of the mass. Use laplace_mixture, which "
+        f"The posterior has a mode away from the draws, at other values of "
+        f"{site_at(int(added.argmax()))!r}, and they miss at least {100 * total:.3g}% of the mass. "
+        "Use laplace_mixture, which "
         "weighs the modes, or rule out those that you do not mean (order components, fix a sign, "
         "narrow a prior)."
     )

@@ -27,7 +27,7 @@ def assert_moments(posterior, moments, mean_error=0.15, sd_error=0.12):
     ("method", "note"),
     [
         (bq.NUTS(), "integrated out"),
-        (bq.NUTS(marginalize=False), "how far to centre"),
+        pytest.param(bq.NUTS(marginalize=False), "how far to centre", marks=slow),
         (bq.NestedLaplace(), "Laplace's method"),
         pytest.param(bq.HMC(), "integrated out", marks=slow),
         pytest.param(bq.MCLMC(), "integrated out", marks=slow),

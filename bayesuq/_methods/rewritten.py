@@ -24,7 +24,9 @@ from bayesuq._seeds import derive_key
 # Twice what the checks ask for, since an estimate of the ESS is itself noisy.
 _WANTED_ESS = 800
 _ENOUGH_DRAWS = 2000
-_MAX_THINNING = 10
+_MAX_THINNING = 8
+# One long stay in a tail can bring the estimate this low. Below it, the chains are stuck.
+_HOPELESS_ESS = 30
 
 # Given chains and their last window of warm-up, it may change their coordinates, and the window's.
 Revise = Callable[[Chains, Trace], Trace]
@@ -114,9 +116,9 @@ def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
         return trace
     checks = mixing_checks({"position": trace.positions}, on_predictions=False)
     effective = min(check.value for check in checks if check.name.startswith("ess"))
-    if not _WANTED_ESS / _MAX_THINNING < effective < 0.7 * _WANTED_ESS:
+    if not _HOPELESS_ESS < effective < 0.7 * _WANTED_ESS:
         return trace
-    factor = math.ceil(_WANTED_ESS / effective)
+    factor = min(math.ceil(_WANTED_ESS / effective), _MAX_THINNING)
     with bar("sampling on", num_chains * num_draws * (factor - 1)) as progress:
         kept = np.arange(factor - 1, factor * num_draws, factor) - num_draws
         more = chains.advance(kept[-1] + 1, controls, progress, kept=kept[kept >= 0])

@@ -153,7 +153,7 @@ def _peak(
         return -found.log_marginal
 
     with np.errstate(all="ignore"):
-        result = optimize.minimize(loss, start, method="BFGS", options={"gtol": 0.05, "eps": 1e-5})
+        result = optimize.minimize(loss, start, method="BFGS", options={"gtol": 0.05, "eps": 1e-4})
     centre, steps = result.x, np.diag(np.sqrt(np.diag(result.hess_inv)) / 4)
     axes = [loss(centre + step) + loss(centre - step) - 2 * result.fun for step in steps]
     curvature = np.diag(axes)

@@ -36,6 +36,8 @@ from bayesuq._runtime.programs import Program
 _FEW = 4
 _MAX_DENSE = 1000
 _MAX_NEWTON_STEPS = 100
+# Squared sds. The curvature is taken before the last step, which finite differences would see.
+_NO_STEP = 1e-11
 
 
 def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
@@ -133,12 +135,12 @@ class LatentField:
         position: np.ndarray,
         start: np.ndarray,
         noise: np.ndarray | None = None,
-        tolerance: float = 0.0,
+        tolerance: float | None = None,
     ) -> Expansion | None:
         """Round the mode that `start` leads to; `None` if there is none.
 
         `noise` is standard normal. The search ends with a step that gains what the Gaussian
-        foretold, to within `tolerance`.
+        foretold, to within `tolerance`; or by default with a step of all but nothing.
         """
         noise, damping = np.zeros(self.noise_shape) if noise is None else noise, 0.0
         for _ in range(_MAX_NEWTON_STEPS):
@@ -149,9 +151,13 @@ class LatentField:
             if not np.isfinite(values[0]):
                 return None
             gain = values[1] - values[0]
+            if tolerance is None:
+                has_arrived = decrement < _NO_STEP
+            else:
+                has_arrived = abs(gain - decrement / 2) <= tolerance + rounding
             if not gain >= -rounding:
                 damping = max(10 * damping, 0.01)
-            elif damping or abs(gain - decrement / 2) > tolerance + rounding:
+            elif damping or not has_arrived:
                 start, damping = end, damping / 10 if damping > 0.005 else 0.0
             else:
                 volume = len(start) / 2 * math.log(2 * math.pi) - half_log_det

@@ -125,10 +125,10 @@ def _exchangeable_rows(matched: Matched) -> NewRows:
         return process_rows(matched)
     _require_exchangeable(bound)
     rows, whole, grown = _presented(matched)
-    if matched.appended:
-        require_groups_apart(matched, grown)
     if grown and not _needs_training_rows(bound, analysis):
         require_settings_to_keep_rows(bound, analysis, matched.training, grown)
+    if matched.appended:
+        require_groups_apart(matched, grown)
     refuse_evidence(bound, analysis, whole, {*grown, *whole.redrawn}, matched.values)
     _refuse_bad_indices(matched, rows, whole)
     ancestors = bound.structure.ancestors(analysis.target)

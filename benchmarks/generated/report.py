@@ -21,7 +21,7 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
         "new_sd_factor",
     ]
     fits = fits.reindex(columns=fits.columns.union(optional, sort=False))
-    fits["message"] = fits["message"].fillna("").astype(str)
+    fits["message"] = fits["message"].map(str)
     ok = fits["verdict"] == "ok"
     # Written so that NaN is wrong.
     wrong = ~((fits["mean_error"] <= 0.5) & (fits["sd_factor"] <= 1.5))

@@ -62,7 +62,9 @@ class Elimination:
     def assignment(self, index: Any, num_units: int) -> dict[str, Any]:
         """The sites' values in the assignment with this flat index."""
         joint, *local = jnp.unravel_index(index, self.shape)
-        return self._values(joint, jnp.where(np.arange(num_units) % 2, local[-1], local[0]))
+        if not self.is_chain:  # Nothing then depends on a row's place, so rows can be resampled.
+            return self._values(joint, jnp.full(num_units, local[0]))
+        return self._values(joint, jnp.where(np.arange(num_units) % 2, local[1], local[0]))
 
     def _values(self, joint: Any, local: Any) -> dict[str, Any]:
         values = {}

@@ -74,7 +74,7 @@ def _field(bound: BoundModel) -> list[str]:
         is_gaussian = sites[name].family in {*GAUSSIAN, "ImproperUniform"}
         if is_gaussian and is_effect and together["prior"] <= 2:
             field.append(name)
-    return field
+    return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
 
 
 class Expansion(NamedTuple):

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests already run on every core, so linear algebra need not.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
-.PHONY: benchmarks demo test test-slow test-docs lint docs notebooks
+.PHONY: benchmarks demo test test-slow test-docs lint docs pictures notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/bayesuq compare diabetes --out report.html
@@ -33,6 +33,9 @@ benchmarks: $(VENV)/.installed-benchmarks
 # MkDocs formats signatures with the ruff that it finds on PATH.
 docs: $(VENV)/.installed-docs $(VENV)/.installed-lint
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+pictures: $(VENV)/.installed-test
+	SAVE_PICTURES=1 $(PYTEST) -m docs tests/docs -k draws_its_pictures
 
 # MPLBACKEND would keep the figures out of the notebooks.
 notebooks: $(VENV)/.installed-docs

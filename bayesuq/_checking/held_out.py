@@ -25,13 +25,12 @@ class HeldOutScores:
         groups: (rows,) each row's group, numbered from 0, if whole groups were left out.
         get_posterior: Returns the fit to all the rows, for stacking. It may have to run that fit.
 
-    Example:
-        >>> scores = HeldOutScores(
-        ...     pointwise=np.array([-1.0, -3.0]), reliable=np.array([True, True]),
-        ...     observed=np.array([0.1, 2.0]), target="obs", is_discrete=False, scheme="2-fold",
-        ... )
-        >>> scores.elpd, scores.se
-        (-4.0, 2.0)
+    Examples:
+        >>> scores = posterior.loo()
+        >>> scores.pointwise.shape, bool(scores.reliable.all())
+        ((200,), True)
+        >>> print(np.isclose(scores.elpd, scores.pointwise.sum()))
+        True
     """
 
     pointwise: np.ndarray

@@ -27,7 +27,13 @@ Judge = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class ConformalBayes(InSampleConformal):
-    """Full conformal regions from a posterior. Made by `conformal_bayes`."""
+    """Full conformal regions from a posterior. Made by `conformal_bayes`.
+
+    Examples:
+        >>> region = bq.conformal_bayes(posterior).region({"x": [0.0]}, level=0.9)
+        >>> region.contains([1.0]), region.contains([3.0])
+        (array([ True]), array([False]))
+    """
 
     _kind = "conformal_bayes"
 
@@ -149,6 +155,11 @@ def conformal_bayes(posterior: Posterior) -> ConformalBayes:
     Warns:
         InferenceWarning: The fit's verdict is not `"ok"`; later, from `region`, the weights'
             effective sample size is under 50.
+
+    Examples:
+        >>> region = bq.conformal_bayes(posterior).region(test, level=0.8)
+        >>> print(region.contains(test["y"]).mean().round(1))
+        0.8
     """
     predictor = ConformalBayes(posterior)
     bound = fit_state(posterior).require_model()

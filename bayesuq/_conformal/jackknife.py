@@ -17,7 +17,13 @@ _PAIRS = 2**22
 
 
 class JackknifePlus(InSampleConformal):
-    """Regions from a bootstrap fit's out-of-bag errors. Made by `jackknife_plus`."""
+    """Regions from a bootstrap fit's out-of-bag errors. Made by `jackknife_plus`.
+
+    Examples:
+        >>> jackknife = bq.jackknife_plus(bq.fit(model, train, bq.Bootstrap(num_members=50)))
+        >>> jackknife.region({"x": [0.0]}, level=0.9).contains([1.0])
+        array([ True])
+    """
 
     _kind = "jackknife_plus"
 
@@ -81,6 +87,12 @@ def jackknife_plus(posterior: Posterior) -> JackknifePlus:
 
     Raises:
         DataError: The fit did not resample its rows.
+
+    Examples:
+        >>> bagged = bq.fit(model, train, bq.Bootstrap(num_members=50))
+        >>> region = bq.jackknife_plus(bagged).region(test, level=0.8)
+        >>> print(region.contains(test["y"]).mean().round(1))
+        0.8
     """
     predictor = JackknifePlus(posterior)
     if "row_counts" not in posterior.info:

@@ -102,14 +102,12 @@ class OnlineConformal:
     Args:
         level: The share of outcomes to cover.
 
-    Example:
-        >>> import numpy as np
-        >>> from types import SimpleNamespace
-        >>> stale = SimpleNamespace(kind="continuous", mean=np.zeros(1), std=np.ones(1))
-        >>> tracker = OnlineConformal(level=0.9)
+    Examples:
+        >>> predictive = posterior.predict({"x": [0.0]})  # it expects 1, but the level has jumped
+        >>> tracker = bq.OnlineConformal(level=0.9)
         >>> for y in np.random.default_rng(0).normal(50, 3, (100, 1)):
-        ...     tracker.update(stale, y)
-        >>> tracker.region(stale).contains([50.0])
+        ...     tracker.update(predictive, y)
+        >>> tracker.region(predictive).contains([50.0])
         array([ True])
     """
 

@@ -32,6 +32,11 @@ class Recalibrated:
     Attributes:
         method: `"temperature"` or `"scale"`.
         factor: The temperature or scale. Above 1, the predictor was overconfident.
+
+    Examples:
+        >>> scaled = bq.recalibrate(classifier, held_out, "temperature")
+        >>> scaled.method, scaled.predict(test).probs.shape
+        ('temperature', (200, 2))
     """
 
     def __init__(self, posterior: Any, method: str, factor: float, rows: Fingerprints) -> None:
@@ -69,6 +74,11 @@ def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Re
         method: `"temperature"` divides the log of the predictive probabilities, which changes no
             row's likeliest label (Guo et al. 2017). `"scale"` stretches an unbounded continuous
             predictive about its mean. `"auto"` takes the one that suits the target.
+
+    Examples:
+        >>> noisier = held_out.assign(y=np.random.default_rng(0).normal(1 + 2 * held_out["x"], 1.5))
+        >>> round(bq.recalibrate(posterior, noisier, "scale").factor)  # the model's noise is 0.5
+        3
     """
     from scipy.optimize import minimize_scalar
 

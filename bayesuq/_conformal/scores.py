@@ -21,14 +21,27 @@ class BandScore:
 
 @dataclass(frozen=True, kw_only=True)
 class Absolute(BandScore):
-    """The distance from the predictive mean: every row gets the same width (Lei et al. 2018)."""
+    """The distance from the predictive mean: every row gets the same width (Lei et al. 2018).
+
+    Examples:
+        >>> sizes = bq.conformalize(posterior, held_out, bq.Absolute()).region(test).sizes
+        >>> np.allclose(sizes, sizes[0])
+        True
+    """
 
     name = "absolute"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scaled(BandScore):
-    """The distance from the predictive mean, in predictive standard deviations."""
+    """The distance from the predictive mean, in predictive standard deviations.
+
+    Examples:
+        >>> conformal = bq.conformalize(posterior, held_out, bq.Scaled())
+        >>> near, far = conformal.region({"x": [0.0, 50.0]}).sizes
+        >>> print(near < far)
+        True
+    """
 
     name = "scaled"
 
@@ -40,6 +53,11 @@ class CQR(BandScore):
     Attributes:
         level: Of that interval; by default, whichever level is asked of the region.
         relative: Whether to measure in the interval's own widths (Sesia and Candes 2020).
+
+    Examples:
+        >>> conformal = bq.conformalize(posterior, held_out, bq.CQR(level=0.8))
+        >>> conformal.region({"x": [0.0]}, level=0.8).contains([1.0])
+        array([ True])
     """
 
     name = "cqr"
@@ -60,7 +78,13 @@ class LabelScore:
 
 @dataclass(frozen=True, kw_only=True)
 class LAC(LabelScore):
-    """One minus the label's probability: the smallest sets (Sadinle, Lei and Wasserman 2019)."""
+    """One minus the label's probability: the smallest sets (Sadinle, Lei and Wasserman 2019).
+
+    Examples:
+        >>> conformal = bq.conformalize(classifier, held_out, bq.LAC())
+        >>> conformal.region({"x": [-3.0, 0.0, 3.0]}).sizes
+        array([1, 2, 1])
+    """
 
     name = "lac"
 
@@ -74,6 +98,11 @@ class APS(LabelScore):
     Attributes:
         randomized: Whether to add a random share of the label's own probability, which gives
             exact coverage. Otherwise labels are added until the threshold is reached.
+
+    Examples:
+        >>> conformal = bq.conformalize(classifier, held_out, bq.APS(randomized=False))
+        >>> bq.metrics.empty_rate(conformal.region(test).mask)
+        0.0
     """
 
     name = "aps"
@@ -88,6 +117,11 @@ class RAPS(APS):
     Attributes:
         penalty: What each further rank adds to the score.
         num_free: How many ranks pay none.
+
+    Examples:
+        >>> conformal = bq.conformalize(classifier, held_out, bq.RAPS(penalty=0.1))
+        >>> conformal.region(test).mask.shape
+        (200, 2)
     """
 
     name = "raps"

@@ -56,6 +56,12 @@ class SplitConformal:
 
     Attributes:
         score: The score's settings.
+
+    Examples:
+        >>> conformal = bq.conformalize(posterior, held_out)
+        >>> narrow, wide = conformal.region(test, level=0.5), conformal.region(test, level=0.95)
+        >>> print((narrow.sizes < wide.sizes).all())
+        True
     """
 
     score: Score
@@ -206,6 +212,11 @@ def conformalize(
     Warns:
         InferenceWarning: Some of the rows were training rows, which voids the guarantee; or
             the scores trend or are autocorrelated in row order, as in a drifting series.
+
+    Examples:
+        >>> region = bq.conformalize(posterior, held_out).region(test, level=0.8)
+        >>> print(region.contains(test["y"]).mean().round(1))
+        0.8
     """
     if not isinstance(predictor, Predictor):
         raise DataError(

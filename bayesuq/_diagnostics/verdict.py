@@ -18,6 +18,12 @@ class Check:
         reason: What a failure means and what to do about it, with the figure.
         certifies: Whether passing is evidence that the draws follow the posterior. An optimiser
             that converged is no such evidence; chains that mixed are.
+
+    Examples:
+        >>> bq.Check("acceptance_rate", value=0.1, threshold=0.2, passed=False).passed
+        False
+        >>> [check.name for check in posterior.diagnostics.checks if not check.passed]
+        []
     """
 
     name: str
@@ -55,6 +61,14 @@ class Diagnostics:
     Attributes:
         checks: Every check that was run.
         notes: What the method chose or changed by itself.
+
+    Examples:
+        >>> posterior.diagnostics.verdict
+        'ok'
+        >>> slow = bq.Check("ess_bulk", 35, 400, passed=False, reason="Take more draws.")
+        >>> diagnostics = bq.Diagnostics(checks=(slow,))
+        >>> print(diagnostics.verdict, *diagnostics.reasons)
+        bad Take more draws.
     """
 
     checks: tuple[Check, ...] = ()

@@ -49,8 +49,9 @@ class Auto(Method):
         num_draws: Draws from each of a sampler's four chains. An approximation keeps twice as many.
 
     Examples:
-        >>> Auto(num_draws=2000).name
-        'auto'
+        >>> fitted = bq.fit(model, train, bq.Auto(num_draws=2000))
+        >>> fitted.info["method"], fitted.diagnostics.verdict
+        ('laplace', 'ok')
     """
 
     name = "auto"

@@ -33,6 +33,11 @@ class Approximation:
         checks: The method's own checks.
         notes: Sentences on what the method chose by itself.
         info: Named results beside the draws, such as `log_evidence`: numbers, text or arrays.
+
+    Examples:
+        >>> positions = np.random.default_rng(0).normal(size=(4, 1000, 2))
+        >>> bq.Approximation(positions, markov=True, info={"step_size": 0.5}).info
+        {'step_size': 0.5}
     """
 
     positions: np.ndarray
@@ -50,7 +55,15 @@ class Approximation:
 
 
 class Method(ABC):
-    """A way to approximate a posterior: a frozen dataclass of settings with a `run`."""
+    """A way to approximate a posterior: a frozen dataclass of settings with a `run`.
+
+    Examples:
+        >>> class PriorDraws(bq.Method):
+        ...     def run(self, problem, key):
+        ...         return bq.Approximation(problem.prior_positions(key, 100)[None])
+        >>> bq.fit(model, train, PriorDraws()).diagnostics.verdict
+        'unchecked'
+    """
 
     name: ClassVar[str] = ""
     # Whether its fits can earn "ok", so that the last checks are worth compiling ahead.

@@ -29,6 +29,11 @@ class Bootstrap(Optimiser):
         batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.Bootstrap(num_members=50))
+        >>> fitted.info["row_counts"].shape
+        (50, 200)
     """
 
     name = "bootstrap"

@@ -19,6 +19,11 @@ class CyclicalSGHMC(SGHMC):
 
     Attributes:
         num_cycles: Cycles in each chain, which share its `num_steps`.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.CyclicalSGHMC(num_cycles=5))
+        >>> print(fitted.draws["slope"].mean().round())
+        2.0
     """
 
     name: ClassVar[str] = "cyclical_sghmc"

@@ -23,6 +23,12 @@ class DeepEnsemble(Optimiser):
         batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
+
+    Examples:
+        >>> rows = {"x": train[["x"]], "y": train["y"]}
+        >>> fitted = bq.fit(bq.MLP(hidden_sizes=(8,)), rows, bq.DeepEnsemble(num_members=3))
+        >>> fitted.predict({"x": [[0.0]]}).means.shape
+        (3, 1)
     """
 
     name = "deep_ensemble"

@@ -26,6 +26,11 @@ class FullRank(GaussianFamily):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+
+    Examples:
+        >>> fitted = bq.fit(model, train.assign(x=train["x"] + 10), bq.FullRank())
+        >>> print(np.corrcoef(fitted.draws["intercept"], fitted.draws["slope"])[0, 1].round(1))
+        -1.0
     """
 
     name = "full_rank"

@@ -17,6 +17,10 @@ class HMC(HamiltonianSampler):
 
     Attributes:
         num_steps: Leapfrog steps in each trajectory.
+
+    Examples:
+        >>> bq.fit(model, train, bq.HMC(num_steps=8)).draws["slope"].shape
+        (4000,)
     """
 
     name: ClassVar[str] = "hmc"

@@ -53,6 +53,11 @@ class Laplace(LaplaceSettings):
         batch_size: Rows in a network's minibatch.
         at: Values of the latent sites, by name, to expand round instead of optimising. Scales
             that are left out are tuned.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.Laplace(num_draws=1000))
+        >>> fitted.diagnostics.verdict, round(fitted.info["log_evidence"])
+        XX
     """
 
     name = "laplace"

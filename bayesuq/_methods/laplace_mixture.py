@@ -36,6 +36,13 @@ class LaplaceMixture(LaplaceSettings):
             default for networks, whose evidences differ so much that one mode would take all.
 
     The other settings are those of `Laplace`.
+
+    Examples:
+        >>> def squared(y):
+        ...     root = numpyro.sample("root", dist.Normal(0, 3))
+        ...     numpyro.sample("obs", dist.Normal(root**2, 0.1), obs=y)
+        >>> bq.fit(squared, {"y": [4.0]}, bq.LaplaceMixture()).info["mode_weights"].round(2)
+        array([0.5, 0.5])
     """
 
     name = "laplace_mixture"

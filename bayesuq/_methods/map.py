@@ -27,6 +27,10 @@ class MAP(Optimiser):
         batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
+
+    Examples:
+        >>> bq.fit(model, train, bq.MAP()).draws["slope"].round()
+        array([2.])
     """
 
     name = "map"

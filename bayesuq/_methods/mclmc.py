@@ -125,6 +125,11 @@ class MCLMC(RewritingSampler):
         temperature: Divides the whole log posterior of the constrained values, prior included.
         reparameterize: As for `NUTS`.
         marginalize: As for `NUTS`.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.MCLMC(num_draws=500))
+        >>> print(fitted.draws["slope"].mean().round())
+        2.0
     """
 
     name: ClassVar[str] = "mclmc"

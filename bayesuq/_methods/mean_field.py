@@ -25,6 +25,13 @@ class MeanField(GaussianFamily):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+
+    Examples:
+        >>> bq.fit(model, train, bq.MeanField()).diagnostics.verdict
+        'ok'
+        >>> far = train.assign(x=train["x"] + 10)  # now intercept and slope are correlated
+        >>> bq.fit(model, far, bq.MeanField()).diagnostics.verdict
+        'bad'
     """
 
     name = "mean_field"

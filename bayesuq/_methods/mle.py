@@ -22,6 +22,11 @@ class MLE(Optimiser):
         batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
+
+    Examples:
+        >>> slope = bq.fit(model, train, bq.MLE()).draws["slope"]
+        >>> np.allclose(slope, np.polyfit(train["x"], train["y"], 1)[0])  # least squares
+        True
     """
 
     name = "mle"

@@ -51,8 +51,13 @@ class NestedLaplace(Method):
         num_points: Values of the hyperparameters at which the effects are approximated.
 
     Examples:
-        >>> NestedLaplace(num_points=4000).name
-        'nested_laplace'
+        >>> def grouped(y):
+        ...     spread = numpyro.sample("spread", dist.HalfNormal(2))
+        ...     with numpyro.plate("groups", len(y)):
+        ...         effect = numpyro.sample("effect", dist.Normal(0, spread))
+        ...         numpyro.sample("obs", dist.Normal(effect, 1), obs=y)
+        >>> bq.fit(grouped, {"y": [-3.0, 0.5, 1.0, 4.0]}, bq.NestedLaplace()).diagnostics.verdict
+        'ok'
     """
 
     name: ClassVar[str] = "nested_laplace"

@@ -33,6 +33,11 @@ class NUTS(HamiltonianSampler):
         reparameterize: Whether warm-up chooses how far to centre each element of a hierarchy.
         marginalize: Whether to integrate out Gaussian effects, and to score the rows by sufficient
             statistics or merge identical ones. With both off, the model is sampled as written.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.NUTS(num_draws=2000))
+        >>> fitted.draws["slope"].shape, fitted.diagnostics.verdict
+        ((8000,), 'ok')
     """
 
     name: ClassVar[str] = "nuts"

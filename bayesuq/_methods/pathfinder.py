@@ -44,6 +44,10 @@ class Pathfinder(Method):
         num_draws: Draws to keep.
         num_paths: Paths, each from its own start.
         num_steps: The most L-BFGS steps on a path.
+
+    Examples:
+        >>> bq.fit(model, train, bq.Pathfinder(num_paths=4)).diagnostics.verdict
+        'ok'
     """
 
     name = "pathfinder"

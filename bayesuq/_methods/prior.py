@@ -21,6 +21,11 @@ class Prior(Method):
 
     Attributes:
         num_draws: How many draws to make.
+
+    Examples:
+        >>> prior = bq.fit(model, train, bq.Prior())
+        >>> prior.predict({"x": [0.0]}).std.round()
+        array([10.])
     """
 
     name: ClassVar[str] = "prior"

@@ -28,6 +28,11 @@ class SampleThenOptimize(Optimiser):
         batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.SampleThenOptimize(num_members=50))
+        >>> fitted.draws["slope"].shape, fitted.diagnostics.verdict
+        ((50,), 'unchecked')
     """
 
     name = "sample_then_optimize"

@@ -20,6 +20,11 @@ class SGHMC(StochasticGradientSampler):
 
     Attributes:
         friction: A step keeps `exp(-friction * step_size)` of the velocity.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.SGHMC(batch_size=128))
+        >>> print(fitted.draws["slope"].mean().round())
+        2.0
     """
 
     name: ClassVar[str] = "sghmc"

@@ -31,6 +31,11 @@ class SGLD(StochasticGradientSampler):
         temperature: Divides the whole log posterior of the constrained values, prior included.
         augment: A JAX function of `(key, batch)` that returns a changed batch, which is a dict of
             the per-row arguments.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, bq.SGLD(batch_size=128))
+        >>> print(fitted.draws["slope"].mean().round())
+        2.0
     """
 
     name: ClassVar[str] = "sgld"

@@ -45,6 +45,11 @@ class SVI(Method):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+
+    Examples:
+        >>> from numpyro.infer.autoguide import AutoMultivariateNormal
+        >>> bq.fit(model, train, bq.SVI(guide=AutoMultivariateNormal)).diagnostics.verdict
+        'ok'
     """
 
     name = "svi"

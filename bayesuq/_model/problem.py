@@ -29,6 +29,14 @@ class Problem:
     of `(position, data)` are pure and can be traced; pass them `problem.data`, as an argument of
     compiled code, so that the code serves any data of the same shape. Discrete latents are
     already summed out, and have no place in a position.
+
+    Examples:
+        >>> problem = bq.Problem(model, train)
+        >>> problem.size, problem.num_rows
+        (2, 200)
+        >>> value, gradient = problem.value_and_grad(np.zeros(2))
+        >>> gradient.shape
+        (2,)
     """
 
     def __init__(

@@ -75,6 +75,15 @@ def fit(
 
     Warns:
         InferenceWarning: The verdict is `"bad"`.
+
+    Examples:
+        >>> import bayesuq as bq, numpyro, numpyro.distributions as dist
+        >>> def coin(heads):
+        ...     chance = numpyro.sample("chance", dist.Beta(1, 1))
+        ...     numpyro.sample("obs", dist.Bernoulli(chance), obs=heads)
+        >>> posterior = bq.fit(coin, {"heads": [1, 1, 0, 1, 1, 1, 0, 1]})
+        >>> print(posterior.diagnostics.verdict, posterior.draws["chance"].mean().round(1))
+        ok 0.7
     """
     method = resolve_method(method)
     started = time.perf_counter()

@@ -39,6 +39,12 @@ class Posterior:
         info: What else the method found, such as `log_evidence`.
         method: The method's name.
         seconds: The wall time of the fit, compilation included.
+
+    Examples:
+        >>> posterior.draws["slope"].shape, posterior.diagnostics.verdict
+        ((2000,), 'ok')
+        >>> posterior.predict({"x": [0.0, 1.0]}).mean.round()
+        array([1., 3.])
     """
 
     draws: dict[str, np.ndarray]

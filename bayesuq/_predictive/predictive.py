@@ -37,6 +37,15 @@ class Predictive:
 
     Shapes are written (rows, ...), where ... is the shape of one row's target. A moment that is
     infinite is `inf`, and one that is undefined is NaN.
+
+    Examples:
+        >>> predictive = posterior.predict({"x": [0.0, 1.0]})
+        >>> predictive.mean.round(), predictive.std.round(1)
+        (array([1., 3.]), array([0.5, 0.5]))
+        >>> predictive.sample(1000, seed=0).shape
+        (1000, 2)
+        >>> predictive.region(level=0.9).contains([1.0, 1.0])
+        array([ True, False])
     """
 
     def __init__(self, mixture: Any) -> None:
@@ -258,7 +267,18 @@ def sample_chunks(predictive: Predictive, count: int, seed: int) -> Iterator[np.
 
 @runtime_checkable
 class Predictor(Protocol):
-    """Whatever predicts rows and reads their outcomes, as a `Posterior` does."""
+    """Whatever predicts rows and reads their outcomes, as a `Posterior` does.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> class Line:
+        ...     def predict(self, data):
+        ...         return SimpleNamespace(kind="continuous", mean=1 + 2 * np.asarray(data["x"]))
+        ...     def observed(self, data):
+        ...         return np.asarray(data["y"])
+        >>> bq.conformalize(Line(), held_out, "absolute").region({"x": [0.0]}).contains([1.0])
+        array([ True])
+    """
 
     def predict(self, data: Any) -> Predictive:
         """The predictive distribution of the rows of `data`."""

@@ -17,6 +17,11 @@ class Intervals:
     Attributes:
         lower: (rows, ...) the least value inside.
         upper: (rows, ...) the greatest.
+
+    Examples:
+        >>> region = bq.Intervals(lower=np.array([0.0, 1.0]), upper=np.array([2.0, np.inf]))
+        >>> region.sizes, region.contains([3.0, 3.0])
+        (array([ 2., inf]), array([False,  True]))
     """
 
     lower: np.ndarray
@@ -44,6 +49,11 @@ class LabelSets:
 
     Attributes:
         mask: (rows, ..., classes) of bool, true for the labels in the set.
+
+    Examples:
+        >>> region = bq.LabelSets(np.array([[True, False, False], [False, True, True]]))
+        >>> region.sizes, region.contains([2, 2])
+        (array([1, 2]), array([False,  True]))
     """
 
     mask: np.ndarray

@@ -28,6 +28,10 @@ def cache_compilation(directory: str | os.PathLike[str] | None = None) -> Path:
 
     Raises:
         DataError: The folder cannot be made, or written to.
+
+    Examples:
+        >>> bq.cache_compilation("cache").name
+        'compiled'
     """
     chosen = directory or os.environ.get("BAYESUQ_CACHE_DIR") or user_cache_dir("bayesuq")
     folder = Path(chosen).expanduser().absolute() / "compiled"

@@ -32,6 +32,13 @@ class StudyResult:
             (dataset, test, model, method). A lone test set is named "".
         findings: What was found, in sentences.
         folder: Where the report, the tables, the figures and the record are.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("study.toml").write_text('datasets = ["diabetes"]\\nmethods = ["map"]')
+        >>> result = bq.study("study.toml")
+        >>> result.cells["verdict"].tolist(), (result.folder / "tables.tex").exists()
+        (['unchecked'], True)
     """
 
     cells: pd.DataFrame = field(repr=False)
@@ -61,6 +68,12 @@ def study(
     Raises:
         DataError: The file has a mistake, named by its key. Nothing has been fitted.
         InferenceError: Some cells were cut short, as by a lost worker. The others are saved.
+
+    Examples:
+        >>> with open("study.toml", "w") as file:
+        ...     print('datasets = ["diabetes"]', 'methods = ["map"]', sep="\\n", file=file)
+        >>> bq.study("study.toml", out="results").folder.name
+        'results'
     """
     check_executor(executor)
     checked = CheckedStudy(path, out)

@@ -81,6 +81,12 @@ class MLP:
         num_classes: How many classes, labelled from 0. `None` for regression.
         noise: Whether the noise of a regression is `"input_dependent"` or `"constant"`.
         likelihood: `"normal"` noise, or `"student_t"` with learnt degrees of freedom.
+
+    Examples:
+        >>> rows = {"x": train[["x"]], "y": train["y"]}
+        >>> fitted = bq.fit(bq.MLP(hidden_sizes=(8,)), rows, bq.DeepEnsemble(num_members=3))
+        >>> fitted.predict({"x": [[0.0], [1.0]]}).mean.round()
+        array([1., 3.])
     """
 
     hidden_sizes: tuple[int, ...] = (50,)

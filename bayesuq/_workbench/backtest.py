@@ -50,6 +50,11 @@ class Backtest:
         forecasts: The same scores for each (origin, horizon), with the fit's `verdict`. An origin
             is the number of rows that were known.
         notes: Sentences on fits that were not `"ok"`, and on scores that are left out.
+
+    Examples:
+        >>> result = bq.backtest(model, train, "map", start=150, horizon=2, every=10)
+        >>> result.table["origins"].tolist()
+        [5, 5]
     """
 
     table: pd.DataFrame
@@ -109,12 +114,11 @@ def backtest(
     Warns:
         InferenceWarning: Some fit's verdict is `"bad"`.
 
-    Example:
-        >>> import numpyro, numpyro.distributions as dist
+    Examples:
         >>> def walk(y):
         ...     drift = numpyro.sample("drift", dist.Normal(0, 10))
         ...     numpyro.sample("obs", dist.Normal(y[:-1] + drift, 1), obs=y[1:])
-        >>> result = backtest(walk, {"y": np.arange(12.0)}, "map", start=8, horizon=2)
+        >>> result = bq.backtest(walk, {"y": np.arange(12.0)}, "map", start=8, horizon=2)
         >>> result.table["region_size"].round().tolist()
         [3.0, 5.0]
     """

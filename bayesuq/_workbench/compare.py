@@ -84,6 +84,11 @@ def compare(
         dtype: As in `fit`.
         network: As in `fit`.
         progress: As in `fit`.
+
+    Examples:
+        >>> result = bq.compare(model, train, test, ["laplace", "map"], reference="nuts")
+        >>> result.table["matches_reference"][["laplace", "map"]].tolist()
+        ['yes', 'no']
     """
     check_level(level)
     derive_key(seed)

@@ -34,6 +34,12 @@ class Comparison:
         table: A pandas DataFrame with a row per label, the reference first. With named test sets
             its index is (method, test).
         posteriors: Each label's fit, except for those that failed.
+
+    Examples:
+        >>> result = bq.compare(model, train, test, ["map"], reference=posterior)
+        >>> result.table["verdict"].to_dict()
+        {'laplace': 'ok', 'map': 'unchecked'}
+        >>> path = result.save_report("report.html")
     """
 
     def __init__(

@@ -85,14 +85,10 @@ def cross_validate(
     Warns:
         InferenceWarning: Some rows' scores are unreliable, as when a fold's verdict is `"bad"`.
 
-    Example:
-        >>> import bayesuq as bq, numpyro, numpyro.distributions as dist
-        >>> def model(y):
-        ...     mean = numpyro.sample("mean", dist.Normal(0, 10))
-        ...     numpyro.sample("obs", dist.Normal(mean, 1), obs=y)
-        >>> scores = bq.cross_validate(model, {"y": np.array([0.0, 1.0, 2.0])}, "map")
-        >>> scores.pointwise.round(1)
-        array([-2. , -0.9, -2. ])
+    Examples:
+        >>> scores = bq.cross_validate(model, train, "laplace", folds=5)
+        >>> print(round(scores.elpd / len(train), 1))  # nats per row
+        -0.7
     """
     method = resolve_method(method)
     derive_key(seed)

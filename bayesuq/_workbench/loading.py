@@ -29,6 +29,12 @@ def load(path: str | os.PathLike[str], model: Model | None = None) -> Any:
 
     Raises:
         DataError: The model is not the one that was fitted, or the file is damaged or newer.
+
+    Examples:
+        >>> path = posterior.save("fit.nc")
+        >>> loaded = bq.load("fit.nc", model)
+        >>> np.allclose(loaded.predict(test).mean, posterior.predict(test).mean)
+        True
     """
     kind, tree = open_tree(path)
     if kind not in (*_KINDS, "posterior"):

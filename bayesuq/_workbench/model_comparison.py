@@ -35,6 +35,13 @@ class ModelComparison:
             `weight`; and the number of `unreliable` rows.
         scores: Each label's `HeldOutScores`.
         findings: What was found, in sentences.
+
+    Examples:
+        >>> half = bq.cross_validate(model, train, "laplace", folds=2)
+        >>> unrelated = bq.cross_validate(model, train.assign(x=0.0), "laplace", folds=2)
+        >>> stack = bq.compare_models({"with x": half, "without": unrelated})
+        >>> stack.predict({"x": [0.0, 1.0]}).mean.round()
+        array([1., 3.])
     """
 
     def __init__(self, scores: Mapping[str, HeldOutScores]) -> None:
@@ -101,15 +108,11 @@ def compare_models(models: Mapping[str, Posterior | HeldOutScores]) -> ModelComp
     Raises:
         DataError: The models score different rows, or score them in different units.
 
-    Example:
-        >>> def scores(*pointwise):
-        ...     return HeldOutScores(
-        ...         pointwise=np.array(pointwise), reliable=np.ones(2, bool), observed=np.zeros(2),
-        ...         target="obs", is_discrete=False, scheme="2-fold",
-        ...     )
-        >>> result = compare_models({"a": scores(-1.0, -3.0), "b": scores(-3.0, -1.0)})
-        >>> result.table["weight"].round(2).tolist()
-        [0.5, 0.5]
+    Examples:
+        >>> without = bq.fit(model, train.assign(x=0.0), "laplace")
+        >>> result = bq.compare_models({"without x": without, "with x": posterior})
+        >>> result.table.index.tolist()  # the best first
+        ['with x', 'without x']
     """
     if not (isinstance(models, Mapping) and len(models) > 1):
         raise DataError('Pass two or more models by label: {"pooled": a, "by county": b}.')

@@ -59,6 +59,11 @@ class SBCResult:
         diagnostics: A check per quantity, whose value is a p-value, and one on the failed fits.
         fit_verdicts: Each simulation's own verdict, or `"failed"`.
         failures: The error of each simulation that failed, by its number.
+
+    Examples:
+        >>> result = bq.sbc(model, train, "laplace", num_simulations=10)
+        >>> len(result.ranks), result.diagnostics.verdict  # too few simulations for "ok"
+        (10, 'unchecked')
     """
 
     method: str
@@ -143,6 +148,10 @@ def sbc(
 
     Warns:
         InferenceWarning: The verdict is `"bad"`.
+
+    Examples:
+        >>> bq.sbc(model, train, "laplace", num_simulations=50).diagnostics.verdict
+        'ok'
     """
     import pandas as pd
 

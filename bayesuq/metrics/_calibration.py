@@ -27,6 +27,11 @@ class ReliabilityCurve:
         count: The number of rows.
         lower: With `upper`, where the accuracy of a calibrated forecaster falls 95% of the time.
         upper: See `lower`.
+
+    Examples:
+        >>> curve = bq.metrics.reliability_curve([0.75] * 100, [0, 1] * 50)
+        >>> curve.accuracy < curve.lower  # right less often than chance explains
+        array([ True])
     """
 
     confidence: np.ndarray
@@ -55,6 +60,10 @@ def ece(
         binning: `"equal_width"`, or `"equal_mass"` for edges at quantiles.
         kind: `"top_label"` bins the largest probability. `"classwise"` bins each class's
             probability and averages over the classes.
+
+    Examples:
+        >>> bq.metrics.ece([0.75] * 4, [1, 1, 0, 0])  # 75% sure, 50% right
+        0.25
     """
     probs, labels = _inputs.classified(probs, labels)
     errors = [
@@ -80,6 +89,10 @@ def ece_floor(
         binning: As in `ece`.
         kind: As in `ece`.
         seed: For the outcomes that are simulated from `probs`.
+
+    Examples:
+        >>> round(bq.metrics.ece_floor([0.75] * 12), 1)
+        0.1
     """
     random = generator(derive_key(seed, "ece_floor"))
     errors = []
@@ -93,14 +106,24 @@ def ece_floor(
 def mce(
     probs: ArrayLike, labels: ArrayLike, *, bins: int = 15, binning: Binning = "equal_width"
 ) -> float:
-    """Maximum calibration error: the largest top-label gap of any bin. Arguments as in `ece`."""
+    """Maximum calibration error: the largest top-label gap of any bin. Arguments as in `ece`.
+
+    Examples:
+        >>> bq.metrics.mce([0.75, 0.75, 1.0, 1.0], [1, 0, 1, 1])
+        0.25
+    """
     confidence, hits = top_label(*_inputs.classified(probs, labels))
     index = bin_index(confidence, bins, binning)
     return float(np.max(np.abs(np.bincount(index, hits - confidence)) / np.bincount(index)))
 
 
 def overconfidence(probs: ArrayLike, labels: ArrayLike) -> float:
-    """Mean confidence minus accuracy: above 0 if overconfident, below if underconfident."""
+    """Mean confidence minus accuracy: above 0 if overconfident, below if underconfident.
+
+    Examples:
+        >>> bq.metrics.overconfidence([0.75] * 4, [1, 1, 1, 1])  # 75% sure, always right
+        -0.25
+    """
     confidence, hits = top_label(*_inputs.classified(probs, labels))
     return float(confidence.mean() - hits.mean())
 
@@ -113,7 +136,13 @@ def reliability_curve(
     binning: Binning = "equal_width",
     seed: int = 0,
 ) -> ReliabilityCurve:
-    """The points of a top-label reliability diagram and their band. Arguments as in `ece`."""
+    """The points of a top-label reliability diagram and their band. Arguments as in `ece`.
+
+    Examples:
+        >>> curve = bq.metrics.reliability_curve([0.6, 0.6, 0.9], [1, 0, 1])
+        >>> curve.confidence, curve.accuracy, curve.count
+        (array([0.6, 0.9]), array([0.5, 1. ]), array([2, 1]))
+    """
     confidence, hits = top_label(*_inputs.classified(probs, labels))
     index = bin_index(confidence, bins, binning)
     count = np.bincount(index)

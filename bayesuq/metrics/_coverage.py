@@ -19,6 +19,11 @@ class Coverage:
         lower: The interval's lower end.
         upper: The interval's upper end.
         count: The number of rows.
+
+    Examples:
+        >>> result = bq.metrics.coverage(np.arange(100) < 90)
+        >>> print(f"{result.rate} of {result.count}: {result.lower:.2f} to {result.upper:.2f}")
+        0.9 of 100: 0.82 to 0.95
     """
 
     rate: float
@@ -33,6 +38,10 @@ def coverage(covered: ArrayLike, *, confidence: float = 0.95) -> Coverage:
     Args:
         covered: (rows,) booleans, such as `region.contains(y)`.
         confidence: Of the binomial interval.
+
+    Examples:
+        >>> bq.metrics.coverage([True, True, True, False]).rate
+        0.75
     """
     from scipy.special import betaincinv
 
@@ -53,6 +62,11 @@ def coverage_by_group(
         covered: (rows,) booleans.
         groups: (rows,) numbers or names.
         confidence: Of each binomial interval.
+
+    Examples:
+        >>> result = bq.metrics.coverage_by_group([True, True, True, False], ["a", "a", "b", "b"])
+        >>> result["a"].rate, result["b"].rate
+        (1.0, 0.5)
     """
     flags, names = _flags(covered), np.asarray(groups)
     _inputs.require_same_shape(covered=flags.shape, groups=names.shape)
@@ -80,6 +94,11 @@ def coverage_by_size(
         sizes: (rows,) such as `region.sizes`.
         bins: Up to this many distinct sizes get a bin each; more are cut at quantiles.
         confidence: Of each binomial interval.
+
+    Examples:
+        >>> result = bq.metrics.coverage_by_size([True, False, True, True], [1, 1, 2, 2])
+        >>> result[1, 1].rate, result[2, 2].rate
+        (0.5, 1.0)
     """
     _flags(covered)
     flags, sizes = _inputs.aligned(covered=covered, sizes=sizes, infinite=("sizes",))
@@ -99,7 +118,12 @@ def coverage_by_size(
 
 
 def empty_rate(mask: ArrayLike) -> float:
-    """The share of label sets with no class in them, from a (rows, classes) `region.mask`."""
+    """The share of label sets with no class in them, from a (rows, classes) `region.mask`.
+
+    Examples:
+        >>> bq.metrics.empty_rate([[True, False], [False, False]])
+        0.5
+    """
     return float(np.mean(~_flags(mask, "mask", ("rows", "classes")).any(axis=1)))
 
 

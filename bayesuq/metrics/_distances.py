@@ -7,13 +7,23 @@ from bayesuq.metrics import _inputs
 
 
 def agreement(probs: ArrayLike, other: ArrayLike) -> float:
-    """The share of rows on which two (rows, classes) forecasts have the same top class."""
+    """The share of rows on which two (rows, classes) forecasts have the same top class.
+
+    Examples:
+        >>> bq.metrics.agreement([[0.9, 0.1], [0.6, 0.4]], [[0.8, 0.2], [0.4, 0.6]])
+        0.5
+    """
     probs, other = _pair(probs, other)
     return float(np.mean(probs.argmax(axis=1) == other.argmax(axis=1)))
 
 
 def total_variation(probs: ArrayLike, other: ArrayLike) -> float:
-    """The mean total variation distance, 0 to 1, between two (rows, classes) forecasts."""
+    """The mean total variation distance, 0 to 1, between two (rows, classes) forecasts.
+
+    Examples:
+        >>> bq.metrics.total_variation([[1.0, 0.0]], [[0.75, 0.25]])
+        0.25
+    """
     probs, other = _pair(probs, other)
     return float(np.abs(probs - other).sum(axis=1).mean() / 2)
 
@@ -24,6 +34,10 @@ def wasserstein(samples: ArrayLike, other: ArrayLike) -> float:
     Args:
         samples: (samples, rows, ...), or (samples,) for one distribution.
         other: The same rows; the number of samples may differ.
+
+    Examples:
+        >>> bq.metrics.wasserstein([0.0, 1.0], [3.0, 4.0])
+        3.0
     """
     first, second = _inputs.numbers("samples", samples), _inputs.numbers("other", other)
     _inputs.require_same_shape(samples=first.shape[1:], other=second.shape[1:])

@@ -15,6 +15,10 @@ def accuracy(probs: ArrayLike, labels: ArrayLike) -> float:
     Args:
         probs: (rows, classes), or (rows,) for the probability of class 1.
         labels: (rows,) from 0.
+
+    Examples:
+        >>> bq.metrics.accuracy([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]], [0, 1])
+        0.5
     """
     probs, labels = _inputs.classified(probs, labels)
     return float(np.mean(probs.argmax(axis=1) == labels))
@@ -26,6 +30,10 @@ def nll(probs: ArrayLike, labels: ArrayLike) -> float:
     Args:
         probs: (rows, classes), or (rows,) for the probability of class 1.
         labels: (rows,) from 0.
+
+    Examples:
+        >>> round(bq.metrics.nll([[0.5, 0.25, 0.25]], [0]), 3)  # log 2
+        0.693
     """
     probs, labels = _inputs.classified(probs, labels)
     with np.errstate(divide="ignore"):
@@ -38,12 +46,21 @@ def brier(probs: ArrayLike, labels: ArrayLike) -> float:
     Args:
         probs: (rows, classes), or (rows,) for the probability of class 1.
         labels: (rows,) from 0.
+
+    Examples:
+        >>> bq.metrics.brier([0.5, 1.0], [1, 1])
+        0.125
     """
     return float(brier_rows(*_inputs.classified(probs, labels)).mean())
 
 
 def rmse(predictions: ArrayLike, y: ArrayLike) -> float:
-    """Root mean squared error over all entries of two arrays of the same shape."""
+    """Root mean squared error over all entries of two arrays of the same shape.
+
+    Examples:
+        >>> bq.metrics.rmse([1.0, 5.0], [3.0, 3.0])
+        2.0
+    """
     predictions, y = _inputs.aligned(predictions=predictions, y=y)
     return float(np.sqrt(np.mean((predictions - y) ** 2)))
 
@@ -56,6 +73,10 @@ def crps(samples: ArrayLike, y: ArrayLike, *, fair: bool = True) -> float:
         y: (rows, ...) outcomes.
         fair: Estimate without bias the score of the distribution that the samples came from.
             Otherwise score the samples' own empirical distribution.
+
+    Examples:
+        >>> bq.metrics.crps([[0.0], [2.0]], [4.0], fair=False)
+        2.5
     """
     samples, y = _inputs.sampled(samples, y)
     if fair and len(samples) < 2:
@@ -74,6 +95,10 @@ def interval_score(lower: ArrayLike, upper: ArrayLike, y: ArrayLike, *, level: f
         upper: (rows, ...) upper ends, maybe infinite.
         y: (rows, ...) outcomes.
         level: The coverage that the intervals claim.
+
+    Examples:
+        >>> bq.metrics.interval_score([0.0], [2.0], [3.0], level=0.5)  # 2 wide, and 4 for the miss
+        6.0
     """
     level = _inputs.fraction("level", level)
     lower, upper, y = _inputs.aligned(lower=lower, upper=upper, y=y, infinite=("lower", "upper"))

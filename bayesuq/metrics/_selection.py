@@ -16,6 +16,11 @@ class RiskCoverage:
         coverage: (rows,) the share of rows answered, from 1 / rows to 1.
         risk: (rows,) the mean loss over those rows.
         area: The mean of `risk`, known as AURC. Lower is better.
+
+    Examples:
+        >>> curve = bq.metrics.risk_coverage(uncertainty=[0.1, 0.9], losses=[0, 1])
+        >>> curve.coverage, curve.risk, curve.area
+        (array([0.5, 1. ]), array([0. , 0.5]), 0.25)
     """
 
     coverage: np.ndarray
@@ -31,6 +36,10 @@ def risk_coverage(uncertainty: ArrayLike, losses: ArrayLike) -> RiskCoverage:
     Args:
         uncertainty: (rows,) higher for rows to abstain on first.
         losses: (rows,) such as squared errors, or whether the label was wrong.
+
+    Examples:
+        >>> bq.metrics.risk_coverage(uncertainty=[0.9, 0.1, 0.2, 0.3], losses=[1, 0, 0, 0]).risk
+        array([0.  , 0.  , 0.  , 0.25])
     """
     uncertainty, losses = _inputs.aligned(
         uncertainty=uncertainty, losses=losses, infinite=("uncertainty",)
@@ -48,6 +57,10 @@ def ood_auroc(familiar: ArrayLike, unfamiliar: ArrayLike) -> float:
         familiar: (rows,) uncertainty on rows like the training data, such as
             `predictive.epistemic_entropy`.
         unfamiliar: (other rows,) the same on out-of-distribution rows.
+
+    Examples:
+        >>> bq.metrics.ood_auroc(familiar=[0.1, 0.4], unfamiliar=[0.3, 0.9])
+        0.75
     """
     (inside,) = _inputs.aligned(familiar=familiar, infinite=("familiar",))
     (outside,) = _inputs.aligned(unfamiliar=unfamiliar, infinite=("unfamiliar",))

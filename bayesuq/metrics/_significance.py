@@ -18,6 +18,11 @@ class Significance:
     Attributes:
         statistic: How far the outcomes are from calibrated.
         p_value: How often a calibrated forecaster would be at least as far.
+
+    Examples:
+        >>> result = bq.metrics.pit_test([0.125, 0.375, 0.625, 0.875])
+        >>> result.statistic, result.p_value
+        (0.125, 1.0)
     """
 
     statistic: float
@@ -40,6 +45,10 @@ def calibration_test(
         labels: (rows,) from 0.
         num_resamples: The smallest possible p-value is 1 / (num_resamples + 1).
         seed: For the redrawn labels.
+
+    Examples:
+        >>> bq.metrics.calibration_test([0.9] * 100, [0, 1] * 50).p_value  # 90% sure, 50% right
+        0.001
     """
     probs, labels = _inputs.classified(probs, labels)
     _inputs.count("num_resamples", num_resamples)
@@ -87,6 +96,11 @@ def pit(samples: ArrayLike, y: ArrayLike, *, seed: int = 0) -> np.ndarray:
 
     Returns:
         A vector with a value per entry of `y` that is not masked.
+
+    Examples:
+        >>> samples = np.arange(99.0)[:, None]
+        >>> bq.metrics.pit(samples, [79.5]).round(1)
+        array([0.8])
     """
     samples, y = _inputs.sampled(samples, y)
     below, up_to = (samples < y).sum(axis=0), (samples <= y).sum(axis=0) + 1
@@ -103,6 +117,10 @@ def randomized_pit(cdf_below: ArrayLike, cdf: ArrayLike, *, seed: int = 0) -> np
 
     Returns:
         A vector with a value per entry that is not masked.
+
+    Examples:
+        >>> bq.metrics.randomized_pit(cdf_below=[0.18], cdf=[0.22]).round(1)
+        array([0.2])
     """
     low, high = _inputs.aligned(cdf_below=cdf_below, cdf=cdf)
     low, high = _inputs.within_unit("cdf_below", low), _inputs.within_unit("cdf", high)
@@ -112,7 +130,13 @@ def randomized_pit(cdf_below: ArrayLike, cdf: ArrayLike, *, seed: int = 0) -> np
 
 
 def pit_test(values: ArrayLike) -> Significance:
-    """The Kolmogorov-Smirnov test that (rows,) independent PIT values are uniform."""
+    """The Kolmogorov-Smirnov test that (rows,) independent PIT values are uniform.
+
+    Examples:
+        >>> values = posterior.predict(test).cdf(test["y"])
+        >>> bq.metrics.pit_test(values).p_value > 0.05
+        True
+    """
     from scipy.stats import kstest
 
     result = kstest(pit_values(values), "uniform")

@@ -36,6 +36,9 @@ def reliability(
         bins: As in `metrics.ece`.
         binning: As in `metrics.ece`.
         ax: Where to draw.
+
+    Examples:
+        >>> ax = bq.plots.reliability(classifier.predict(test), test["label"])
     """
     curves = {
         label: metrics.reliability_curve(
@@ -76,6 +79,9 @@ def pit(values: Any, y: ArrayLike | None = None, *, ax: Axes | None = None) -> A
         values: (rows,) PIT values, or a `Predictive` if `y` is given; or `{label: either}`.
         y: (rows,) outcomes. Counts and censored rows get the randomised PIT.
         ax: Where to draw.
+
+    Examples:
+        >>> ax = bq.plots.pit(posterior.predict(test), test["y"])
     """
     from scipy.stats import kstwo
 
@@ -111,6 +117,11 @@ def coverage(levels: ArrayLike, covered: Any, *, ax: Axes | None = None) -> Axes
         covered: (levels, rows) booleans, such as
             `[predictive.region(level=level).contains(y) for level in levels]`; or `{label: those}`.
         ax: Where to draw.
+
+    Examples:
+        >>> levels, predictive = [0.5, 0.8, 0.95], posterior.predict(test)
+        >>> covered = [predictive.region(level=level).contains(test["y"]) for level in levels]
+        >>> ax = bq.plots.coverage(levels, covered)
     """
     from scipy.stats import binom
 
@@ -145,6 +156,9 @@ def set_sizes(sizes: Any, *, ax: Axes | None = None) -> Axes:
         sizes: (rows,) sizes or a region, or `{label: either}`. An ECDF that ends below 1 has
             infinite regions.
         ax: Where to draw.
+
+    Examples:
+        >>> ax = bq.plots.set_sizes(classifier.predict(test).region(level=0.9))
     """
     arrays = {
         label: _inputs.aligned(sizes=getattr(item, "sizes", item), infinite=("sizes",))[0]

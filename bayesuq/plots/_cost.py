@@ -28,6 +28,10 @@ def error_against_cost(comparison: Any, error: str = "nll", *, ax: Axes | None =
             `result.table.xs("noisy", level="test")`.
         error: The column.
         ax: Where to draw.
+
+    Examples:
+        >>> result = bq.compare(model, train, test, ["map"], reference=posterior)
+        >>> ax = bq.plots.error_against_cost(result, "crps")
     """
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 

@@ -39,6 +39,10 @@ def marginals(
 
     Returns:
         (elements,) axes.
+
+    Examples:
+        >>> len(bq.plots.marginals(posterior))  # an axes for each parameter
+        2
     """
     columns, base = _columns(posteriors, reference, parameters, 9)
     axes = panels(ax, len(columns))
@@ -82,6 +86,10 @@ def pairs(
 
     Returns:
         (pairs,) axes.
+
+    Examples:
+        >>> fitted = bq.fit(model, train, "mean_field")
+        >>> axes = bq.plots.pairs({"mean_field": fitted}, reference=posterior)
     """
     columns, base = _columns(posteriors, reference, parameters, 3)
     couples = list(combinations(columns, 2))

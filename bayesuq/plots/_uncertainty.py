@@ -29,6 +29,9 @@ def predictive_band(
         predictive: A `Predictive` of one continuous or count target, or `{label: one}`.
         level: Of both bands.
         ax: Where to draw.
+
+    Examples:
+        >>> ax = bq.plots.predictive_band(test["x"], posterior.predict(test), level=0.9)
     """
     tail = (1 - _inputs.fraction("level", level)) / 2
     x = _inputs.numbers("x", x)
@@ -71,6 +74,11 @@ def uncertainty_map(
         predictive: The predictions there.
         kind: Which part of the uncertainty to show.
         ax: Where to draw.
+
+    Examples:
+        >>> points = np.random.default_rng(0).uniform(-3, 3, (200, 2))
+        >>> predictive = classifier.predict({"x": points.sum(axis=1)})
+        >>> ax = bq.plots.uncertainty_map(points, predictive, kind="total")
     """
     _inputs.choice("kind", kind, ("epistemic", "aleatoric", "total"))
     points = _inputs.numbers("points", points)

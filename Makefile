@@ -30,9 +30,10 @@ lint: $(VENV)/.installed-lint
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python -m benchmarks $(SUITES)
 
-# MkDocs formats signatures with the ruff that it finds on PATH.
+# mkdocstrings formats signatures with the ruff that it finds on PATH.
 docs: $(VENV)/.installed-docs $(VENV)/.installed-lint
-	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+	$(BIN)/python docs/stage.py
+	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
 
 pictures: $(VENV)/.installed-test
 	SAVE_PICTURES=1 $(PYTEST) -m docs tests/docs -k draws_its_pictures

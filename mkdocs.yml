@@ -2,19 +2,18 @@ site_name: bayesuq
 site_description: One NumPyro model, every practical way to get its uncertainty, and which to trust.
 strict: true
 use_directory_urls: false # The built site opens from disk, and raw HTML links keep their depth.
-hooks: [docs/hooks.py] # Every path below starts at the repository's root.
-watch: [README.md, bayesuq, notebooks, reports]
+docs_dir: build/manual # docs/stage.py fills it, in the repository's layout.
 extra_css: [docs/site.css]
 
 theme:
-  name: material
+  variant: classic
   font: false
   palette: { primary: blue grey, accent: blue }
   features: [content.code.copy, navigation.footer, navigation.sections]
 
 validation:
-  nav: { omitted_files: warn }
-  links: { absolute_links: warn, anchors: warn, unrecognized_links: warn }
+  invalid_links: true
+  invalid_link_anchors: true
 
 markdown_extensions:
   - pymdownx.superfences
@@ -22,11 +21,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocs-jupyter:
-      include: ["*.ipynb"]
-      markdown_cell_processor: mkdocs
-      no_prompt: true
-      cache: false
   - mkdocstrings:
       handlers:
         python:
@@ -43,19 +37,15 @@ plugins:
             show_root_heading: true
             show_source: false
 
-# A study's own pages are reached from its README.
-not_in_nav: |
-  /reports/*/**
-
 nav:
   - Home: README.md
   - Notebooks:
-      - notebooks/tour.ipynb
-      - The methods in pictures: notebooks/uncertainty.ipynb
-      - A hierarchical model: notebooks/hierarchical.ipynb
-      - From prior to stacked prediction: notebooks/workflow.ipynb
-      - A network classifier: notebooks/classifier.ipynb
-      - Your own method: notebooks/own_method.ipynb
+      - notebooks/tour.md
+      - The methods in pictures: notebooks/uncertainty.md
+      - A hierarchical model: notebooks/hierarchical.md
+      - From prior to stacked prediction: notebooks/workflow.md
+      - A network classifier: notebooks/classifier.md
+      - Your own method: notebooks/own_method.md
   - Guide:
       - docs/models.md
       - docs/hierarchies.md

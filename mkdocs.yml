@@ -50,6 +50,7 @@ nav:
       - docs/models.md
       - docs/hierarchies.md
       - docs/series.md
+      - docs/trained.md
       - docs/checking.md
       - docs/methods.md
       - docs/verdicts.md
@@ -74,6 +75,7 @@ nav:
       - docs/performance.md
       - reports/README.md
       - reports/digits/README.md
+      - reports/fashion/README.md
       - reports/uci/README.md
       - reports/failures/README.md
       - reports/failures/generated/README.md

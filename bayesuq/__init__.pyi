@@ -34,6 +34,7 @@ from ._methods.hmc import HMC as HMC
 from ._methods.laplace import Laplace as Laplace
 from ._methods.laplace_mixture import LaplaceMixture as LaplaceMixture
 from ._methods.map import MAP as MAP
+from ._methods.mc_dropout import MCDropout as MCDropout
 from ._methods.mclmc import MCLMC as MCLMC
 from ._methods.mean_field import MeanField as MeanField
 from ._methods.mle import MLE as MLE
@@ -45,7 +46,9 @@ from ._methods.sample_then_optimize import SampleThenOptimize as SampleThenOptim
 from ._methods.sghmc import SGHMC as SGHMC
 from ._methods.sgld import SGLD as SGLD
 from ._methods.svi import SVI as SVI
+from ._methods.swag import SWAG as SWAG
 from ._model.problem import Problem as Problem
+from ._networks.network import Network as Network
 from ._posterior.fit import fit as fit
 from ._posterior.posterior import Posterior as Posterior
 from ._predictive.predictive import Predictive as Predictive

@@ -12,6 +12,7 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.problem import Problem
+from bayesuq._model.training import refuse_unsampled
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,9 +89,19 @@ class Method(ABC):
                     f"{least}; got {value!r}."
                 )
 
+    def _prepared(self, bound: BoundModel) -> BoundModel:
+        """The model as this method fits it, or a refusal."""
+        refuse_unsampled(bound)
+        return bound
+
     def _compile_ahead(self, bound: BoundModel) -> None:  # noqa: B027 (optional)
         """Ask for programs that `run` will need, so that they compile while the data is checked."""
 
     @abstractmethod
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         """Approximate the posterior of `problem`, with all randomness from the JAX key `key`."""
+
+
+def prepared(method: Method, bound: BoundModel) -> BoundModel:
+    """The model whose positions the method's draws are: with what it carries, if it trains."""
+    return method._prepared(bound)  # noqa: SLF001 (a hook that is not public)

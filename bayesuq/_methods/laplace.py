@@ -16,15 +16,20 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
 from bayesuq._methods.curvature.gaussians import Dense
 from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
+from bayesuq._methods.curvature.tempering import tempered
+from bayesuq._methods.optimising.given_weights import given_weight_checks
+from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.optimising.modes import Mode, search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import few_rows, is_costly
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 _DRAW_ELEMENTS = 20_000_000
+_COSTLY_DRAWS = 50
 _MAX_MASS_ELSEWHERE = 0.05
 
 
@@ -48,16 +53,18 @@ class Laplace(LaplaceSettings):
             they maximise the marginal likelihood; by default for networks.
         tune_prior: Whether to narrow each site's fixed normal prior where that raises the
             marginal likelihood, which changes the model. A prior that is far too wide makes a
-            network's linearised predictions far too wide.
+            network's linearised predictions far too wide. Round a classifier's given weights, the
+            Gaussian is then narrowed until it predicts the training rows as well as they do.
+            A `Network` without a `prior_scale` is always tuned.
         num_steps: The most steps of the optimiser.
         batch_size: Rows in a network's minibatch.
         at: Values of the latent sites, by name, to expand round instead of optimising. Scales
-            that are left out are tuned.
+            that are left out are tuned. By default a trained `Network`'s weights.
 
     Examples:
         >>> fitted = bq.fit(model, train, bq.Laplace(num_draws=1000))
-        >>> fitted.diagnostics.verdict, round(fitted.info["log_evidence"])
-        XX
+        >>> print(fitted.diagnostics.verdict, fitted.draws["slope"].mean().round())
+        ok 2.0
     """
 
     name = "laplace"
@@ -74,9 +81,8 @@ class Laplace(LaplaceSettings):
         given = None if self.at is None else _given_mask(bound, self.at)
         plan = LaplacePlan(bound, self, scale_key, given)
         bound, rivals = plan.bound, None
-        if self.at is not None:
-            position = _given_position(plan, self.at)
-            component = tune_and_expand(plan, position, fit_key, optimise=False)
+        if is_post_hoc := self.at is not None or bound.treatment.is_trained:
+            component = _expand_given(plan, self.at, fit_key)
         elif plan.defaults.trained:
             component = train_and_expand(plan, fit_key)
         elif plan.is_tuning:
@@ -88,7 +94,21 @@ class Laplace(LaplaceSettings):
             component = component._replace(checks=(*component.checks, check))
         info = {"log_evidence": log_evidence(plan, component)}
         result = draw_mixture(plan, [component], np.zeros(1), draw_key, info)
+        if plan.is_tuning and (is_post_hoc or bound.treatment.tune_prior):
+            result = tempered(bound, result)
         return replace(result, abandoned=rivals)
+
+
+def _expand_given(
+    plan: LaplacePlan, at: Mapping[str, Any] | None, key: np.ndarray
+) -> LocalGaussian:
+    bound = plan.bound
+    position = np.nan_to_num(given_weights(bound)) if at is None else _given_position(plan, at)
+    component = tune_and_expand(plan, position, key, optimise=False)
+    if not plan.defaults.trained:
+        return component
+    checks = given_weight_checks(bound, component.position, key)
+    return component._replace(checks=(*checks, *component.checks))
 
 
 def _expand_mode(plan: LaplacePlan, mode: Mode, key: np.ndarray) -> LocalGaussian:
@@ -149,7 +169,9 @@ def _given_position(plan: LaplacePlan, at: Mapping[str, Any]) -> np.ndarray:
             raise DataError(f"at needs a value of shape {examples[name].shape} for {name!r}.")
     inputs = (origin, values, bound.data)
     position = bound.compile(_with_values, *inputs, quick=True).numpy(*inputs).astype(float)
-    if not np.isfinite(position).all() or not np.isfinite(bound.value_and_grad(position)[0]):
+    if not np.isfinite(position).all() or not np.isfinite(
+        few_rows(bound).value_and_grad(position)[0]
+    ):
         raise DataError(
             "The model has no density at the values in at. Keep each inside its support."
         )
@@ -172,12 +194,13 @@ def draw_mixture(
     """Draws from the components, with their density if that can be held against the posterior."""
     bound, free, random = plan.bound, plan.free, generator(key)
     affordable = max(100, _DRAW_ELEMENTS // bound.size)
+    affordable = _COSTLY_DRAWS if is_costly(bound) else affordable
     kept = plan.settings.num_draws or min(plan.defaults.num_draws, affordable)
     comparable = not (plan.linearize or plan.tightened) and len(free) == bound.size
     count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
     log_shares = log_shares - logsumexp(log_shares)
     index = random.choice(len(components), count, p=np.exp(log_shares))
-    anchors = np.array([component.position for component in components])
+    anchors = np.array([component.position for component in components], bound.dtype)
     positions, log_q = anchors[index], np.zeros(count)
     for part in np.array_split(np.arange(count), 1 + count * bound.size // 2_000_000):
         for number, component in enumerate(components):

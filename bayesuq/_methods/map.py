@@ -7,7 +7,13 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, full_data_notes, train_members
+from bayesuq._methods.optimising.ensemble import (
+    Optimiser,
+    Recipe,
+    full_data_notes,
+    train_members,
+    with_masks,
+)
 from bayesuq._methods.optimising.modes import search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss
@@ -44,7 +50,7 @@ def point_estimate(
 ) -> Approximation:
     """The minimum of `loss`, as one draw."""
     if bound.treatment.train_stochastically:
-        return train_members(bound, key, Recipe(loss, 1), settings)
+        return with_masks(bound, key, train_members(bound, key, Recipe(loss, 1), settings))
     notes = full_data_notes(settings)
     mode = search(bound, key, loss, settings.num_steps)
     if mode.status == Status.UNDEFINED:

@@ -23,6 +23,8 @@ METHODS = {
     "laplace_mixture": "LaplaceMixture",
     "sample_then_optimize": "SampleThenOptimize",
     "deep_ensemble": "DeepEnsemble",
+    "swag": "SWAG",
+    "mc_dropout": "MCDropout",
     "bootstrap": "Bootstrap",
     "map": "MAP",
     "mle": "MLE",

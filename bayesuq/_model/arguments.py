@@ -14,6 +14,7 @@ import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.closures import digest
+from bayesuq._model.layers import Mode
 
 Model = Callable[..., Any]
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -30,6 +31,9 @@ class Static:
         positional: The names of the model's positional-only parameters.
         plates: Sizes to impose on plates, by name, whatever size the model declares.
         gaps: The sites with missing values: observed ones that hold NaN, and imputed ones.
+        mode: How dropout and normalisation layers run.
+        carried: The tags of the values without a prior that have a place in the position.
+        without_noise: Whether random keys give one constant, so that rows can be compared.
         identities: Each value with what tells it from another, as it was when it was given.
     """
 
@@ -37,6 +41,9 @@ class Static:
     positional: tuple[str, ...] = ()
     plates: Mapping[str, int] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()
+    mode: Mode = None
+    carried: tuple[str, ...] = ()
+    without_noise: bool = False
     identities: Mapping[str, tuple[Any, Hashable]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,7 +56,8 @@ class Static:
     @cached_property
     def _key(self) -> Hashable:
         values = tuple((name, self.identities[name][1]) for name in sorted(self.values))
-        return values, self.positional, tuple(sorted(self.plates.items())), self.gaps
+        running = self.mode, self.carried, self.without_noise
+        return values, self.positional, tuple(sorted(self.plates.items())), self.gaps, running
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -72,12 +80,14 @@ def _identify(value: Any) -> Hashable:
 class Arguments:
     """A model's arguments, as a pytree. An entry of a dict argument is named `argument.key`.
 
-    `units` is a ready model's standardisation: traced, so that compiled code serves other data.
+    `units` is a ready model's own data, such as its standardisation or its frozen weights: traced,
+    so that compiled code serves others. `seed` is the source of a training step's noise.
     """
 
     arrays: dict[str, Any]
     static: Static = field(metadata={"static": True})
     units: Any = None
+    seed: Any = None
 
     @property
     def values(self) -> dict[str, Any]:
@@ -85,7 +95,7 @@ class Arguments:
 
     def call(self, function: Model) -> Any:
         """Call a model, or a guide, with these arguments."""
-        keywords = nest(self.values)
+        keywords = nest({name: _widened(value) for name, value in self.values.items()})
         positional = [keywords.pop(name) for name in self.static.positional if name in keywords]
         token = current_units.set(self.units)
         try:
@@ -104,6 +114,15 @@ class Arguments:
             identities={n: kept for n, kept in self.static.identities.items() if n not in fixed},
         )
         return replace(self, arrays=arrays, static=static)
+
+
+def _widened(value: Any) -> Any:
+    """Images are kept as bytes, which would overflow in the model's arithmetic."""
+    return value.astype(int) if _is_images(value) else value
+
+
+def _is_images(value: Any) -> bool:
+    return getattr(value, "dtype", None) == np.dtype(np.uint8) and value.ndim > 1
 
 
 @singledispatch
@@ -203,6 +222,8 @@ def as_numbers(value: Any) -> Any:
             array = _from_objects(array)
     except (TypeError, ValueError):
         return value
+    if _is_images(array):
+        return array
     # Narrow integers would overflow in the model's arithmetic.
     widest = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)
     return value if widest is None else array.astype(widest, copy=False)
@@ -216,7 +237,7 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
 
 
 def is_numbers(value: Any) -> TypeGuard[np.ndarray]:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "bif"
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def refuse_non_finite(values: Mapping[str, Any], *, allow_infinite: bool = False) -> None:

@@ -18,9 +18,8 @@ from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model, weighted
 from bayesuq._model.source import Batch, Source
 from bayesuq._model.structure import Structure, analyse, trace_arguments
-from bayesuq._model.treatment import Treatment, choose_treatment
+from bayesuq._model.treatment import Treatment, choose_treatment, is_single_precision
 from bayesuq._runtime.programs import Program, compile_cached, precision
-from bayesuq._runtime.threads import is_vectorising
 
 Result = TypeVar("Result")
 
@@ -197,14 +196,20 @@ def bind(source: Source) -> BoundModel:
     model, dtype = source.function, np.dtype(source.dtype or "float64")
     values = {name: as_numbers(value) for name, value in source.values.items()}
     notice_changes(model, {n: v for n, v in values.items() if not is_numbers(v)})
-    units = units_of(model, values)
-    arguments, layout = trace_arguments(model, source.values, values, dtype)
+    units = units_of(model, values) if source.units is None else source.units
+    arguments, layout = trace_arguments(
+        model, source.values, values, dtype, mode=source.mode, carried=tuple(source.carried)
+    )
     arguments = replace(arguments, units=units)
     structure = analyse(model, arguments, layout, dtype)
     arguments, structure = with_gaps(model, arguments, structure, dtype)
     require_plates(source, structure)
-    treatment = choose_treatment(structure, source.network)
-    if source.dtype is None and treatment.train_stochastically and is_vectorising():
+    treatment = choose_treatment(model, structure, source.network)
+    if (
+        source.dtype is None
+        and treatment.train_stochastically
+        and is_single_precision(model, structure)
+    ):
         return bind(replace(source, dtype="float32"))
     structure = targets.with_target(structure, source, arguments)
     weights = None if source.weights is None else targets.read_weights(source.weights, structure)

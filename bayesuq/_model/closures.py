@@ -232,5 +232,15 @@ def _is_library_module(name: str) -> bool:
     return _is_library_file(file or "")
 
 
+@lru_cache(maxsize=4096)
 def _is_library_file(path: str) -> bool:
-    return path.startswith(_LIBRARY_ROOTS) or bool(_INSTALLED.search(path))
+    if path.startswith(_LIBRARY_ROOTS) or _INSTALLED.search(path):
+        return True
+    return any(map(_is_from_wheel, Path(path).parents))
+
+
+@lru_cache(maxsize=1024)
+def _is_from_wheel(folder: Path) -> bool:
+    """As after `pip install --target`, which leaves the wheel's record beside the package."""
+    records = f"{folder.name}-*.dist-info/RECORD"
+    return folder.name.isidentifier() and any(folder.parent.glob(records))

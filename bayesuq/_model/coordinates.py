@@ -108,7 +108,7 @@ def sites_at(model: Model, layout: Layout, position: Any, arguments: Arguments) 
 
 
 def sites_with(
-    model: Model, blocks: Mapping[str, Any], arguments: Arguments, *, tag_unsampled: bool = False
+    model: Model, blocks: Mapping[str, Any], arguments: Arguments, *, layers: Any = None
 ) -> dict[str, Site]:
     """The model's sites, given each latent's unconstrained value."""
 
@@ -117,7 +117,7 @@ def sites_with(
         bijection, _ = bijection_of(message)
         return bijection(this_step(fitted(blocks, message), message))
 
-    sites = run_model(model, arguments, latent, tag_unsampled=tag_unsampled)
+    sites = run_model(model, arguments, latent, layers=layers)
     for name, block in blocks.items():
         sites[name] = replace(sites[name], unconstrained=block)
     return sites

@@ -48,12 +48,14 @@ class Dataflow:
     Attributes:
         closed_over_data: Whether the model's data, if any, are constants rather than arguments.
         indexes: Whether anything is looked up by an array of indices.
+        convolves: Whether it holds a convolution.
         index_arguments: The arguments from which such indices are computed.
         nan_tested: The arguments in which the model looks for NaN.
     """
 
     closed_over_data: bool = False
     indexes: bool = False
+    convolves: bool = False
     index_arguments: set[str] = field(default_factory=set)
     nan_tested: set[str] = field(default_factory=set)
 
@@ -97,6 +99,7 @@ class Dataflow:
 
     def _note(self, equation: Any, inputs: list[Origins]) -> None:
         operation = equation.primitive.name
+        self.convolves |= operation == "conv_general_dilated"
         if operation in ("gather", "dynamic_slice"):
             self.indexes = True
             self.index_arguments |= names(frozenset().union(*inputs[1:]), "argument")

@@ -5,14 +5,18 @@ import numpy as np
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.closures import notice_changes
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.structure import analyse
+from bayesuq._model.training import carried_mask
+from bayesuq._model.unsampled import KEY_TAG, STATE_TAG
 
 
 def signature(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
     """The log density at and near a few draws. Comments and renamed variables leave it alone."""
     chosen = positions[np.linspace(0, len(positions) - 1, 3).astype(int)]
+    is_held = carried_mask(bound, STATE_TAG, KEY_TAG)
     # Away from a mode, where a shifted prior or likelihood shows at first order.
-    ripple = np.cos(np.arange(chosen.size)).reshape(chosen.shape)
+    ripple = np.cos(np.arange(chosen.size)).reshape(chosen.shape) * ~is_held
     points = np.concatenate([chosen, chosen * (1 + 0.05 * ripple) + 0.01 * ripple])
     return np.array([bound.value_and_grad(point)[0] for point in points])
 
@@ -37,8 +41,8 @@ def require_unchanged(
             return bound
         # Programs that were compiled before the change must not be mixed with new ones.
         fresh = bind(bound.source)
-        expected = signature(bound, positions) if expected is None else expected
-        if fresh.layout == bound.layout and same_signature(fresh, positions, expected):
+        expected = signature(few_rows(bound), positions) if expected is None else expected
+        if fresh.layout == bound.layout and same_signature(few_rows(fresh), positions, expected):
             return fresh
     except BayesuqError:
         pass

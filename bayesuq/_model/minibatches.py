@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import few_rows, rows_at_once
 from bayesuq._model.rows import independent_rows
 from bayesuq._model.source import Batch
 
@@ -49,6 +51,29 @@ def minibatch(bound: BoundModel, data: Batch, indices: jax.Array) -> Batch:
     if data.weights is not None:
         weights *= data.weights[indices]
     return Batch(independent_rows(bound).take(data.arguments, indices), weights)
+
+
+def _of_rows(bound: BoundModel, position: Any, indices: Any, shares: Any, data: Batch) -> Any:
+    return bound.log_density(position, minibatch(bound, data, indices).reweighted(shares))
+
+
+def whole_log_density(bound: BoundModel, position: np.ndarray) -> float:
+    """The log density on all rows, a few at a time if they are too many for one pass."""
+    if few_rows(bound) is bound:
+        return bound.value_and_grad(position)[0]
+    count, size = bound.num_rows or 0, rows_at_once(bound)
+    blocks = np.arange(count + -count % size).reshape(-1, size)
+    found = []
+    for block in blocks:
+        shares = (block < count) * blocks.size / count
+        inputs = (
+            position.astype(bound.dtype),
+            block % count,
+            shares.astype(bound.dtype),
+            bound.data,
+        )
+        found.append(bound.compile(_of_rows, *inputs)(*inputs))
+    return float(np.mean(found, dtype=float))
 
 
 def augmented(

@@ -11,11 +11,14 @@ from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, Terms, bind
 from bayesuq._model.coordinates import Layout
 from bayesuq._model.discrete import summed_out
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.source import Batch, Source, read_source
 from bayesuq._model.starts import initial_positions, prior_positions, reference_position
+from bayesuq._model.training import refuse_unsampled
 from bayesuq._model.validation import (
     refuse_bad_indices,
+    refuse_outside_support,
     refuse_rounded_counts,
     refuse_unhandled_nan,
 )
@@ -54,6 +57,7 @@ class Problem:
             model, data, target=target, rows=rows, weights=weights, dtype=dtype, network=network
         )
         self._bound = summed_out(bind_checked(source))
+        refuse_unsampled(self._bound)
 
     @property
     def size(self) -> int:
@@ -151,6 +155,8 @@ def validate(bound: BoundModel) -> None:
     """Refuse data on which the model's density is undefined, or is silently wrong."""
     refuse_unhandled_nan(bound)
     refuse_rounded_counts(bound)
+    if few_rows(bound) is not bound:
+        refuse_outside_support(bound)
     reference_position(summed_out(bound))
     refuse_bad_indices(bound, bound.arguments, _density_of_arguments)
     if bound.source.weights is not None:

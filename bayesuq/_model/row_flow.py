@@ -32,6 +32,8 @@ LATENT_TAG = "latent:"
 STATISTIC, OPAQUE, PROCESS = Origin("statistic"), Origin("opaque"), Origin("process")
 _POSITION, _LENGTH = Origin("position"), Origin("length")
 _SIZES = ("shape", "new_sizes", "limit_indices", "slice_sizes", "length")
+# Each element that these give is as random as any other, wherever it stands.
+_RANDOM = ("random_bits", "random_split", "random_fold_in", "random_wrap", "random_unwrap")
 _KEEP_POSITIONS = (
     "broadcast_in_dim",
     "convert_element_type",
@@ -207,6 +209,8 @@ class RowFlow:
             return Flow(origins, constant=flows[0].constant if kept else None)
         if operation.endswith("callback"):
             return Flow(origins | {OPAQUE})
+        if operation in _RANDOM:
+            return Flow(origins)
         is_cut_to_length = max(map(len, results), default=0) > sum(map(len, operands))
         if is_cut_to_length and operation != "broadcast_in_dim":
             return Flow(origins | {_POSITION})

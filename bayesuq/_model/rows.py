@@ -1,8 +1,9 @@
 """Whether rows are independent: shown from the model's traces, then tried on a few rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -11,10 +12,13 @@ from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import fitted, this_step
 from bayesuq._model.distributions import scorable
+from bayesuq._model.few_rows import few_rows, rows_at_once
 from bayesuq._model.row_analysis import RowAnalysis, RowArguments, row_analysis
 from bayesuq._model.sites import Message, bijection_of, per_row, run_model
 from bayesuq._model.starts import reference_position
 from bayesuq._model.targets import CoupledRows, refuse_no_target, series_site, why_no_rows
+from bayesuq._model.training import layer_names
+from bayesuq._model.unsampled import KEY_TAG
 
 _NUM_SUBSETS = 6
 _IN_ORDER = "For the rows that follow the training rows, use forecast"
@@ -62,6 +66,11 @@ def independent_rows(
     """The model's rows, or a refusal that starts with `opening` if they are coupled."""
     rows = row_structure(bound)
     if isinstance(rows, CoupledRows):
+        if bound.source.mode is None and (layers := layer_names(bound, "normalisation")):
+            raise UnsupportedModelError(
+                f"{opening} {layers} normalises each row by the others in its batch. Train with "
+                "map, deep_ensemble or swag, or wrap the trained module in bq.Network."
+            )
         raise UnsupportedModelError(f"{opening} {rows.reason}.")
     return rows
 
@@ -134,7 +143,11 @@ def _row_terms(
 
 def _second_opinion(bound: BoundModel, analysis: RowAnalysis) -> CoupledRows | None:
     """Finds what traces cannot: NumPy's work, a callback's, or a Python branch on the size."""
-    size, rows, arguments = analysis.size, analysis.rows, bound.arguments
+    rows, arguments = analysis.rows, few_rows(bound).data.arguments
+    size = analysis.size if few_rows(bound) is bound else rows_at_once(bound)
+    arguments = bound.arguments if size == analysis.size else jax.device_get(arguments)
+    if KEY_TAG in bound.structure.unsampled:
+        arguments = replace(arguments, static=replace(arguments.static, without_noise=True))
     rng = np.random.default_rng(0)
     subset_size = 5 if size != 5 else 4
     # Each subset of an untraced array needs a compilation of its own.

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.ad_checkpoint import checkpoint_name
 from numpyro import handlers
 from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.primitives import Messenger
@@ -19,12 +18,12 @@ from bayesuq._model.arguments import Arguments, Model
 from bayesuq._model.censoring import CENSORED, observation
 from bayesuq._model.corrections import corrected
 from bayesuq._model.distributions import core, scorable, unwrap, with_trailing_axes
+from bayesuq._model.layers import Layer, Run, running
 from bayesuq._model.missing import Gaps
+from bayesuq._model.unsampled import Unsampled
 
 Message = dict[str, Any]
 Role = Literal["latent", "observed", "factor", "deterministic"]
-PARAM_TAG = "param:"
-KEY_TAG = "prng_key"
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float)
 
 
@@ -43,6 +42,8 @@ class Site:
         plates: The sizes of the plates around it, by name.
         plate_axes: The axis of its value that each plate runs along, counted from the end.
         scanned: Whether it ran inside NumPyro's `scan`.
+        initial: What a module's own initialiser gave to these weights, if they are a module's.
+        updated: The value of carried state once the model has run.
     """
 
     role: Role
@@ -55,6 +56,8 @@ class Site:
     plates: Mapping[str, int] = field(default_factory=dict)
     plate_axes: Mapping[str, int] = field(default_factory=dict)
     scanned: bool = False
+    initial: Any = None
+    updated: Any = None
 
     @property
     def weight(self) -> Any:
@@ -209,37 +212,18 @@ class WholePlates(Messenger):
                     message["scale"] = message["scale"] / excess
 
 
-class _TagUnsampled(Messenger):
-    """Names, in the traced program, the values that have no prior, to see if they matter."""
-
-    def postprocess_message(self, message: Message) -> None:
-        value = message.get("value")
-        if message["type"] == "prng_key":
-            message["value"] = checkpoint_name(value, KEY_TAG)
-        elif message["type"] == "param" and value is not None:
-            owner = message["name"].removesuffix("$params")
-
-            def tag(path: Any, leaf: Any) -> Any:
-                inner = jax.tree_util.keystr(path, simple=True, separator=".")
-                name = f"{owner}/{inner}" if inner else owner
-                return checkpoint_name(jnp.asarray(leaf), PARAM_TAG + name)
-
-            message["value"] = jax.tree.map_with_path(tag, value)
-            if isinstance(value, dict):
-                # NumPyro's Flax wrapper goes on with the dict that it passed in.
-                value.update(message["value"])
-
-
 def run_model(
     model: Model,
     arguments: Arguments,
     latent: Callable[[Message], Any],
     *,
     key: Any = None,
-    tag_unsampled: bool = False,
+    layers: dict[str, Layer] | None = None,
 ) -> dict[str, Site]:
-    """Run a model, while tracing, with the value that `latent` gives for each latent site."""
+    """Run a model, while tracing, with the value that `latent` gives for each latent site.
 
+    Given `layers`, it lists the model's layers there, and tags the values that have no prior.
+    """
     gaps = Gaps(arguments.static.gaps)
 
     def substitute(message: Message) -> Any:
@@ -249,21 +233,29 @@ def run_model(
         return latent(message) if is_latent else None
 
     def call() -> Any:
-        return arguments.call(model)
+        with running(Run(arguments.static.mode, {} if layers is None else layers)):
+            return arguments.call(model)
 
-    wrapped = WholePlates(_TagUnsampled(call) if tag_unsampled else call, arguments.static.plates)
+    unsampled = Unsampled(call, arguments, latent, tag=layers is not None)
+    wrapped = WholePlates(unsampled, arguments.static.plates)
     seeded = handlers.seed(wrapped, 0 if key is None else key)
     trace = handlers.trace(handlers.substitute(seeded, substitute_fn=substitute)).get_trace()
     sites = {
-        name: _read(message)
+        name: _read(message, unsampled.initial(name))
         for name, message in trace.items()
         if message["type"] == "sample"
         or (message["type"] == "deterministic" and isinstance(message["value"], _NUMBERS))
     }
+    updated = unsampled.updated()
+    for name, (distribution, value) in unsampled.carried.items():
+        initial = distribution.initial
+        sites[name] = Site(
+            "latent", value, distribution, initial=initial, updated=updated.get(name)
+        )
     return gaps.applied(sites)
 
 
-def _read(message: Message) -> Site:
+def _read(message: Message, initial: Any) -> Site:
     if message["type"] == "deterministic":
         value, frames = jnp.asarray(message["value"]), message.get("cond_indep_stack", ())
         # Nothing tells its batch axes from its event's, unless the plates take them all.
@@ -289,4 +281,5 @@ def _read(message: Message) -> Site:
             frame.name: frame.dim - message["fn"].event_dim for frame in message["cond_indep_stack"]
         },
         scanned=scanned,
+        initial=initial,
     )

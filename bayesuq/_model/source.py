@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._model.arguments import Arguments, Model, is_frame, require_complete, select
+from bayesuq._model.layers import Mode
 from bayesuq._runtime.programs import Shared
 
 
@@ -29,6 +30,9 @@ class Source:
         coords: The labels that the user gave to each plate's members.
         categories: The labels of each argument that now holds their numbers in this list.
         placeholders: The arguments that stand in for a target that was not given.
+        mode: How dropout and normalisation layers predict, once a method has trained with them.
+        carried: The tags of the values without a prior that have a place in the position.
+        units: A ready model's own data as a file held it, in place of what the model holds now.
     """
 
     function: Model
@@ -43,6 +47,9 @@ class Source:
     coords: Mapping[str, list[Any]] = field(default_factory=dict)
     categories: Mapping[str, list[Any]] = field(default_factory=dict)
     placeholders: tuple[str, ...] = ()
+    mode: Mode = None
+    carried: tuple[str, ...] = ()
+    units: Any = None
 
 
 def read_source(

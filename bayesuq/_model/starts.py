@@ -9,9 +9,12 @@ import numpy as np
 
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import flatten
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.rough_prior import rough_prior_positions
 from bayesuq._model.sites import Message, bijection_of, run_model
 from bayesuq._model.source import Batch
+from bayesuq._model.training import carried_mask
+from bayesuq._model.unsampled import STATE_TAG
 from bayesuq._model.validation import explain_no_start
 from bayesuq._seeds import derive_key, generator, split_key
 
@@ -75,12 +78,13 @@ def _reference_position(bound: BoundModel) -> np.ndarray:
 def _start(bound: BoundModel, key: np.ndarray) -> np.ndarray:
     best, best_value = None, -np.inf
     for number, position in enumerate(_proposals(bound, key)):
-        value, gradient = bound.value_and_grad(position)
+        position[carried_mask(bound, STATE_TAG)] = 1  # Some are variances.
+        value, gradient = few_rows(bound).value_and_grad(position)
         if np.isfinite(value) and np.isfinite(gradient).all() and value > best_value:
             best, best_value = position, value
         if best is not None and (best_value > -_REASONABLE or number >= len(_SHRINKING)):
             return best
-    raise explain_no_start(bound)
+    raise explain_no_start(few_rows(bound))
 
 
 def _proposals(bound: BoundModel, key: np.ndarray) -> Iterator[np.ndarray]:

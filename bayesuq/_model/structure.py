@@ -19,7 +19,9 @@ from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at,
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
 from bayesuq._model.fingerprint import fingerprint
-from bayesuq._model.sites import KEY_TAG, PARAM_TAG, Role, Site, WholeNumbers, bijection_to
+from bayesuq._model.layers import Layer
+from bayesuq._model.sites import Role, Site, WholeNumbers, bijection_to
+from bayesuq._model.unsampled import KEY_TAG, PARAM_TAG, STATE_TAG
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
@@ -79,6 +81,8 @@ class Structure:
         has_callbacks: Whether it calls Python, so that the fingerprint holds in one process only.
         used: The traced arguments that the density depends on.
         work: Roughly the operations in one evaluation; infinite if that depends on the position.
+        unsampled: The tags of the values without a prior that the density depends on.
+        layers: The dropout and normalisation layers that could be seen.
         target: The observed site to predict, if there is one.
         row_sites: The observed sites that score each of the `num_rows` rows.
     """
@@ -91,6 +95,8 @@ class Structure:
     uses_float32: bool
     has_callbacks: bool
     work: float
+    unsampled: tuple[str, ...] = ()
+    layers: tuple[Layer, ...] = ()
     target: str | None = None
     row_sites: tuple[str, ...] = ()
     num_rows: int | None = None
@@ -139,16 +145,24 @@ class Structure:
 
 
 def trace_arguments(
-    model: Model, given: Mapping[str, Any], values: Mapping[str, Any], dtype: np.dtype
+    model: Model,
+    given: Mapping[str, Any],
+    values: Mapping[str, Any],
+    dtype: np.dtype,
+    **settings: Any,
 ) -> tuple[Arguments, Layout]:
-    """Trace every array that can be traced. `values` is `given` with array-likes as arrays."""
+    """Trace every array that can be traced. `values` is `given` with array-likes as arrays.
+
+    `settings` are other fields of `Static`.
+    """
     positional = tuple(n for n, p in parameters(model).items() if p.kind is p.POSITIONAL_ONLY)
     arrays = [name for name, value in values.items() if is_numbers(value)]
 
     def attempt(
         traced: list[str], fixed: Mapping[str, Any]
     ) -> tuple[Arguments, Layout] | Exception:
-        static = Static({name: fixed[name] for name in values if name not in traced}, positional)
+        untraced = {name: fixed[name] for name in values if name not in traced}
+        static = Static(untraced, positional, **settings)
         arguments = Arguments({name: values[name] for name in traced}, static)
         found: dict[str, Block] = {}
         try:
@@ -207,13 +221,14 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     facts: dict[str, SiteFacts] = {}
     keys: list[tuple[str, str]] = []
     distributions: list[Any] = []
+    layers: dict[str, Layer] = {}
 
     def outputs(blocks: list[Any], arrays: list[Any], units: Any) -> list[Any]:
         named = dict(zip(arguments.arrays, arrays, strict=True))
         traced = replace(arguments, arrays=named, units=units)
         apart = dict(zip(layout, blocks, strict=True))
         found = {}
-        for name, site in sites_with(model, apart, traced, tag_unsampled=True).items():
+        for name, site in sites_with(model, apart, traced, layers=layers).items():
             facts[name] = _facts(name, site)
             distributions.append(site.distribution)
             found.update({(name, part): value for part, value in _parts(site).items()})
@@ -241,12 +256,14 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     for (name, part), found in origins.items():
         facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]
     density = frozenset().union(*(found for key, found in origins.items() if key[1] == "density"))
-    _refuse_unsampled(names(density, "tag"), layout)
+    kinds = (KEY_TAG, PARAM_TAG, STATE_TAG)
+    unsampled = tuple(sorted(tag for tag in names(density, "tag") if tag.startswith(kinds)))
     _refuse_obs_mask(facts)
     used = names(density, "argument")
     work = count_work(traced.jaxpr.jaxpr)
     flags = program.uses_float32, program.has_callbacks
     structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), *flags, work)
+    structure = replace(structure, unsampled=unsampled, layers=tuple(layers.values()))
     return _with_static_origins(model, arguments, structure, dtype)
 
 
@@ -321,25 +338,6 @@ def _refuse_broadcast(name: str, shape: tuple[int, ...], expected: tuple[int, ..
             f"Site {name!r} observes a value of shape {shape}, but its distribution has shape "
             f"{expected}, so rows would not be matched one to one. Give both the same shape: "
             "flatten a column of shape (n, 1) with .ravel()."
-        )
-
-
-def _refuse_unsampled(tags: frozenset[str], layout: Layout) -> None:
-    frozen = sorted(tag.removeprefix(PARAM_TAG) for tag in tags if tag.startswith(PARAM_TAG))
-    # LocScaleReparam's degree of centring changes coordinates, not the posterior.
-    frozen = [
-        name for name in frozen if f"{name.removesuffix('_centered')}_decentered" not in layout
-    ]
-    if frozen:
-        raise UnsupportedModelError(
-            f"{', '.join(map(repr, frozen))} would stay at the initial value: a numpyro.param, or "
-            "a module weight that no prior matched, has no posterior. Give it a prior with "
-            "numpyro.sample or in the module's prior, or make it a constant."
-        )
-    if KEY_TAG in tags:
-        raise UnsupportedModelError(
-            "The model's density depends on numpyro.prng_key(), as with dropout, so it is random. "
-            "Switch that off, or draw the noise with numpyro.sample."
         )
 
 

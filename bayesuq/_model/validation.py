@@ -99,6 +99,20 @@ def _scores(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[An
     }
 
 
+def _supports(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Any, Any]]:
+    sites = bound.sites(position, data)
+    return {name: (sites[name].value, sites[name].in_support) for name in bound.structure.row_sites}
+
+
+def refuse_outside_support(bound: BoundModel) -> None:
+    """Every row's outcome, without the cost of its density."""
+    inputs = (np.zeros(bound.size, bound.dtype), bound.data)
+    for name, (value, inside) in bound.compile(_supports, *inputs).numpy(*inputs).items():
+        if not np.all(inside):
+            source = " and ".join(map(repr, sorted(bound.structure.observed_arguments([name]))))
+            raise outside_support(name, source, value, inside)
+
+
 def explain_no_start(bound: BoundModel) -> BayesuqError:
     """Why no position has a finite density and gradient."""
     left_out = _left_out(bound)

@@ -13,18 +13,22 @@ from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
-from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.base import Approximation, Method, prepared
 from bayesuq._methods.density_checks import Checked, check_importance, check_modes
+from bayesuq._methods.optimising.given_weights import given_weight_checks
+from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.prior import without_target
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.discrete import summed_out
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.gaps import gap_notes
 from bayesuq._model.problem import as_problem, validate
 from bayesuq._model.rough_prior import compile_rough_prior
 from bayesuq._model.source import read_source
+from bayesuq._model.training import training_notes
 from bayesuq._posterior.discrete_draws import with_discrete_draws
 from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
@@ -99,7 +103,7 @@ def fit(
     )
     source, method = without_target(source, method)
     key = derive_key(seed, method.name)
-    bound = bind(source)
+    bound = prepared(method, bind(source))
     if method.name != "prior":
         _compile_ahead(method, summed_out(bound))
     validate(bound)
@@ -114,7 +118,7 @@ def fit(
 def _compile_ahead(method: Method, bound: BoundModel) -> None:
     """Most of a small fit is compilation, and one program seldom keeps two cores busy."""
     method._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
-    bound.density  # noqa: B018
+    few_rows(bound).density  # noqa: B018
     if not bound.treatment.train_stochastically:
         compile_rough_prior(bound)
     compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
@@ -133,6 +137,7 @@ def fit_bound(
 ) -> FitState:
     """`fit` on a model that has been analysed. A bad verdict is left for the caller to report."""
     started = time.perf_counter()
+    bound = prepared(method, bound)
     if bound.structure.discrete and method.name != "prior":
         inner = summed_out(bound)
         state = fit_bound(inner, method, key, seed=seed, label=label, progress=progress)
@@ -157,7 +162,8 @@ def fit_bound(
             # Draws that only serve the checks count too, unless they have weights.
             seen = positions if answer.log_weights is None else draws.positions
             checks += (check_modes(bound, seen, answer, derive_key(seed, label, "modes")),)
-    notes = [*gap_notes(bound.arguments, bound.structure), *answer.notes]
+    notes = [*gap_notes(bound.arguments, bound.structure), *answer.notes, *training_notes(bound)]
+    notes += _doubts_on_start(bound, checks, derive_key(seed, label, "start"))
     notes += [bound.treatment.reason] if bound.treatment.reason else []
     return FitState(
         values=values,
@@ -171,6 +177,14 @@ def fit_bound(
         draws=draws,
         latent_sites=tuple(bound.layout),
     )
+
+
+def _doubts_on_start(bound: BoundModel, checks: tuple[Check, ...], key: np.ndarray) -> list[str]:
+    """A method that moves on from trained weights may mend them, but the user should know."""
+    if not bound.treatment.is_trained or any(c.name.startswith("weights_") for c in checks):
+        return []
+    found = given_weight_checks(bound, np.nan_to_num(given_weights(bound)), key)
+    return [check.reason for check in found if not check.passed][:1]
 
 
 def _kept_draws(answer: Approximation, positions: np.ndarray, kept: np.ndarray) -> Draws:
@@ -233,7 +247,9 @@ def _mixing(
 
     if bound.treatment.interpret_parameters:
         return checks_on(latents, False)
-    checks = checks_on({"prediction": at_positions(bound, prediction_summary, positions)}, True)
+    checks = checks_on(
+        {"prediction": at_positions(few_rows(bound), prediction_summary, positions)}, True
+    )
     # Being a network is a guess, so it may spare a fit the verdict "bad" but never earn it "ok".
     if all(c.passed for c in checks) and all(c.passed for c in checks_on(latents, False)):
         return checks

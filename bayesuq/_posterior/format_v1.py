@@ -12,9 +12,11 @@ from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._model.arguments import Model, nest
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.identity import same_signature, signature
 from bayesuq._model.problem import bind_checked
 from bayesuq._model.source import read_source
+from bayesuq._model.treatment import declaration_of
 from bayesuq._posterior.arviz import saved_groups, variable_names
 from bayesuq._posterior.dimensions import Dimensions
 from bayesuq._posterior.draws import Draws, constrained_draws
@@ -36,7 +38,10 @@ def to_tree(state: FitState) -> xarray.DataTree:
     source, identity, precision = bound.source, state.signature, bound.dtype.name
     # Only float64 tells a small edit from rounding.
     if precision != "float64" and state.unchanged_model():
-        identity, precision = signature(bound.astype("float64"), draws.positions), "float64"
+        identity, precision = (
+            signature(few_rows(bound.astype("float64")), draws.positions),
+            "float64",
+        )
     arrays = {
         "positions": draws.positions,
         "signature": identity,
@@ -48,6 +53,12 @@ def to_tree(state: FitState) -> xarray.DataTree:
         arrays.update(anchors=draws.anchors, anchor_index=draws.anchor_index)
     record = {name: getattr(state, name) for name in _PLAIN_FIELDS}
     groups = {"constant_data": source.values, "state": arrays, "info": state.info}
+    if declaration_of(source.function):
+        groups["network"] = bound.arguments.units
+    if source.mode or source.carried:
+        record.update(mode=source.mode, carried=source.carried)
+    if few_rows(bound) is not bound:
+        record["signature_on_few_rows"] = True
     for group, values in groups.items():
         tree[group], record[group] = pack(values)
     recipe = {name: getattr(source, name) for name in ("columns", "target", "rows", "dtype")}
@@ -124,7 +135,9 @@ def _verified(
     columns = recipe.pop("columns")
     try:
         source = read_source(model, nest(values), weights=state["weights"], **recipe)
-        later = {name: record[name] for name in _SOURCE_FIELDS if name in record}
+        later = {n: record[n] for n in (*_SOURCE_FIELDS, "mode", "carried") if n in record}
+        if "network" in record:
+            later["units"] = unpack(tree, "network", record["network"])
         bound = bind_checked(replace(source, columns=columns, **later))
     except BayesuqError as error:
         raise edited(f"it fails on the saved data ({error})") from error
@@ -132,6 +145,8 @@ def _verified(
     if (found := [(name, block.shape) for name, block in bound.layout.items()]) != saved:
         raise edited(f"its latent sites are {dict(found)}, and the fit's are {dict(saved)}")
     in_precision = bound.astype(record.get("signature_dtype", "float64"))
+    if record.get("signature_on_few_rows"):
+        in_precision = few_rows(in_precision)
     if not same_signature(in_precision, state["positions"], state["signature"]):
         raise edited("its log density differs, so a prior or the likelihood has changed")
     # The saved values of linearised sites are not the model's own, and the density covers them.

@@ -9,6 +9,7 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.identity import require_unchanged, signature
 from bayesuq._posterior.call_cache import once
 from bayesuq._posterior.dimensions import Dimensions, dimensions_of
@@ -50,7 +51,7 @@ class FitState:
     def __post_init__(self) -> None:
         # These are found at once, since a global that the model reads may change at any time.
         if self.signature is None and (bound := self.bound) is not None:
-            object.__setattr__(self, "signature", signature(bound, self.draws.positions))
+            object.__setattr__(self, "signature", signature(few_rows(bound), self.draws.positions))
             object.__setattr__(self, "dimensions", dimensions_of(bound, self.draws.positions[0]))
 
     def unchanged_model(self) -> BoundModel | None:

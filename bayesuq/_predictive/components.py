@@ -15,6 +15,7 @@ from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import core
+from bayesuq._model.few_rows import is_costly
 from bayesuq._model.flat_distribution import FlatDistribution, flatten
 from bayesuq._model.linearisation import free_parameters
 from bayesuq._model.new_rows import target_site
@@ -26,6 +27,7 @@ from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key
 
 _BLOCK = 128
+_COSTLY_BLOCK = 32
 _CHUNK_ELEMENTS = 2**22
 # A chunk's samples fill memory too, however few the draws behind them.
 _SAMPLES_PER_ROW = 1024
@@ -173,6 +175,9 @@ def build_components(
     block, chunk = _BLOCK, 32 if rows.num_rows <= 32 else 256
     if rows.num_rows > 2**13:
         block, chunk = (_BLOCK, 1024) if count > 16 else (_power_of_two(count), 8192)
+    if is_costly(bound) and count == len(positions):
+        # Padding would cost more than compiling does.
+        block, chunk = math.ceil(count / math.ceil(count / _COSTLY_BLOCK)), min(chunk, 256)
     while (
         chunk > 4 and chunk * max(count, _SAMPLES_PER_ROW) * math.prod(rows.shape) > _CHUNK_ELEMENTS
     ):

@@ -60,6 +60,13 @@ COLUMNS = {
         meaning="OOD AUROC is how well epistemic uncertainty tells a test set from the first; 0.5 "
         "is chance.",
     ),
+    "ood_auroc_total": Metric(
+        "Total OOD AUROC",
+        "score",
+        -1,
+        meaning="Total OOD AUROC is how well all of a prediction's uncertainty, noise included, "
+        "tells a test set from the first.",
+    ),
     "mean_error": Metric(
         "Mean error",
         "distance",

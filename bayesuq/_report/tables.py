@@ -13,7 +13,7 @@ from bayesuq._report.results import Results
 if TYPE_CHECKING:
     import pandas as pd
 
-_LEFT_OUT = ("overconfidence", "ood_auroc", "interval_score", "empty_rate")
+_LEFT_OUT = ("overconfidence", "ood_auroc", "ood_auroc_total", "interval_score", "empty_rate")
 
 
 class Text(NamedTuple):
@@ -66,7 +66,12 @@ def result_tables(results: Results) -> list[TextTable]:
         _table(everything, regions, f"Regions at {100 * results.level:g}%"),
     ]
     if len(results.tests) > 1:
-        names = ["matches_reference", *(n for n in DISTANCES if n not in OF_THE_FIT), "ood_auroc"]
+        names = [
+            "matches_reference",
+            *(n for n in DISTANCES if n not in OF_THE_FIT),
+            "ood_auroc",
+            "ood_auroc_total",
+        ]
         tables.append(_table(everything, names, "Across test sets"))
     return tables
 

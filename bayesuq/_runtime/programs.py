@@ -18,6 +18,7 @@ import numpyro
 from jax.extend.core import jaxpr_as_fun, subjaxprs
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._runtime.convolutions import has_convolution, with_fast_convolutions
 from bayesuq._runtime.threads import is_vectorising, thread_map
 
 _MAX_PROGRAMS = 256
@@ -79,6 +80,8 @@ class Program:
         with self._charged():
             # A fresh function object keeps JAX's own trace cache from serving an edited model.
             traced = jax.jit(lambda *arguments: function(*arguments)).trace(*examples)
+            if not is_vectorising() and has_convolution(traced.jaxpr.jaxpr):
+                traced = _with_fast_convolutions(traced, examples)
             self._lowered = traced.lower()
         self.outputs = self._lowered.out_tree
         self._calls_python = dtype == np.float64 and _calls_python(traced.jaxpr.jaxpr)
@@ -141,6 +144,13 @@ class Program:
         yield
         self.compile_seconds += time.perf_counter() - wall
         self.compile_cpu_seconds += time.process_time() - cpu
+
+
+def _with_fast_convolutions(traced: Any, examples: tuple[Any, ...]) -> Any:
+    run, results = jaxpr_as_fun(with_fast_convolutions(traced.jaxpr)), traced.out_tree
+    return jax.jit(lambda *inputs: results.unflatten(run(*jax.tree.leaves(inputs)))).trace(
+        *examples
+    )
 
 
 def _calls_python(jaxpr: Any) -> bool:

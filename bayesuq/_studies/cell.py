@@ -13,7 +13,7 @@ import jax
 
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
-from bayesuq._methods.base import Method
+from bayesuq._methods.base import Method, prepared
 from bayesuq._posterior.call_cache import call_cache
 from bayesuq._posterior.draws import Draws
 from bayesuq._posterior.posterior import Posterior, as_posterior
@@ -49,7 +49,7 @@ def run_cell(
     }
     try:
         state, cpu_seconds = analysis.fit(method, seed=scorer.seed, label=label, progress=False)
-        posterior = as_posterior(replace(state, bound=bound))
+        posterior = as_posterior(replace(state, bound=prepared(method, bound)))
         record |= {
             "seconds": state.seconds,
             "cpu_seconds": cpu_seconds,
@@ -69,6 +69,7 @@ def run_cell(
         return CellFile(record | {"verdict": "failed", "reason": failure_reason(error)})
     record["notes"] += card.notes + reuses
     record["notes"] += [str(w.message) for w in caught if w.category is InferenceWarning]
+    record["tests"] |= card.unlabelled
     arrays = {}
     for name, scores in card.tests.items():
         record["tests"][name], arrays[f"outline/{name}"] = scores.columns, scores.outline
@@ -84,11 +85,17 @@ def run_cell(
 
 
 def measure_distances(
-    analysis: Analysis, scorer: Scorer, reference: CellFile, cells: Mapping[str, CellFile]
+    analysis: Analysis,
+    scorer: Scorer,
+    method: Method | None,
+    reference: CellFile,
+    cells: Mapping[str, CellFile],
 ) -> dict[str, CellFile]:
     """Each cell's distances from the reference, with their floors, under the cell's own key."""
     base = _likeness(reference)
-    predictor = _restored(analysis, reference, scorer.seed) if base.outlines else None
+    predictor = (
+        _restored(analysis, method, reference, scorer.seed) if method and base.outlines else None
+    )
     yardstick = Yardstick(base, predictor, scorer.held_out, scorer.seed)
     return {
         key: CellFile({"tests": yardstick.measure(_likeness(cell))[0], "notes": yardstick.notes})
@@ -104,7 +111,7 @@ def _likeness(cell: CellFile) -> Likeness:
     return Likeness(cell.record.get("num_draws", 0), draws, outlines)
 
 
-def _restored(analysis: Analysis, cell: CellFile, seed: int) -> Posterior:
+def _restored(analysis: Analysis, method: Method, cell: CellFile, seed: int) -> Posterior:
     """As much of a saved reference as can predict."""
     anchors: Any = {name: cell.arrays.get(name) for name in ("anchors", "anchor_index")}
     state = FitState(
@@ -115,7 +122,7 @@ def _restored(analysis: Analysis, cell: CellFile, seed: int) -> Posterior:
         seconds=0.0,
         diagnostics=Diagnostics(()),
         seed=seed,
-        bound=analysis.fresh(),
+        bound=prepared(method, analysis.fresh()),
         draws=Draws(cell.arrays["positions"], **anchors),
         latent_sites=(),
     )

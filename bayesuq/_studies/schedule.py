@@ -73,7 +73,8 @@ def run_distances(plan: StudyPlan, store: Store, executor: Executor | None) -> N
                 stored = (group.split.reference or {}).items()
                 draws = {f"draws/{site}": np.asarray(values) for site, values in stored}
                 reference = CellFile({"num_draws": min(map(len, draws.values()))}, draws)
-            yield group, partial(measure_distances, *group.bench, reference, cells)
+            fitter = plan.methods[plan.reference].method if plan.reference else None
+            yield group, partial(measure_distances, *group.bench, fitter, reference, cells)
 
     for _, outcomes in _finished(jobs(), executor):
         for key, outcome in outcomes.items():

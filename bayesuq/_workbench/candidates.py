@@ -8,6 +8,7 @@ from bayesuq._errors import DataError
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.posterior import Posterior
+from bayesuq._predictive.predictive import Predictor
 from bayesuq._workbench.comparison import Fitted
 
 Candidate = Method | Fitted
@@ -34,6 +35,8 @@ def read_candidates(methods: Any, reference: Any) -> tuple[dict[str, Candidate],
             if isinstance(reference, Mapping) or "reference" in candidates:
                 raise DataError(f"{label!r} labels both a method and the reference. Rename one.")
             label = "reference"
+    if is_outside(candidate):
+        raise DataError(f"The reference needs draws, and {label!r} has none. Put it in methods.")
     return {label: candidate} | candidates, label
 
 
@@ -55,15 +58,23 @@ def _labelled(methods: Any) -> dict[str, Candidate]:
     return candidates
 
 
-def _candidate(item: Any) -> Candidate:
-    if isinstance(item, Recalibrated) and not isinstance(posterior_of(item), Posterior):
+def _candidate(item: Any) -> Any:
+    if hasattr(item, "predict") and not isinstance(item, Predictor):
         raise DataError(
-            "compare needs fits made by bq.fit. Score other predictors with bq.metrics."
+            f"The {type(item).__name__} has no `observed`. Wrap it in a class with predict(data) "
+            "and observed(data), as bq.Predictor shows."
         )
-    return item if isinstance(item, Posterior | Recalibrated) else resolve_method(item)
+    return item if isinstance(item, Predictor) else resolve_method(item)
+
+
+def is_outside(candidate: Any) -> bool:
+    """Whether it is a predictor that `bq.fit` did not make, and so has no draws."""
+    return isinstance(candidate, Predictor) and not isinstance(posterior_of(candidate), Posterior)
 
 
 def _name(candidate: Candidate) -> str:
     if isinstance(candidate, Recalibrated):
         return f"{_name(posterior_of(candidate))}_recalibrated"
+    if is_outside(candidate):
+        return type(candidate).__name__
     return candidate.name if isinstance(candidate, Method) else candidate.method

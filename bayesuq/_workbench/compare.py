@@ -11,7 +11,7 @@ from typing import Any
 
 from bayesuq._conformal.recalibration import posterior_of
 from bayesuq._errors import DataError, InferenceWarning
-from bayesuq._methods.base import Method
+from bayesuq._methods.base import Method, prepared
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
@@ -24,7 +24,7 @@ from bayesuq._report.findings import doubt
 from bayesuq._report.results import FitRecord
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.analysis import Analysis, failure_reason
-from bayesuq._workbench.candidates import Candidate, read_candidates
+from bayesuq._workbench.candidates import Candidate, is_outside, read_candidates
 from bayesuq._workbench.comparison import Comparison, Fitted
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.held_out import read_held_out
@@ -70,8 +70,10 @@ def compare(
         model: A NumPyro model.
         train: Its arguments by name, or a DataFrame.
         test: Held-out rows with their target; `{name: rows}` for several sets, the first being the
-            one most like `train`; or `None` to compare parameters alone.
-        methods: Names, `Method`s, fitted posteriors or recalibrated ones; or `{label: those}`.
+            one most like `train`, and only that one needing a target; or `None` to compare
+            parameters alone.
+        methods: Names, `Method`s, fitted posteriors, recalibrated ones or any `Predictor`; or
+            `{label: those}`.
         reference: One of those, a label in `methods`, one `{label: method}`, or `None`.
         calibration_data: Further held-out rows, for the conformal columns.
         conformal_bayes: Whether to add the columns of `bq.conformal_bayes`, which needs none.
@@ -124,7 +126,11 @@ def compare(
         warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
     return Comparison(
         results,
-        {label: item for label, item in fits.items() if not isinstance(item, str)},
+        {
+            label: item
+            for label, item in fits.items()
+            if not (isinstance(item, str) or is_outside(item))
+        },
         frozenset(label for label, item in given.items() if not _is_fit_of(item, model)),
     )
 
@@ -151,7 +157,10 @@ def _fit_all(
             raise
         except Exception as error:  # A worker died, and each executor has its own word for it.
             state = failure_reason(error)
-        yield label, state if isinstance(state, str) else as_posterior(replace(state, bound=bound))
+        if isinstance(state, str):
+            yield label, state
+        else:
+            yield label, as_posterior(replace(state, bound=prepared(methods[label], bound)))
 
 
 def _attempt(analysis: Analysis, method: Method, **settings: Any) -> FitState | str:
@@ -162,13 +171,17 @@ def _attempt(analysis: Analysis, method: Method, **settings: Any) -> FitState | 
 
 
 def _is_fit_of(fitted: Fitted, model: Model) -> bool:
-    bound = fit_state(posterior_of(fitted)).bound
+    bound = None if is_outside(fitted) else fit_state(posterior_of(fitted)).bound
     return bound is not None and bound.source.function == model
 
 
 def _record(bound: BoundModel, candidate: Candidate) -> FitRecord:
     if isinstance(candidate, Method):
         return FitRecord(repr(candidate))
+    if is_outside(candidate):
+        return FitRecord(
+            f"{type(posterior_of(candidate)).__name__}, made elsewhere", same_posterior=None
+        )
     state = fit_state(posterior := posterior_of(candidate))
     text = f"{state.settings}, fitted beforehand with seed {state.seed}"
     text += "" if candidate is posterior else f"; {candidate!r}"

@@ -33,7 +33,7 @@ class Comparison:
     Attributes:
         table: A pandas DataFrame with a row per label, the reference first. With named test sets
             its index is (method, test).
-        posteriors: Each label's fit, except for those that failed.
+        posteriors: Each label's fit, except for those that failed and other libraries' predictors.
 
     Examples:
         >>> result = bq.compare(model, train, test, ["map"], reference=posterior)

@@ -13,7 +13,7 @@ from bayesuq._checking.held_out import HeldOutScores
 from bayesuq._checking.loo import named_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, InferenceWarning, UnsupportedModelError
-from bayesuq._methods.base import Method
+from bayesuq._methods.base import Method, prepared
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model, units_of
 from bayesuq._model.bound import BoundModel
@@ -162,7 +162,7 @@ class _FoldFitter:
         label = f"{self.method.name} {fold}"
         key = derive_key(self.seed, label)
         try:
-            bound = self._without(held)
+            bound = prepared(self.method, self._without(held))
             fit = fit_bound(bound, self.method, key, seed=self.seed, label=label, progress=False)
             data = self._data(held)
             y, rows = observed(bound, data), read_new_rows(bound, data)

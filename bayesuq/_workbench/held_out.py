@@ -10,15 +10,20 @@ import numpy as np
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
 from bayesuq._conformal.recalibration import Recalibrated, posterior_of, recalibration_rows
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.arguments import is_frame, parameters
+from bayesuq._model.arguments import is_frame, parameters, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import is_censored
+from bayesuq._model.matching import target_arguments
 from bayesuq._model.new_rows import read_future_rows
 from bayesuq._model.row_analysis import RowAnalysis, row_analysis
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.outside import required
+from bayesuq._predictive.predictive import Predictive, as_predictive
+from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.scores import has_censored_rows, scored_rows
+
+_NEEDED_FOR_NUMBERS = (("log_prob", "The NLL"), ("quantile", "Coverage"), ("sample", "The CRPS"))
 
 
 @dataclass
@@ -28,6 +33,7 @@ class HeldOut:
     Attributes:
         names: Every test set's name; a lone or absent one is named "".
         tests: Data and outcomes by name, for the sets that the model can predict.
+        unlabelled: Data by name, for the later sets that have no target.
         calibration: The calibration data, if any.
         num_calibration: How many of its rows have an outcome.
         is_series: Whether each test set is the rows that follow the training rows, in order.
@@ -36,6 +42,7 @@ class HeldOut:
 
     names: list[str]
     tests: dict[str, tuple[Any, np.ndarray]] = field(default_factory=dict)
+    unlabelled: dict[str, Any] = field(default_factory=dict)
     calibration: Any = None
     num_calibration: int = 0
     is_series: bool = False
@@ -47,16 +54,20 @@ class HeldOut:
 
     def predict(self, fitted: Any, test: str) -> Predictive:
         if not self.is_series:
-            return fitted.predict(self.tests[test][0])
-        if isinstance(fitted, Recalibrated):
-            raise UnsupportedModelError("A recalibrated fit cannot forecast.")
+            data = self.unlabelled[test] if test in self.unlabelled else self.tests[test][0]
+            return as_predictive(fitted.predict(data))
+        if isinstance(fitted, Recalibrated) or is_outside(fitted):
+            raise UnsupportedModelError("A recalibrated fit or another library's cannot forecast.")
         return fitted.forecast(self.tests[test][0])
 
     def check(self, label: str, fitted: Fitted) -> None:
         """Refuse a fit made beforehand that these rows cannot score."""
         for data, y in self.tests.values():
             _require_same_outcomes(label, fitted, data, y)
-        if isinstance(fitted, Recalibrated) and self.calibration is not None:
+        if is_outside(fitted):
+            for data, y in self.tests.values():
+                _require_scorable(label, posterior_of(fitted).predict(data), y)
+        elif isinstance(fitted, Recalibrated) and self.calibration is not None:
             rows = fingerprints(posterior_of(fitted), self.calibration)
             if overlap(recalibration_rows(fitted), rows).certain:
                 raise DataError(
@@ -66,6 +77,8 @@ class HeldOut:
 
     def reuse_notes(self, fitted: Fitted, test: str) -> list[str]:
         """Notes on rows that serve twice for a fit, and so flatter it."""
+        if is_outside(fitted):
+            return []
         posterior = posterior_of(fitted)
         training = fingerprints(posterior, training_data(posterior))
         uses: dict[str, Fingerprints] = {"training": training}
@@ -99,6 +112,12 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
     for name, data in sets.items():
         where = f"test set {name!r}" if name else "test"
         try:
+            if held_out.tests and not held_out.is_series and _lacks_target(bound, data, where):
+                held_out.unlabelled[name] = data
+                held_out.notes.append(
+                    f"Test set {name!r} has no target, so it has only the AUROCs."
+                )
+                continue
             y = _outcomes(bound, data, where)
         except UnsupportedModelError as error:
             what = f"Test set {name!r} is not scored" if name else "Only parameters are compared"
@@ -157,6 +176,30 @@ def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
     if not all(isinstance(name, str) and name for name in test):
         raise DataError(f"The names of test sets must be text that is not empty; got {list(test)}.")
     return dict(test)
+
+
+def _lacks_target(bound: BoundModel, data: Any, where: str) -> bool:
+    try:
+        given, _ = select(bound.source.function, data)
+        new_rows_once(bound, data)
+    except DataError as error:
+        raise DataError(f"In {where}: {error}") from error
+    holders = {name.partition(".")[0].partition("[")[0] for name in target_arguments(bound)}
+    return all(given.get(name) is None for name in holders)
+
+
+def _require_scorable(label: str, found: Any, y: np.ndarray) -> None:
+    """Another library's predictions must give all that the columns need."""
+    try:
+        predictive = as_predictive(found)
+        is_labels = predictive.kind == "categorical"
+        for name, purpose in () if is_labels else _NEEDED_FOR_NUMBERS:
+            required(found, name, purpose)
+        shape = predictive.probs.shape[:-1] if is_labels else predictive.mean.shape
+        if shape != y.shape:
+            raise DataError(f"It predicts shape {shape}, where the outcomes have {y.shape}.")
+    except DataError as error:
+        raise DataError(f"{label!r} cannot be scored. {error}") from error
 
 
 def _outcomes(bound: BoundModel, data: Any, where: str) -> np.ndarray:

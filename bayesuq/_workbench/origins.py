@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Diagnostics
-from bayesuq._methods.base import Method
+from bayesuq._methods.base import Method, prepared
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.new_paths import Continuation
 from bayesuq._model.new_rows import observed, read_future_rows
@@ -49,7 +49,7 @@ class Forecaster:
             rows = self._moved(bound, rows, origin)
         else:
             known = np.arange(origin - (self.window or origin), origin)
-            fitted = bound = bind_rows(self.source, self.whole, known)
+            fitted = bound = prepared(self.method, bind_rows(self.source, self.whole, known))
             rows = read_future_rows(bound, self.future(origin))
             require_fixed_units(observed(bound, self.future(origin)), self.outcomes(origin))
         label = f"{self.method.name} {origin}"
@@ -86,6 +86,7 @@ def _shared_forecast(
     is_weighable = whole.structure.row_sites or whole.dtype == np.float64
     if (
         forecaster.window
+        or prepared(forecaster.method, whole) is not whole
         or analysis.latents
         or whole.structure.discrete
         or analysis.kinds & {"opaque", "process"}

@@ -13,6 +13,7 @@ from bayesuq._progress import bar
 from bayesuq._report.columns import COMPARISON_ORDER, with_errors
 from bayesuq._report.results import FitRecord, Results, has_sites, paired_difference
 from bayesuq._report.tolerances import matches_reference
+from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.distances import Likeness, Yardstick
 from bayesuq._workbench.scorer import Scorer
@@ -44,7 +45,7 @@ def tabulate(
                 columns |= dict.fromkeys(("mean_error", "sd_ratio") if reference else (), np.nan)
             if isinstance(fitted, str):
                 continue
-            card, state = scorer.score(label, fitted), fit_state(posterior_of(fitted))
+            card = scorer.score(label, fitted)
             notes += [f"{label}: {note}" for note in card.notes]
             for test, reason in card.failures.items():
                 own[test] |= {"verdict": "failed", "reason": reason}
@@ -52,6 +53,11 @@ def tabulate(
                 own[test] |= scores.columns
                 rows |= {(label, test): scores.rows} if scores.rows else {}
                 notes += held_out.reuse_notes(fitted, test)
+            for test, columns in card.unlabelled.items():
+                own[test] |= columns
+            if is_outside(fitted):
+                continue
+            state = fit_state(posterior_of(fitted))
             is_alike = has_sites(state.values, shapes) and not is_network
             likeness = Likeness(
                 len(state.draws.positions),
@@ -90,6 +96,9 @@ def tabulate(
 def _status(fitted: Fitted | str) -> dict[str, Any]:
     if isinstance(fitted, str):
         return {"verdict": "failed", "seconds": np.nan, "reason": fitted}
+    if is_outside(fitted):
+        reason = "It is another library's predictor, so only its held-out scores are known."
+        return {"verdict": "unchecked", "seconds": np.nan, "reason": reason}
     posterior = posterior_of(fitted)
     verdict, reason = posterior.diagnostics.verdict, " ".join(posterior.diagnostics.reasons)
     return {"verdict": verdict, "seconds": posterior.seconds, "reason": reason}
@@ -97,7 +106,8 @@ def _status(fitted: Fitted | str) -> dict[str, Any]:
 
 def _shapes(bound: BoundModel, fits: Mapping[str, Fitted | str]) -> dict[str, tuple[int, ...]]:
     """The model's latent sites, with their constrained shapes, from the first fit with all."""
-    for draws in (posterior_of(fit).draws for fit in fits.values() if not isinstance(fit, str)):
+    own = (fit for fit in fits.values() if not (isinstance(fit, str) or is_outside(fit)))
+    for draws in (posterior_of(fit).draws for fit in own):
         if all(site in draws for site in bound.layout):
             return {site: draws[site].shape[1:] for site in bound.layout}
     return {}

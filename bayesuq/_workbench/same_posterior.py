@@ -7,6 +7,7 @@ import numpy as np
 from bayesuq._errors import BayesuqError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
+from bayesuq._model.few_rows import few_rows
 from bayesuq._model.identity import signature
 from bayesuq._model.source import Batch
 from bayesuq._posterior.draws import site_values
@@ -27,7 +28,7 @@ def has_same_posterior(bound: BoundModel, fit: FitState) -> bool | None:
     if fit.latent_sites == tuple(bound.layout) and fit.signature is not None:
         if positions.shape[1] != bound.size:
             return False
-        return _proportional(signature(exact, positions), fit.signature, rounding)
+        return _proportional(signature(few_rows(exact), positions), fit.signature, rounding)
     if (other := fit.unchanged_model()) is None:
         return None
     if other.size == bound.size <= _MAX_JACOBIAN_SIZE and bound.layout.keys() <= fit.values.keys():

@@ -28,6 +28,7 @@ from bayesuq._model.evaluation import at_positions
 from bayesuq._model.problem import bind_checked
 from bayesuq._model.simulation import require_generative, simulate
 from bayesuq._model.source import Batch, read_source
+from bayesuq._model.training import refuse_unsampled
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._progress import bar, showing
 from bayesuq._seeds import derive_key, generator
@@ -163,6 +164,7 @@ def sbc(
         )
     check_executor(executor)
     bound = bind_checked(read_source(model, data))
+    refuse_unsampled(bound)
     require_generative(bound)
 
     step = 1 if executor is None else _SIMULATIONS_PER_TASK

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import Any
 
 from bayesuq import metrics
 from bayesuq._conformal.bayes import conformal_bayes
@@ -12,9 +11,10 @@ from bayesuq._conformal.recalibration import Recalibrated
 from bayesuq._conformal.split import conformalize
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._seeds import derive_key
+from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.held_out import HeldOut
-from bayesuq._workbench.scores import Scores, epistemic, score, score_conformal, without_errors
+from bayesuq._workbench.scores import Scores, score, score_conformal, uncertainties, without_errors
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,13 @@ class Scorecard:
 
     Attributes:
         tests: By test set.
+        unlabelled: The columns of the sets that have no target.
         failures: Why its predictions failed, by test set.
         notes: What else it has no columns for, and why.
     """
 
     tests: dict[str, Scores] = field(default_factory=dict)
+    unlabelled: dict[str, dict[str, float]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -44,13 +46,14 @@ class Scorer:
     def score(self, label: str, fitted: Fitted) -> Scorecard:
         """Every column that needs no reference."""
         held_out, level, card = self.held_out, self.level, Scorecard()
-        split = full = familiar = None
+        split = full = None
+        familiar: dict[str, Any] = {}
         if held_out.calibration is not None:
             with _optional("split conformal", card.notes):
                 split = conformalize(fitted, held_out.calibration, seed=self.seed)
         if self.conformal_bayes and held_out.tests:
             with _optional("conformal Bayes", card.notes):
-                if isinstance(fitted, Recalibrated):
+                if isinstance(fitted, Recalibrated) or is_outside(fitted):
                     raise UnsupportedModelError("They need the posterior as it was fitted.")
                 full = conformal_bayes(fitted)
         for name, (data, y) in held_out.tests.items():
@@ -73,13 +76,23 @@ class Scorer:
             if full:
                 with _optional("conformal Bayes", card.notes):
                     scores.add_region("conformal_bayes_", full.region(data, level), y)
-            if len(held_out.tests) > 1:
-                doubts = epistemic(predictive, scores.keep)
+            if len(held_out.names) > 1:
+                doubts = uncertainties(predictive, scores.keep)
                 if name == held_out.names[0]:
                     familiar = doubts
-                elif familiar is not None and not np.isnan([*familiar, *doubts]).any():
-                    scores.columns["ood_auroc"] = metrics.ood_auroc(familiar, doubts)
+                else:
+                    scores.columns |= _aurocs(familiar, doubts)
+        for name in held_out.unlabelled if familiar else ():
+            try:
+                doubts = uncertainties(held_out.predict(fitted, name))
+                card.unlabelled[name] = _aurocs(familiar, doubts)
+            except (UnsupportedModelError, InferenceError, DataError) as error:
+                card.failures[name] = f"Its predictions failed. {error}"
         return card
+
+
+def _aurocs(familiar: dict[str, Any], other: dict[str, Any]) -> dict[str, float]:
+    return {n: metrics.ood_auroc(familiar[n], other[n]) for n in other if n in familiar}
 
 
 @contextmanager

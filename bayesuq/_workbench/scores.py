@@ -1,12 +1,15 @@
 """One predictive distribution scored on one test set."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy.special import entr
 
 from bayesuq import metrics
 from bayesuq._conformal.split import region_of
+from bayesuq._errors import DataError
 from bayesuq._model.censoring import bounds_of, is_censored, is_missing
 from bayesuq._predictive.predictive import Predictive, on_rows, sample_chunks
 from bayesuq._predictive.regions import LabelSets
@@ -125,10 +128,20 @@ def outline(predictive: Predictive, keep: np.ndarray, num_samples: int, seed: in
     return np.concatenate([_quantiles(np.sort(chunk, axis=0)) for chunk in chunks])[keep]
 
 
-def epistemic(predictive: Predictive, keep: np.ndarray) -> np.ndarray:
-    categorical = predictive.kind == "categorical"
-    values = predictive.epistemic_entropy if categorical else predictive.epistemic_variance
-    return per_row(values[keep])
+def uncertainties(predictive: Predictive, keep: Any = slice(None)) -> dict[str, np.ndarray]:
+    """(kept rows,) the epistemic and the total uncertainty, by the AUROC that each decides."""
+    found = {}
+    if predictive.kind == "categorical":
+        found["ood_auroc_total"] = entr(predictive.probs).sum(axis=-1)
+        with suppress(DataError):  # Another library's predictive may lack any of these.
+            found["ood_auroc"] = predictive.epistemic_entropy
+    else:
+        with suppress(DataError):
+            found["ood_auroc_total"] = predictive.std
+        with suppress(DataError):
+            found["ood_auroc"] = predictive.epistemic_variance
+    found = {column: per_row(values[keep]) for column, values in found.items()}
+    return {column: values for column, values in found.items() if not np.isnan(values).any()}
 
 
 def _quantiles(ordered: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ CASES = [
     )
     for name in METHODS
     for kind in MODELS
-    if name != "prior"
+    if name not in ("prior", "swag", "mc_dropout")  # tests/networks has those for networks only.
 ]
 
 

@@ -198,7 +198,7 @@ def branches_on_a_latent(x, y=None):
 )
 def test_unsupported_models_are_refused_with_a_remedy(model, message):
     with pytest.raises(bq.UnsupportedModelError, match=message):
-        bind_model(model, DATA)
+        bq.fit(model, DATA, "nuts")
 
 
 def linen_network(prior):
@@ -209,8 +209,7 @@ def linen_network(prior):
 
 
 def nnx_network(prior):
-    from flax import nnx
-
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)
     module = nnx.Sequential(nnx.Linear(1, 4, rngs=rngs), nnx.relu, nnx.Linear(4, 1, rngs=rngs))
     return lambda x: random_nnx_module("net", module, prior)(x)
@@ -249,7 +248,7 @@ def test_modules_work_throughout_and_need_a_prior_on_every_weight(build, tmp_pat
 
     *matched, unmatched = (name.removeprefix("net/") for name in posterior.draws)
     with pytest.raises(bq.UnsupportedModelError, match=unmatched.split(".")[-1]):
-        bind_model(model_with(dict.fromkeys(matched, dist.Normal(0, 1))), DATA)
+        bq.fit(model_with(dict.fromkeys(matched, dist.Normal(0, 1))), DATA, "laplace")
 
 
 @pytest.mark.parametrize("model", [line, constrained_sites, volatility])

@@ -25,6 +25,8 @@ from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
 from bayesuq._methods.optimising.trainer import Trained, convergence_check
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import few_rows
+from bayesuq._model.minibatches import whole_log_density
 from bayesuq._progress import bar
 from bayesuq._runtime.programs import stack
 from bayesuq._seeds import generator, split_key
@@ -39,7 +41,7 @@ _MAX_LEVERAGE = 0.9
 def log_evidence(plan: LaplacePlan, component: LocalGaussian) -> float:
     """The log marginal likelihood, given the values of the sites that are not integrated over."""
     bound, position, tightening = plan.bound, component.position, component.tightening
-    value = bound.value_and_grad(position)[0]
+    value = whole_log_density(bound, position)
     if len(plan.free) < bound.size or tightening.any():
         integrated = site_names(bound, np.isin(np.arange(bound.size), plan.free))
         found = survey(bound, position)
@@ -89,7 +91,7 @@ def _update(
 
     def loss(change: np.ndarray) -> tuple[float, np.ndarray]:
         point = moved(change)
-        value, gradient = bound.value_and_grad(point)
+        value, gradient = few_rows(bound).value_and_grad(point)
         ascent = gradient[tuned] + slopes[tuned]
         for share, powers in gauges:
             ascent = ascent - share * (gradient @ (point * powers))

@@ -94,6 +94,13 @@ class Kronecker(Diagonal):
                 columns = block.shape[-1] if whole and block.shape else stop - start
                 self._spans.append(slice(start, stop))
                 self._shapes.append(((stop - start) // columns, columns))
+        self._bases = curvature.kept("bases", lambda: self._find_bases(curvature))
+        rotated = map(self._rotate, curvature.gradients())
+        squares = (np.einsum("ij,ij->j", block, block) for block in rotated)
+        gains = curvature.kept("gains", lambda: sum(squares))
+        super().__init__(self._rotate(curvature.prior[None], power=2)[0] + gains)
+
+    def _find_bases(self, curvature: GaussNewton) -> list[list[np.ndarray | None]]:
         moments = [
             [np.zeros((side, side)) if side <= _MAX_FACTOR else None for side in shape]
             for shape in self._shapes
@@ -105,15 +112,10 @@ class Kronecker(Diagonal):
                     if moment is not None:
                         flat = np.moveaxis(matrices, axis, -1).reshape(-1, len(moment))
                         moment += flat.T @ flat
-        self._bases = [
+        return [
             [None if moment is None else np.linalg.eigh(moment)[1] for moment in sides]
             for sides in moments
         ]
-        precisions = self._rotate(curvature.prior[None], power=2)[0]
-        for gradients in curvature.gradients():
-            rotated = self._rotate(gradients)
-            precisions += np.einsum("ij,ij->j", rotated, rotated)
-        super().__init__(precisions)
 
     def _rotate(self, vectors: np.ndarray, *, back: bool = False, power: int = 1) -> np.ndarray:
         """Into the bases, or back. With `power=2` it maps the diagonal of a diagonal matrix."""

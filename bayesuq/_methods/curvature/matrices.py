@@ -4,9 +4,9 @@ Gauss-Newton's matrix is the prior's curvature plus the Fisher information of th
 sum of outer products of gradients, which are computed a block at a time and never all kept.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,10 @@ _FISHER_SAMPLES = 32
 _ROUGH_BUDGET = 2048
 _BLOCK_ELEMENTS = 2_000_000
 _ONLY = np.zeros(1, int)
+_PROBES = 32
+_MANY_COORDINATES = 5000
+
+T = TypeVar("T")
 
 
 class Hessian:
@@ -41,10 +45,18 @@ class Hessian:
         self.bound, self.position, self.free = bound, position, free
         self.tightening = tightening
         self._objective = Objective(bound, Loss())
+        self._kept: dict[str, Any] = {}
+
+    def kept(self, name: str, compute: Callable[[], T]) -> T:
+        """Something that does not depend on `tightening`, computed once."""
+        if name not in self._kept:
+            self._kept[name] = compute()
+        found: T = self._kept[name]
+        return found
 
     def products(self, vectors: np.ndarray) -> np.ndarray:
         """The matrix times each of `vectors` (k, free)."""
-        return self._multiply(self._objective, vectors)
+        return self._multiply(self._objective, vectors) + vectors * self.tightening[self.free]
 
     def dense(self) -> np.ndarray:
         """(free, free)."""
@@ -57,31 +69,42 @@ class Hessian:
             [np.diagonal(self.products(units), start) for start, units in self._unit_vectors()]
         )
 
-    @cached_property
+    @property
     def prior(self) -> np.ndarray:
         """(free,) the precision of each coordinate before any row is seen.
 
         A Laplace prior has no curvature and a Student's t has a negative one in its tails, so a
         location-scale prior counts for at least half of what a normal one of its scale would.
         """
-        scales = survey(self.bound, self.position).prior_scales[self.free]
-        return np.maximum(self._prior_diagonal, np.nan_to_num(0.5 / scales**2))
+        scales = self.kept("scales", lambda: survey(self.bound, self.position).prior_scales)
+        return np.maximum(self._prior_diagonal, np.nan_to_num(0.5 / scales[self.free] ** 2))
 
     @cached_property
     def _prior_objective(self) -> Objective:
         return Objective(self.bound, Loss(rows=False))
 
-    @cached_property
+    @property
     def _prior_diagonal(self) -> np.ndarray:
-        """Hutchinson's estimate, which is exact for independent priors."""
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], (32, len(self.free)))
-        return (signs * self._multiply(self._prior_objective, signs)).mean(axis=0)
+        return self.kept("prior", self._probe_prior) + self.tightening[self.free]
+
+    def _probe_prior(self) -> np.ndarray:
+        """Hutchinson's estimate, which each probe gives exactly if the priors are independent."""
+        random = np.random.default_rng(0)
+
+        def probe(count: int) -> np.ndarray:
+            signs = random.choice([-1.0, 1.0], (count, len(self.free)))
+            return signs * self._multiply(self._prior_objective, signs)
+
+        # Two probes of a few coordinates could agree by chance.
+        first = probe(2 if len(self.free) > _MANY_COORDINATES else _PROBES)
+        if len(first) == _PROBES or np.array_equal(*first):
+            return first.mean(axis=0)
+        return probe(_PROBES).mean(axis=0)
 
     def _multiply(self, objective: Objective, vectors: np.ndarray) -> np.ndarray:
         whole = np.zeros((len(vectors), self.bound.size))
         whole[:, self.free] = vectors
-        products = objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
-        return products + vectors * self.tightening[self.free]
+        return objective.products(self.position[None], _ONLY, whole)[0][:, self.free]
 
     def _unit_vectors(self) -> Iterator[tuple[int, np.ndarray]]:
         size, block = len(self.free), int(np.clip(_BLOCK_ELEMENTS // self.bound.size, 8, 512))
@@ -164,6 +187,10 @@ class GaussNewton(Hessian):
         require_minibatches(bound, "Gauss-Newton curvature")
         self._key, self._budget = key, budget
 
+    def retighten(self, tightening: np.ndarray) -> None:
+        """Change the prior's added precision. What the rows say is not computed again."""
+        self.tightening = tightening
+
     def gradients(self, *, rough: bool = False) -> Iterator[np.ndarray]:
         """Blocks (k, free) of vectors whose outer products sum to the Fisher information.
 
@@ -218,9 +245,12 @@ class GaussNewton(Hessian):
         )
 
     def dense(self) -> np.ndarray:
+        floor = np.maximum(self.prior - self._prior_diagonal, 0) * (self.prior > 0)
+        return self.kept("dense", self._dense) + np.diag(floor + self.tightening[self.free])
+
+    def _dense(self) -> np.ndarray:
         prior = self._prior_objective
         matrix = np.vstack([self._multiply(prior, units) for _, units in self._unit_vectors()])
-        matrix += np.diag(np.maximum(self.prior - self._prior_diagonal, 0) * (self.prior > 0))
         # Only one triangle is summed, in place: a fresh matrix for each block costs as much again.
         lower = np.zeros(matrix.shape, order="F")
         for block in filter(len, self.gradients()):
@@ -228,4 +258,5 @@ class GaussNewton(Hessian):
         return matrix + lower + np.tril(lower, -1).T
 
     def diagonal(self) -> np.ndarray:
-        return sum((np.einsum("ij,ij->j", block, block) for block in self.gradients()), self.prior)
+        squares = (np.einsum("ij,ij->j", block, block) for block in self.gradients())
+        return self.prior + self.kept("diagonal", lambda: sum(squares))

@@ -124,13 +124,14 @@ class LaplacePlan:
         defaults = _FOR_NETWORKS if bound.treatment.train_stochastically else LaplaceDefaults()
         bound = bound if defaults.trained else bound.astype("float64")
         self.bound, self.settings, self.defaults, self._key = bound, settings, defaults, key
+        self._last: GaussNewton | None = None
         names = bound.layout if settings.sites is None else settings.sites
         if not names or not set(names) <= set(bound.layout):
             raise DataError(
                 f"sites must name some of the latent sites {list(bound.layout)}; got {names}."
             )
         tune_scales = defaults.tune_scales if settings.tune_scales is None else settings.tune_scales
-        tune_prior = settings.tune_prior
+        tune_prior = settings.tune_prior or bound.treatment.tune_prior
         nothing = np.zeros(bound.size, bool)
         self.scales = (
             find_scales(bound, key)
@@ -201,9 +202,10 @@ class LaplacePlan:
                 "the marginal likelihood times their priors."
             )
         if self.tightened:
+            keeping = "a prior_scale" if self.bound.treatment.tune_prior else "tune_prior=False"
             notes.append(
                 f"The fixed priors of {self.tightened} are narrowed where that raises the marginal "
-                "likelihood; tune_prior=False keeps them."
+                f"likelihood; {keeping} keeps them."
             )
         if self.linearize:
             notes.append("Predictions are linearised in the parameters round the mode.")
@@ -220,9 +222,13 @@ class LaplacePlan:
             "kronecker": max(1e10 / size**1.5, 256),
             "diagonal": max(2e8 / size, 256),
         }[self.structure]
-        return GaussNewton(
-            self.bound, position, self.free, tightening, key, int(min(budget, 200_000))
-        )
+        # While only the prior is tuned, what the rows say stays the same.
+        if self._last is not None and np.array_equal(self._last.position, position):
+            self._last.retighten(tightening)
+            return self._last
+        budget = int(min(budget, 200_000))
+        self._last = GaussNewton(self.bound, position, self.free, tightening, key, budget)
+        return self._last
 
     def _gaussian(self, curvature: Hessian, key: np.ndarray) -> CentredGaussian:
         repair = self.defaults.trained and self.curvature == "hessian"

@@ -11,22 +11,27 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.optimising.given_weights import given_weight_checks
+from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.optimising.modes import NEWTON_LIMIT, explain, minimise_members
 from bayesuq._methods.optimising.newton import Optima, Status
 from bayesuq._methods.optimising.objective import Loss, Member, Objective
 from bayesuq._methods.optimising.perturbations import Noise, draw_noise
 from bayesuq._methods.optimising.scales import site_names
 from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
-from bayesuq._methods.optimising.trainer import Trainer, convergence_check
+from bayesuq._methods.optimising.trainer import MAX_WATCHED_ROWS, Trainer, convergence_check
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.minibatches import require_rows
 from bayesuq._model.starts import initial_positions, prior_positions
+from bayesuq._model.training import carried_mask, for_training
+from bayesuq._model.unsampled import KEY_TAG
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 
 _GROUP_ELEMENTS = 4_000_000
 _WEAK_ANCHOR = 1e-6
 _FEWEST_HELD_OUT = 4
+_FEWEST_MASKS = 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +74,9 @@ class Optimiser(Method):
         if self.augment is not None and not callable(self.augment):
             raise DataError(f"augment must be a function of (key, batch); got {self.augment!r}.")
 
+    def _prepared(self, bound: BoundModel) -> BoundModel:
+        return for_training(bound)
+
 
 def default_members(bound: BoundModel, *, for_networks: int) -> int:
     """As many members as take some seconds."""
@@ -99,7 +107,7 @@ def fit_members(
         return replace(result, notes=notes + result.notes)
     result = train_members(bound, key, recipe, settings)
     collapse = network_collapse_check(bound, result.positions[0])
-    return replace(result, checks=(*result.checks, collapse))
+    return with_masks(bound, key, replace(result, checks=(*result.checks, collapse)))
 
 
 def _members(
@@ -169,7 +177,7 @@ def _hold_out(counts: np.ndarray, fraction: float, random: np.random.Generator) 
     """Which rows a member is judged on. Rows that it did not draw stay wholly unseen."""
     drawn = random.permutation(np.flatnonzero(counts))
     held = np.zeros(len(counts), bool)
-    held[drawn[: max(1, round(fraction * len(drawn)))]] = True
+    held[drawn[: np.clip(round(fraction * len(drawn)), 1, MAX_WATCHED_ROWS)]] = True
     return held
 
 
@@ -193,10 +201,12 @@ def train_members(
         num_steps=settings.num_steps,
         batch_size=settings.batch_size,
         augment=settings.augment,
+        loosen=not (recipe.perturbed or recipe.from_prior),
     )
     draws = prior_positions(bound, prior_key, count) if recipe.perturbed else np.empty(0)
     members, notes = _members(bound, recipe, np.arange(count), draws, split_key(noise_key, count))
-    guarded = _can_hold_out(bound, fraction)
+    # A trained network has seen every row, so none can tell when to stop.
+    guarded = not bound.treatment.is_trained and _can_hold_out(bound, fraction)
     keys = [split_key(own, 3) for own in split_key(member_key, count)]
     start_keys, splits, run_keys = np.stack(keys, axis=1)
     held_out = None
@@ -220,12 +230,49 @@ def train_members(
         )
     if guarded:
         notes += (
-            f"Each network held out {fraction:.0%} of its training rows and kept the weights that "
-            "predicted them best, so that it cannot grow overconfident.",
+            f"Each network held out {held.mean():.0%} of its training rows and kept the weights "
+            "that predicted them best, so that it cannot grow overconfident.",
+        )
+    elif bound.treatment.is_trained:
+        notes += (
+            "Training went on from the weights given"
+            + (
+                ", so the members are more alike than networks trained apart." if count > 1 else "."
+            ),
         )
     elif fraction:
         notes += ("No rows could be held out to stop training early: it may be overconfident.",)
-    if fixed := site_names(bound, trainer.scales.of_priors):
+    if trainer.loosened:
+        notes += (
+            f"The scales {trainer.loosened} are fixed high in their priors, since a mode under "
+            "their medians underfits.",
+        )
+    if fixed := [
+        n for n in site_names(bound, trainer.scales.of_priors) if n not in trainer.loosened
+    ]:
         notes += (f"The prior scales {fixed} have no useful optimum and kept their prior medians.",)
     positions = np.array([result.position for result in results])
     return Approximation(positions[None], checks=(convergence_check(results),), notes=notes)
+
+
+def trained_network(bound: BoundModel, key: np.ndarray, settings: Optimiser) -> Approximation:
+    """One network: the model's own if that is trained, with checks on that claim."""
+    if not bound.treatment.is_trained:
+        return train_members(bound, key, Recipe(Loss(jacobian=False), 1), settings)
+    position = np.nan_to_num(given_weights(bound)).astype(bound.dtype)
+    checks = given_weight_checks(bound, position, key)
+    return Approximation(position[None, None], checks=checks)
+
+
+def with_masks(
+    bound: BoundModel, key: np.ndarray, answer: Approximation, least: int = _FEWEST_MASKS
+) -> Approximation:
+    """If the model draws noise as it predicts, each network as several draws with their own."""
+    if not (is_seed := carried_mask(bound, KEY_TAG)).any():
+        return answer
+    repeats = -(-least // answer.positions.shape[1])
+    positions = np.repeat(answer.positions, repeats, axis=1)
+    # Whole numbers that float32 holds exactly.
+    positions[0, :, is_seed] = generator(key).integers(2**24, size=positions.shape[1])
+    note = f"The model draws noise as it predicts, so each network is {repeats} of the draws."
+    return replace(answer, positions=positions, notes=(*answer.notes, note))

@@ -41,9 +41,10 @@ class Loss:
     rows: bool = True
 
     def __call__(
-        self, bound: BoundModel, position: jax.Array, data: Any, member: Member
+        self, bound: BoundModel, position: jax.Array, data: Any, member: Member, sites: Any = None
     ) -> jax.Array:
-        terms = bound.terms(position, data)
+        """`sites` are the model's at this position, if it has been run there already."""
+        terms = bound.add_up(sites or bound.sites(position, data))
         total = terms.rest
         for name in ("prior", "jacobian", "rows"):
             if getattr(self, name):

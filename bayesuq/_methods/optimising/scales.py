@@ -16,7 +16,10 @@ from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.distributions import core
+from bayesuq._model.few_rows import rows_at_once
 from bayesuq._model.minibatches import minibatch, require_minibatches
+from bayesuq._model.training import carried_mask
+from bayesuq._model.unsampled import KEY_TAG, STATE_TAG
 from bayesuq._seeds import generator
 
 _SURVEY_ROWS = 256
@@ -106,8 +109,9 @@ def _survey(bound: BoundModel, position: Any, weights: Any, indices: Any, data: 
 def survey(bound: BoundModel, position: np.ndarray, weights: np.ndarray | None = None) -> Survey:
     """Read a model at a position. `weights` (size,) are those of `Survey.prior_slope`."""
     indices = None
-    if (bound.num_rows or 0) > 4 * _SURVEY_ROWS and has_minibatches(bound):
-        indices = np.linspace(0, (bound.num_rows or 0) - 1, _SURVEY_ROWS).astype(int)
+    count, at_once = bound.num_rows or 0, rows_at_once(bound)
+    if count > min(4 * _SURVEY_ROWS, at_once) and has_minibatches(bound):
+        indices = np.linspace(0, count - 1, min(_SURVEY_ROWS, at_once)).astype(int)
     weights = np.ones(bound.size) if weights is None else weights
     inputs = (position.astype(bound.dtype), weights.astype(bound.dtype), indices, bound.data)
     return bound.compile(_survey, *inputs, quick=True).numpy(*inputs)
@@ -166,8 +170,13 @@ def find_scales(bound: BoundModel, key: np.ndarray) -> Scales:
     """Classify the sites from the slopes at a few random positions."""
     random = generator(key)
     positions = random.uniform(-0.3, 0.3, (min(len(bound.layout), 40) + 6, bound.size))
-    surveys = [survey(bound, position) for position in positions]
-    first = surveys[0]
+    positions[:, carried_mask(bound, STATE_TAG)] = 1  # Some are variances.
+    first, sites = survey(bound, positions[0]), bound.structure.sites
+    may_scale = first.positive or any(
+        sites[name].parents or block.stop - block.start == 1 for name, block in bound.layout.items()
+    )
+    surveys = [first, *(survey(bound, position) for position in positions[1:] if may_scale)]
+    positions = positions[: len(surveys)]
     spans = {name: slice(block.start, block.stop) for name, block in bound.layout.items()}
     slopes = np.nan_to_num([found.slope for found in surveys])
     slopes /= np.linalg.norm(slopes, axis=1, keepdims=True) + 1e-300
@@ -176,6 +185,8 @@ def find_scales(bound: BoundModel, key: np.ndarray) -> Scales:
     # If a site multiplies some weights, raising its logarithm does what stretching them does.
     stretches = np.array([(slopes * positions)[:, spans[name]].sum(axis=1) for name in weights]).T
     for name, span in spans.items():
+        if carried_mask(bound, STATE_TAG, KEY_TAG)[span].any():
+            continue
         if np.nan_to_num(first.prior_slope[span]).any():
             centred.append(name)
         elif (name in first.positive or span.stop - span.start == 1) and slopes[:, span].any():

@@ -6,6 +6,7 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import prediction_summary
+from bayesuq._model.few_rows import few_rows
 
 _MIN_SPREAD = 0.1
 _MIN_NETWORK_SPREAD = 1e-3
@@ -53,7 +54,7 @@ def spread_checks(
 
 def network_collapse_check(bound: BoundModel, positions: np.ndarray) -> Check:
     """Fails if networks (members, size) all predict alike."""
-    positions = positions.astype(bound.dtype)
+    bound, positions = few_rows(bound), positions.astype(bound.dtype)
     program = bound.compile(prediction_summary, positions[0], bound.data, quick=True)
     summaries = np.array([program.numpy(position, bound.data) for position in positions])
     spread = summaries.std(axis=0).mean() / (np.abs(np.diff(summaries)).mean() + 1e-30)

@@ -4,29 +4,31 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
-from bayesuq._methods.optimising.adam import adam_step, no_moments
+from bayesuq._methods.optimising.adam import no_moments
+from bayesuq._methods.optimising.initial_weights import initial_weights, with_wide_scales
 from bayesuq._methods.optimising.objective import Loss, Member, take
-from bayesuq._methods.optimising.scales import find_scales, has_minibatches, survey
+from bayesuq._methods.optimising.scales import find_scales, has_minibatches
+from bayesuq._methods.optimising.training_steps import settled, steps
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
-from bayesuq._model.starts import prior_positions
+from bayesuq._model.minibatches import require_minibatches
+from bayesuq._model.training import has_statistics
 from bayesuq._progress import bar
 from bayesuq._runtime.programs import stack
 from bayesuq._runtime.threads import is_vectorising
 from bayesuq._seeds import generator, split_key
 
+MAX_WATCHED_ROWS = 1024
 _FULL_BATCH_ROWS = 512
 _BATCH_SIZE = 256
-_MAX_WATCHED_ROWS = 1024
-_RATE = 0.08
-_SCALE_RATE = 0.02
 _MAX_DRIFT = 0.3
 _MAX_SIDE_BY_SIDE = 32
+_SETTLING_BATCHES = 16
+# Trained weights need only be nudged: this share of the steps, at this share of the rate.
+_TRAINED_SHARE = 0.2
 
 
 class Trained(NamedTuple):
@@ -55,56 +57,15 @@ def convergence_check(results: list[Trained]) -> Check:
     )
 
 
-def _steps(
-    bound: BoundModel,
-    state: tuple[Any, Any],
-    schedule: tuple[Any, Any, Any],
-    units: jax.Array,
-    member: Member,
-    watched: tuple[Any, Any],
-    data: Any,
-    *,
-    loss: Loss,
-    augment: Callable[..., Any] | None,
-) -> tuple[Any, jax.Array]:
-    own = data if member.row_weights is None else data.reweighted(member.row_weights)
-
-    def step(state: tuple[Any, Any], inputs: tuple[Any, Any, Any]) -> tuple[Any, None]:
-        (position, moments), (rate, indices, key) = state, inputs
-        batch, seen = own, member
-        if indices is not None:
-            batch, noise = minibatch(bound, own, indices), member.noise
-            seen = member._replace(
-                noise=None if noise is None else noise.of_rows(bound.structure.row_sites, indices),
-                leverages=take(member.leverages, indices),
-            )
-        if augment is not None:
-            batch = augmented(bound, batch, augment, key)
-        value, gradient = jax.value_and_grad(lambda point: loss(bound, point, batch, seen))(
-            position
-        )
-        update, moments = adam_step(gradient, moments)
-        # A NaN loss can have a finite gradient; it must not go unseen.
-        return (
-            jnp.where(jnp.isnan(value), jnp.nan, position - rate * units * update),
-            moments,
-        ), None
-
-    state, _ = jax.lax.scan(step, state, schedule)
-    weights, indices = watched
-    batch = data if weights is None else data.reweighted(weights)
-    batch = batch if indices is None else minibatch(bound, batch, indices)
-    terms = bound.terms(state[0], batch)
-    return state, terms.rows + (0 if bound.structure.row_sites else terms.rest)
-
-
 class Trainer:
     """Starts and trains the members of one network.
 
     Attributes:
         scales: Which coordinates are scales.
+        start: A function from a key to a position to start from.
         units: (size,) Adam's largest step in each coordinate.
         num_steps: The steps of a whole run.
+        loosened: The scales that, with `loosen`, start high in their priors.
     """
 
     def __init__(
@@ -115,6 +76,7 @@ class Trainer:
         num_steps: int | None = None,
         batch_size: int | None = None,
         augment: Callable[..., Any] | None = None,
+        loosen: bool = False,
     ) -> None:
         self.bound, self._augment = bound, augment
         self._rows = rows = bound.num_rows or 1
@@ -126,30 +88,23 @@ class Trainer:
         if self._batch_size:
             require_minibatches(bound, "batch_size")
         work = bound.size * (self._batch_size or rows)
-        self.num_steps = num_steps or int(np.clip(2e10 // work, 1500, 8000))
-        self._chunk = min(40 if work < 1e6 else 10, self.num_steps)
-        scale_key, prior_key, start_key = split_key(key, 3)
+        usual = np.clip(2e10 // work, 1500, 8000)
+        self.num_steps = num_steps or int(
+            usual * (_TRAINED_SHARE if bound.treatment.is_trained else 1)
+        )
+        # Scoring the watched rows costs as much as a step or two.
+        self._chunk = min(40 if work < 1e6 or rows > MAX_WATCHED_ROWS else 10, self.num_steps)
+        scale_key, start_key = split_key(key, 2)
         self.scales = find_scales(bound, scale_key)
-        medians = np.median(prior_positions(bound, prior_key, 63), axis=0)
-        # The median of a very vague prior is no place to start.
-        centre = np.where(self.scales.all & (np.abs(medians) < 5), medians, 0.0)
-        found = survey(bound, centre)
-        self._centre = np.where(self.scales.all, centre, found.prior_locations)
-        self._spread = np.where(self.scales.all, 0.0, np.nan_to_num(found.prior_scales, nan=1.0))
-        self._prior_spread = self._spread.copy()
-        # Most priors are far too wide to start from: shrink until the outputs are moderate.
-        calm = survey(bound, self._centre).log_likelihood
-        for _ in range(30):
-            self._spread /= 2
-            wild = survey(bound, self.start(start_key)).log_likelihood
-            if calm - wild <= found.num_observations / 2 + abs(calm) / 4:
-                break
-        self.units = np.where(self.scales.all, _SCALE_RATE, _RATE * self._spread)
-
-    def start(self, key: np.ndarray, *, shrunken: bool = True) -> np.ndarray:
-        """A normal draw of the weights, with the scales at their prior medians."""
-        spread = self._spread if shrunken else self._prior_spread
-        return self._centre + spread * generator(key).standard_normal(self.bound.size)
+        weights = initial_weights(bound, self.scales, start_key)
+        # Where noise is learnt, it sharpens the likelihood until that outweighs the prior.
+        can_loosen = loosen and not self.scales.of_noise.any()
+        self.loosened = [
+            name for name in self.scales.multiplied if can_loosen and not bound.layout[name].shape
+        ]
+        if self.loosened:
+            weights = with_wide_scales(bound, weights, self.scales, self.loosened, scale_key)
+        self.start, self.units = weights.draw, weights.units
 
     def train(
         self,
@@ -170,8 +125,14 @@ class Trainer:
         """
         bound, total = self.bound, num_steps or self.num_steps
         units = np.where(frozen, 0, self.units).astype(bound.dtype)
+        drawn = [np.arange(self._rows)] * len(starts)
+        if self._batch_size and members.row_weights is not None:
+            # A row without weight would only take up room in a batch.
+            drawn = [np.flatnonzero(weights) for weights in members.row_weights]
+            shares = np.array([[len(rows) / self._rows] for rows in drawn], bound.dtype)
+            members = members._replace(row_weights=members.row_weights * shares)
         runs = [
-            _Run(start, generator(key), total, None if held_out is None else held_out[number])
+            _Run(start, generator(key), total, take(held_out, number), drawn[number])
             for number, (start, key) in enumerate(zip(starts, keys, strict=True))
         ]
         for group in np.array_split(np.arange(len(runs)), -(-len(runs) // _MAX_SIDE_BY_SIDE)):
@@ -180,11 +141,11 @@ class Trainer:
             watched = stack([self._watched(runs[i].held_out, runs[i].random) for i in group])
             fixed = np.tile(units, (len(group), 1)), take(members, group), watched
             for done in range(0, total, self._chunk):
-                schedule = stack([self._schedule(done, total, runs[i].random) for i in group])
+                schedule = stack([self._schedule(done, total, runs[i]) for i in group])
                 if not done:
                     example = take((state, schedule, *fixed), 0)
                     program = bound.compile(
-                        _steps, *example, bound.data, loss=loss, augment=self._augment
+                        steps, *example, bound.data, loss=loss, augment=self._augment
                     )
                 state, scores = program.map(state, schedule, *fixed, bound.data)
                 for number, *found in zip(group, *jax.device_get((state[0], scores)), strict=True):
@@ -195,33 +156,78 @@ class Trainer:
                 # On a GPU another count of members would compile again.
                 if not going.all() and not is_vectorising():
                     group, state, fixed = take((group, state, fixed), going)
-        return [run.result(units) for run in runs]
+        results = [run.result(units) for run in runs]
+        return [
+            result._replace(position=self.settled(result.position, run.random))
+            for result, run in zip(results, runs, strict=True)
+        ]
 
-    def _schedule(self, done: int, total: int, random: np.random.Generator) -> tuple[Any, ...]:
-        steps = done + np.arange(self._chunk)
-        rates = np.minimum((steps + 1) / min(50, 1 + total / 10), 1) * (steps < total)
-        rates *= (1 + np.cos(np.pi * steps / total)) / 2
-        indices = None
-        if self._batch_size:
-            epochs = -(-self._chunk * self._batch_size // self._rows)
-            wanted = self._chunk * self._batch_size
-            indices = np.concatenate(
-                [
-                    random.choice(self._rows, min(wanted, self._rows), replace=False)
-                    for _ in range(epochs)
-                ]
-            )[:wanted].reshape(self._chunk, -1)
-        keys = random.integers(2**32, size=(self._chunk, 2), dtype=np.uint32)
+    def wander(
+        self,
+        loss: Loss,
+        start: np.ndarray,
+        key: np.ndarray,
+        *,
+        rate: float,
+        count: int,
+        apart: int,
+        advance: Callable[[int], object],
+    ) -> np.ndarray:
+        """(count, size) positions, `apart` steps apart, at a constant share of the peak rate."""
+        bound, run = self.bound, _Run(start, generator(key), 0, None, np.arange(self._rows))
+        units = np.where(self.scales.all, 0, self.units).astype(bound.dtype)
+        fixed = units, Member(), None, bound.data
+        state = start.astype(bound.dtype), no_moments(bound.size, bound.dtype)
+        visited: list[np.ndarray] = []
+        # The first stretch only lets the weights leave the floor of the valley.
+        for rates in (np.linspace(0, rate, apart), *[np.full(apart, rate)] * count):
+            inputs = (state, self._batches(rates, run), *fixed)
+            state = bound.compile(steps, *inputs, loss=loss, augment=self._augment)(*inputs)[0]
+            visited.append(_finite(np.asarray(state[0]), apart * (len(visited) + 1)))
+            advance(apart * (len(visited) > 1))
+        return np.array(visited[1:], float)
+
+    def settled(self, position: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The position with the running statistics that its weights give, if it carries any."""
+        if not has_statistics(self.bound):
+            return position
+        size = self._batch_size
+        indices = size and np.resize(random.permutation(self._rows), (_SETTLING_BATCHES, size))
+        inputs = (position.astype(self.bound.dtype), indices, self.bound.data)
+        return self.bound.compile(settled, *inputs).numpy(*inputs)
+
+    def _schedule(self, done: int, total: int, run: "_Run") -> tuple[Any, ...]:
+        counts = done + np.arange(self._chunk)
+        rates = np.minimum((counts + 1) / min(50, 1 + total / 10), 1) * (counts < total)
+        rates *= (1 + np.cos(np.pi * counts / total)) / 2
+        return self._batches(
+            rates * (_TRAINED_SHARE if self.bound.treatment.is_trained else 1), run
+        )
+
+    def _batches(self, rates: np.ndarray, run: "_Run") -> tuple[Any, ...]:
+        size = self._batch_size
+        indices = size and run.next_rows(len(rates) * size).reshape(-1, size)
+        keys = run.random.integers(2**32, size=(len(rates), 2), dtype=np.uint32)
         return rates.astype(self.bound.dtype), indices, keys
 
     def _watched(self, weights: np.ndarray | None, random: np.random.Generator) -> tuple[Any, Any]:
         """The weights and indices with which the watched rows' log likelihood is estimated."""
         indices = None
-        if self._batch_size and self._rows > _MAX_WATCHED_ROWS:
+        if self._batch_size and self._rows > MAX_WATCHED_ROWS:
             candidates = np.arange(self._rows) if weights is None else np.flatnonzero(weights)
-            indices = np.resize(random.permutation(candidates), _MAX_WATCHED_ROWS)
+            indices = np.resize(random.permutation(candidates), MAX_WATCHED_ROWS)
             weights = None if weights is None else weights * len(candidates) / self._rows
         return None if weights is None else weights.astype(self.bound.dtype), indices
+
+
+def _finite(position: np.ndarray, num_steps: int) -> np.ndarray:
+    if not np.isfinite(position).all():
+        raise InferenceError(
+            f"The loss turned NaN within {num_steps} steps of training. Check the model for a "
+            "log, a square root or a scale that can leave its domain, and standardise the "
+            "inputs and the target."
+        )
+    return position
 
 
 class _Run:
@@ -233,22 +239,26 @@ class _Run:
         random: np.random.Generator,
         total: int,
         held_out: np.ndarray | None,
+        rows: np.ndarray,
     ) -> None:
+        self._rows, self._queue = rows, rows[:0]
         self.random, self.held_out, self.stopped = random, held_out, False
         self._last = self._best = self._halfway = start
         self._total, self._best_score, self._best_step, self._reach = total, -np.inf, 0, 0.0
+
+    def next_rows(self, count: int) -> np.ndarray:
+        """The rows of the coming batches, from one shuffled epoch after another."""
+        epochs = -((len(self._queue) - count) // len(self._rows))
+        queue = [self._queue, *(self.random.permutation(self._rows) for _ in range(epochs))]
+        rows, self._queue = np.split(np.concatenate(queue), [count])
+        return rows
 
     def record(self, position: np.ndarray, score: float, done: int, rates: np.ndarray) -> int:
         """Note where the steps after `done` led. Returns the steps made or given up."""
         if self.stopped:
             return 0
-        reached, self._last = done + len(rates), position
-        if not np.isfinite(position).all():
-            raise InferenceError(
-                f"The loss turned NaN within {reached} steps of training. Check the model for a "
-                "log, a square root or a scale that can leave its domain, and standardise the "
-                "inputs and the target."
-            )
+        reached = done + len(rates)
+        self._last = _finite(position, reached)
         if self.held_out is None or score > self._best_score:
             self._best, self._best_score, self._best_step = position, score, reached
         if reached <= self._total / 2:

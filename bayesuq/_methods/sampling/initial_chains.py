@@ -16,6 +16,9 @@ from bayesuq._seeds import split_key
 _MAX_DIRECTIONS = 256
 _NEGLIGIBLE = 20.0
 
+# Chains from trained weights need only be moved apart.
+_STEPS_APART = 120
+
 
 def scattered_chains(
     bound: BoundModel, key: np.ndarray, count: int, temperature: float
@@ -73,6 +76,8 @@ def trained_chains(
     augment: Augment | None = None,
 ) -> list[Chain]:
     """Chains at networks that Adam trained from small weights, scaled by Adam's steps."""
+    if bound.treatment.is_trained:
+        num_steps = min(num_steps, _STEPS_APART)
     positions, units = trained_starts(
         bound, key, count, num_steps=num_steps, batch_size=batch_size, augment=augment
     )

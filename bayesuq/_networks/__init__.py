@@ -1,0 +1,1 @@
+"""Networks of Flax and Equinox as models."""

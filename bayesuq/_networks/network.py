@@ -1,0 +1,208 @@
+"""A trained network as a NumPyro model."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.primitives import mutable
+
+from bayesuq._errors import DataError
+from bayesuq._model.arguments import current_units, is_numbers, units_of
+from bayesuq._model.layers import Run, current_run, running
+from bayesuq._model.treatment import Declaration, declaration_of
+from bayesuq._networks.libraries import Arrays, read_module
+
+_LIKELIHOODS = ("categorical", "bernoulli", "normal")
+_NOISE = "noise"
+_NOISE_SPREAD = 2.0
+_NUM_RESIDUALS = 1024
+
+
+class Network:
+    """A Flax or Equinox network and its weights, as a NumPyro model: `model(x, y=None)`.
+
+    `x` is (rows, ...) and `y` is (rows,), or (rows, outputs). Methods for networks start from the
+    weights given. Each array of weights is a latent site with a normal prior, named by its path,
+    such as `"Dense_0.kernel"`. Frozen weights and running statistics are data, saved with a fit.
+
+    Args:
+        module: A Linen or NNX module that takes a batch, or an Equinox one that takes a row. An
+            argument named `train`, `training`, `deterministic` or `inference` is set as needed.
+        variables: Linen's variables or `TrainState`, or Equinox's `State` if it has one.
+        likelihood: What the outputs are: `"categorical"` logits, (rows, classes); a `"bernoulli"`
+            logit; or a `"normal"` mean, whose noise is learnt. Or a function from the outputs to
+            a NumPyro distribution.
+        prior_scale: The prior's standard deviation, for every weight. By default 1, which
+            `laplace` narrows to suit each layer.
+        layers: The layers, or single arrays, that are uncertain, by name; `"last"` is the one that
+            gives the outputs. All others are frozen. By default all are uncertain.
+        preprocess: A function of a batch of `x`, such as `lambda x: x / 255`.
+        trained: `False` says that the weights are only initialised, so that methods train them
+            from scratch, and each member of an ensemble from a start of its own.
+
+    Examples:
+        >>> import equinox as eqx, jax
+        >>> module = eqx.nn.MLP(1, 1, 16, 1, key=jax.random.key(0))
+        >>> network = bq.Network(module, likelihood="normal", trained=False)
+        >>> fitted = bq.fit(network, {"x": train[["x"]], "y": train["y"]}, "map")
+        >>> fitted.predict({"x": [[0.0], [1.0]]}).mean.round()
+        array([1., 3.])
+    """
+
+    def __init__(
+        self,
+        module: Any,
+        variables: Any = None,
+        *,
+        likelihood: Literal["categorical", "bernoulli", "normal"]
+        | Callable[[Any], dist.Distribution] = "categorical",
+        prior_scale: float | None = None,
+        layers: str | Sequence[str] | None = None,
+        preprocess: Callable[[Any], Any] | None = None,
+        trained: bool = True,
+    ) -> None:
+        if not (callable(likelihood) or likelihood in _LIKELIHOODS):
+            raise DataError(
+                f"likelihood must be one of {_LIKELIHOODS}, or a function; got {likelihood!r}."
+            )
+        if not (
+            prior_scale is None or (isinstance(prior_scale, Real) and 0 < prior_scale < np.inf)
+        ):
+            raise DataError(f"prior_scale must be a positive number; got {prior_scale!r}.")
+        if not (preprocess is None or callable(preprocess)):
+            raise DataError(f"preprocess must be a function of x; got {preprocess!r}.")
+        self._module, self._trained = read_module(module, variables), bool(trained)
+        self._likelihood, self._preprocess = likelihood, preprocess
+        self._prior_scale = None if prior_scale is None else float(prior_scale)
+        self._layers = (layers,) if isinstance(layers, str) else layers and tuple(layers)
+        self._name = type(module).__name__
+        if layers is not None and not self._layers:
+            raise DataError("layers must name at least one layer, or be None for all.")
+        for layer in set(self._layers or ()) - {"last"}:
+            if not any(_is_in(name, layer) for name in self._module.weights):
+                known = list(dict.fromkeys(map(_layer_of, self._module.weights)))
+                raise DataError(f"The network has no layer {layer!r}. Its layers: {known}.")
+
+    def __repr__(self) -> str:
+        size = sum(np.size(array) for array in self._module.weights.values())
+        return f"Network({self._name}, {size:,} weights)"
+
+    def __call__(self, x: Any, y: Any = None) -> None:
+        held = current_units.get() or self._held()
+        given = {name: jnp.asarray(held[name], float) for name in self._module.weights}
+        uncertain = self._uncertain(given, x)
+        # As a module's parameters are in NumPyro, these are where training starts.
+        numpyro.param("$params", {name: given[name] for name in uncertain})
+        prior = dist.Normal(0.0, self._prior_scale or 1.0)
+        for name in uncertain:
+            given[name] = numpyro.sample(name, prior.expand(given[name].shape).to_event())
+        statistics = {name: jnp.asarray(held[name]) for name in self._module.statistics}
+        if statistics:
+            mutable("$state", statistics)
+        output, after = self._apply(given, statistics, x, numpyro.prng_key())
+        statistics.update(after)
+        likelihood = self._distribution(output, held, y)
+        with numpyro.plate("rows", len(x)):
+            numpyro.sample("obs", likelihood.to_event(len(likelihood.batch_shape) - 1), obs=y)
+
+    def _held(self) -> Arrays:
+        arrays = self._module.weights | self._module.statistics
+        # NumPy's own types, so that they follow the fit's precision and a file can hold them.
+        plain = {
+            name: np.asarray(array, float if jnp.issubdtype(array.dtype, jnp.floating) else None)
+            for name, array in arrays.items()
+        }
+        return plain | {_NOISE: np.ones(())}
+
+    def _apply(self, weights: Arrays, statistics: Arrays, x: Any, key: Any) -> tuple[Any, Arrays]:
+        outer = current_run.get() or Run()
+        run = Run(outer.mode or "predict")
+        x = jnp.asarray(x) if self._preprocess is None else self._preprocess(jnp.asarray(x))
+        key = jax.random.key(0) if key is None else key
+        with running(run):
+            found = self._module.apply(weights, statistics, x, run.mode, key)
+        for layer in (*self._module.layers, *run.layers.values()):
+            outer.layers[layer.name] = layer._replace(trains=True)
+        return found
+
+    def _uncertain(self, weights: Arrays, x: Any) -> list[str]:
+        layers = self._layers
+        if layers and "last" in layers:
+            layers = (*layers, self._last_layer(weights, x))
+        return [n for n in weights if not layers or any(_is_in(n, layer) for layer in layers)]
+
+    def _last_layer(self, weights: Arrays, x: Any) -> str:
+        """Libraries list layers by name or as they were declared, so ask which one is used last."""
+
+        def run(arrays: list[Any], x: Any) -> Any:
+            with running(Run("predict")):
+                own = dict(zip(weights, arrays, strict=True))
+                return self._apply(own, self._module.statistics, x, None)[0]
+
+        program = jax.make_jaxpr(run)(list(weights.values()), x).jaxpr
+        names = dict(zip(map(id, program.invars), weights, strict=False))
+        used = [names[id(v)] for step in program.eqns for v in step.invars if id(v) in names]
+        return _layer_of(used[-1])
+
+    def _distribution(self, output: Any, held: Arrays, y: Any) -> dist.Distribution:
+        if callable(self._likelihood):
+            return self._likelihood(output)
+        if self._likelihood == "categorical":
+            if output.ndim < 2 or output.shape[-1] < 2:
+                raise DataError(
+                    f"The network's outputs have shape {output.shape}, not (rows, classes). Pass "
+                    "likelihood='normal' for a regression, or 'bernoulli' for a single logit."
+                )
+            return dist.Categorical(logits=output)
+        if math.prod(output.shape[1:]) == 1:
+            output = output.reshape(-1)
+        if y is not None and jnp.ndim(y) != output.ndim:
+            raise DataError(
+                f"y has shape {jnp.shape(y)}, where the network's outputs need {output.shape}."
+            )
+        if self._likelihood == "bernoulli":
+            return dist.Bernoulli(logits=output)
+        prior = dist.LogNormal(0.0, _NOISE_SPREAD).expand(output.shape[1:]).to_event()
+        scale = held[_NOISE] * numpyro.sample("noise_multiple", prior)
+        return dist.Normal(output, numpyro.deterministic(_NOISE, scale))
+
+    def _units(self, arguments: Mapping[str, Any]) -> Arrays:
+        held, x, y = self._held(), arguments.get("x"), arguments.get("y")
+        if not (is_numbers(x) and x.ndim and (y is None or np.shape(y)[:1] == x.shape[:1])):
+            raise DataError(
+                "Network needs the data as {'x': (rows, ...), 'y': (rows,)}, in numbers."
+            )
+        if self._likelihood != "normal" or not is_numbers(y):
+            return held
+        rows = np.linspace(0, len(x) - 1, min(len(x), _NUM_RESIDUALS)).astype(int)
+        errors = y[rows] - np.nanmean(y, axis=0)
+        if self._trained:
+            try:
+                means = self._apply(self._module.weights, self._module.statistics, x[rows], None)[0]
+                errors = y[rows] - np.reshape(means, y[rows].shape)
+            except Exception:  # Tracing the model meets the same fault, and explains it.
+                return held
+        typical = np.sqrt(np.nanmean(np.square(errors), axis=0))
+        return held | {_NOISE: np.where(typical > 0, typical, 1.0)}
+
+    def _declaration(self) -> Declaration:
+        is_double = any(np.asarray(a).dtype == np.float64 for a in self._module.weights.values())
+        return Declaration(self._trained, self._prior_scale is None, is_double)
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def _is_in(name: str, layer: str) -> bool:
+    return name == layer or name.startswith(layer + ".")
+
+
+units_of.register(Network, Network._units)  # noqa: SLF001 (its own)
+declaration_of.register(Network, Network._declaration)  # noqa: SLF001

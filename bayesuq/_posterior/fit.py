@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -34,6 +35,7 @@ from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
+from bayesuq._runtime.allocator import keeping_freed_memory
 from bayesuq._seeds import derive_key, generator
 
 _USUAL_DRAWS = 4000
@@ -143,7 +145,8 @@ def fit_bound(
         state = fit_bound(inner, method, key, seed=seed, label=label, progress=progress)
         state = with_discrete_draws(state, bound, derive_key(seed, label, "discrete"))
         return replace(state, seconds=time.perf_counter() - started)
-    with showing(progress, label):
+    memory = keeping_freed_memory if bound.treatment.train_stochastically else nullcontext
+    with showing(progress, label), memory():
         answer = method.run(as_problem(bound), key)
     positions = _validated_positions(bound, method, answer)
     num_chains = len(answer.positions)

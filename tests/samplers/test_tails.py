@@ -73,3 +73,17 @@ def test_a_centred_hierarchy_is_right_or_not_ok(method, seed):
         )
     is_right = np.log(posterior.draws["tau"]).std() == pytest.approx(0.575, rel=0.12)
     assert is_right or posterior.diagnostics.verdict != "ok"
+
+
+def test_a_tail_that_the_draws_followed_past_the_reach_of_rounding_is_not_missed():
+    # The logarithm of an exponential, whose left tail is long, beside a standard normal.
+    def density(position):
+        value = position[0] - np.exp(position[0]) - position[1] ** 2 / 2
+        gradient = np.array([1 - np.exp(position[0]), -position[1]])
+        return (value, gradient) if position[0] > -9 else (np.nan, gradient * np.nan)
+
+    rng = np.random.default_rng(0)
+    draws = np.column_stack([np.log(rng.exponential(size=4000)), rng.normal(size=4000)])
+    draws[0, 0] = -11
+    # Beyond it lies exp(-11) of the mass, at about 9 sds.
+    assert 0 <= tails._sd_missed(density, draws, 0, -1, held=[]) < 0.005

@@ -114,7 +114,12 @@ def _sd_missed(
     for distance in _DISTANCES:
         position[index] = centre + side * sd * distance
         if np.isnan(mass := _log_mass(density, position, scales, free)):
-            break
+            done = len(marginal)
+            # Rounding ends the search far out. If the draws went further still, the tail is open.
+            if done < 3 or _DISTANCES[done - 1] > reach or marginal[-1] >= marginal[-2]:
+                break
+            gaps = np.diff(_DISTANCES[done - 2 : done + 1])
+            mass = marginal[-1] + (marginal[-1] - marginal[-2]) * gaps[1] / gaps[0]
         marginal.append(mass)
         if mass - marginal[0] + 3 * np.log(1 + distance) < -6:
             reach = min(reach, distance - 1e-9)

@@ -1,5 +1,7 @@
 """NUTS by bayesuq and by its peers. Each gives {site: (chains, draws, ...)}, in float64."""
 
+from functools import cache
+
 import jax
 import numpy as np
 import numpyro
@@ -10,6 +12,7 @@ from numpyro.infer.util import initialize_model
 import bayesuq as bq
 
 CHAINS, DRAWS = 4, 1000
+_nutpie_functions: dict = {}
 
 
 def prepare(contestant: str):
@@ -20,7 +23,7 @@ def prepare(contestant: str):
         bq.fit  # noqa: B018 (the package imports its parts on first use)
     else:
         numpyro.enable_x64()
-    if contestant == "numpyro_tuned":
+    if contestant == "numpyro":
         numpyro.set_host_device_count(CHAINS)
     if contestant == "nutpie":
         import nutpie  # noqa: F401
@@ -35,34 +38,39 @@ def _bayesuq(model, data, seed):
     }
 
 
-def run_numpyro(mcmc: MCMC, data: dict, seed: int) -> dict[str, np.ndarray]:
-    mcmc.run(jax.random.key(seed), **data)
-    return jax.device_get(mcmc.get_samples(group_by_chain=True))
+@cache
+def _numpyro_chains(model, constants: tuple, dense_mass: bool, num_warmup: int):
+    def chain(key, data):
+        kernel = NUTS(model, dense_mass=dense_mass)
+        mcmc = MCMC(kernel, num_warmup=num_warmup, num_samples=DRAWS, progress_bar=False)
+        mcmc.run(key, **data, **dict(constants))
+        return mcmc.get_samples()
+
+    return jax.pmap(chain, in_axes=(0, None))
 
 
-def default_mcmc(model, draws: int = DRAWS) -> MCMC:
-    return MCMC(NUTS(model), num_warmup=1000, num_samples=draws, num_chains=CHAINS)
-
-
-def tuned_mcmc(model, **options) -> MCMC:
-    return MCMC(
-        NUTS(model, dense_mass=True),
-        num_warmup=1000,
-        num_samples=DRAWS,
-        num_chains=CHAINS,
-        chain_method="parallel",
-        progress_bar=False,
-        **options,
-    )
+def run_numpyro(model, data, seed, chains=CHAINS, dense_mass=True, num_warmup=500):
+    """NumPyro at its best: `MCMC.run` compiled once, a CPU device a chain, and a short warm-up."""
+    arrays = {name: value for name, value in data.items() if isinstance(value, np.ndarray)}
+    constants = tuple((name, data[name]) for name in data if name not in arrays)
+    run = _numpyro_chains(model, constants, dense_mass, num_warmup)
+    return jax.device_get(run(jax.random.split(jax.random.key(seed), chains), arrays))
 
 
 def run_nutpie(model, data, seed, chains=CHAINS):
+    """Its low-rank adaptation on NumPyro's density, which is compiled once for a model."""
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
-    info = initialize_model(jax.random.key(seed), model, model_kwargs=data)
-    start, unravel = ravel_pytree(info.param_info.z)
-    density = jax.jit(jax.value_and_grad(lambda flat: -info.potential_fn(unravel(flat))))
+    if model not in _nutpie_functions:
+        info = initialize_model(jax.random.key(seed), model, model_kwargs=data)
+        start, unravel = ravel_pytree(info.param_info.z)
+        _nutpie_functions[model] = (
+            start,
+            jax.jit(jax.value_and_grad(lambda flat: -info.potential_fn(unravel(flat)))),
+            jax.jit(jax.vmap(jax.vmap(lambda flat: info.postprocess_fn(unravel(flat))))),
+        )
+    start, density, constrain = _nutpie_functions[model]
 
     def log_density(flat):
         value, gradient = density(flat)
@@ -80,16 +88,10 @@ def run_nutpie(model, data, seed, chains=CHAINS):
     trace = nutpie.sample(
         compiled, draws=DRAWS, chains=chains, seed=seed, adaptation="low_rank", progress_bar=False
     )
-    constrain = jax.jit(jax.vmap(jax.vmap(lambda flat: info.postprocess_fn(unravel(flat)))))
     return jax.device_get(constrain(trace.posterior["flat"].values))
 
 
-CONTESTANTS = {
-    "bayesuq": _bayesuq,
-    "numpyro": lambda model, data, seed: run_numpyro(default_mcmc(model), data, seed),
-    "numpyro_tuned": lambda model, data, seed: run_numpyro(tuned_mcmc(model), data, seed),
-    "nutpie": run_nutpie,
-}
+CONTESTANTS = {"bayesuq": _bayesuq, "numpyro": run_numpyro, "nutpie": run_nutpie}
 
 
 def smallest_ess(draws: dict[str, np.ndarray], *, diagnose: bool) -> float:

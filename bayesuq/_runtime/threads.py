@@ -29,8 +29,8 @@ def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> lis
     by `numpy`, which waits for the result, so that the work stays on the thread.
     """
     items = list(items)
-    if len(items) == 1:
-        return [function(items[0])]
+    if len(items) == 1 or count_cores() == 1:
+        return [function(item) for item in items]
     pool = ThreadPoolExecutor(count_cores())
     try:
         return list(pool.map(function, items))

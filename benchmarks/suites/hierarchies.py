@@ -7,6 +7,7 @@ import pandas as pd
 
 from benchmarks import hierarchies, samplers, stan_sampler
 from benchmarks.harness import measure, timed
+from benchmarks.references import long_stan_run
 
 # Chains of 1,000 draws after 1,000 of warm-up, centred and not. ESS per second hardly depends on
 # their number, and the slow forms take many minutes each.
@@ -46,7 +47,6 @@ def ours(name: str, method: str, seeds: int) -> dict:
 def peer(contestant: str, name: str) -> dict:
     """One chain on the non-centred model. Compilation is counted, and is a few seconds."""
     from numpyro import handlers
-    from numpyro.infer import MCMC, NUTS
 
     samplers.prepare(contestant)
     model, data = hierarchies.load(name)
@@ -55,8 +55,7 @@ def peer(contestant: str, name: str) -> dict:
         if contestant == "nutpie":
             draws = samplers.run_nutpie(model, data, 0, chains=1)
         else:
-            mcmc = MCMC(NUTS(model), num_warmup=1000, num_samples=1000, progress_bar=False)
-            draws = samplers.run_numpyro(mcmc, data, 0)
+            draws = samplers.run_numpyro(model, data, 0, chains=1, dense_mass=False)
     return {**times, **_summary({s: v for s, v in draws.items() if not s.endswith("centered")})}
 
 
@@ -79,15 +78,13 @@ def stan(name: str, centred: bool) -> dict:
 def run() -> Iterator[dict]:
     for name in hierarchies.HIERARCHIES:
         rows = [{"contestant": "stan_non_centred", **stan(name, False)}]
-        truth = rows[0]["moments"]
+        truth = long_stan_run(name)["moments"]
         rows.append({"contestant": "stan_centred", **stan(name, True)})
         for method, seeds in [("nuts", 3)] + [("nested_laplace", 1)] * (name in NESTED):
             found = measure(ours, name, method, seeds, cap=CAP_SECONDS)
             rows += [{"contestant": method, **each} for each in found.get("runs", [found])]
         for contestant in "numpyro", "nutpie":
-            rows.append(
-                {"contestant": contestant, **measure(peer, contestant, name, cap=CAP_SECONDS)}
-            )
+            rows.append({"contestant": contestant, **measure(peer, contestant, name)})
         for row in rows:
             errors = samplers.errors(row.pop("moments"), truth) if "moments" in row else {}
             yield {"model": name, **row, **errors}

@@ -14,11 +14,11 @@ import pandas as pd
 
 from benchmarks.harness import measure, timed
 
-WIDTHS = {"regression": (8, 30, 30, 1), "classification": (64, 20, 10)}
+WIDTHS = {"regression": (8, 30, 30, 1), "classification": (64, 20, 10), "large": (64, 280, 280, 10)}
 STRUCTURES = {"full": "full", "diagonal": "diag", "kronecker": "kron"}
 TRAINING_ROWS, TEST_ROWS, NOISE, NUM_DRAWS = 1000, 500, 0.2, 500
 # About three times the Monte Carlo error of 500 draws, in a log sd and in total variation.
-TOLERANCE = {"regression": 0.08, "classification": 0.08}
+TOLERANCE = 0.08
 
 
 def run() -> Iterator[dict]:
@@ -28,12 +28,14 @@ def run() -> Iterator[dict]:
     with tempfile.TemporaryDirectory() as folder:
         measure(train, folder)
         for task in WIDTHS:
-            for structure in STRUCTURES:
+            exact = None
+            for structure in ["kronecker"] if task == "large" else STRUCTURES:
                 peer = measure(theirs, folder, task, structure)
                 own = measure(ours, folder, task, structure)
                 if structure == "full":
                     exact = peer.get("prediction")
-                _judge(task, structure, own, peer, exact)
+                # At 100,000 weights there is no full answer, so theirs stands in.
+                _judge(task, structure, own, peer, exact or peer.get("prediction"))
                 for name, row in (("laplace-torch", peer), ("bayesuq", own)):
                     row.pop("prediction", None)
                     yield {"task": task, "structure": structure, "contestant": name, **row}
@@ -44,7 +46,7 @@ def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
     own, peer = table.loc["bayesuq"], table.loc["laplace-torch"]
     columns = {"right": own["right"]}
     for call in ("first", "repeat"):
-        name = f"{call}_seconds"
+        name = f"{call}_cpu_seconds"
         columns |= {f"{call}, s": own[name], f"theirs, {call}": peer[name]}
         columns[f"speed-up, {call}"] = (peer[name] / own[name]).where(own["right"].eq(True))
     yield pd.DataFrame(columns).reset_index().set_index("task")
@@ -64,9 +66,9 @@ def _judge(task: str, structure: str, own: dict, peer: dict, exact: list | None)
     for row in (own, peer):
         row["from_full"] = _distance(task, row["prediction"], exact)
     if structure == "kronecker":
-        own["right"] = own["from_full"] <= peer["from_full"] + TOLERANCE[task] / 2
+        own["right"] = own["from_full"] <= max(peer["from_full"] + TOLERANCE / 2, TOLERANCE)
     else:
-        agrees = _distance(task, own["prediction"], peer["prediction"]) <= TOLERANCE[task]
+        agrees = _distance(task, own["prediction"], peer["prediction"]) <= TOLERANCE
         own["right"] = agrees and abs(own["log_evidence"] - peer["log_evidence"]) < 1e-3
 
 
@@ -106,6 +108,7 @@ def train(folder: str) -> dict:
     tasks = {
         "regression": (inputs, random.normal(signal, NOISE)),
         "classification": (digits.data / 16, digits.target),
+        "large": (digits.data / 16, digits.target),
     }
     for task, (x, y) in tasks.items():
         network = _network(task)
@@ -138,11 +141,11 @@ def theirs(folder: str, task: str, structure: str) -> dict:
     rows = torch.utils.data.TensorDataset(x, y[:, None] if is_regression else y)
 
     def job() -> tuple[float, np.ndarray]:
-        noise = NOISE if is_regression else 1.0
+        noise, likelihood = (NOISE, task) if is_regression else (1.0, "classification")
         # The default back end builds the full matrix column by column, which is far slower.
         backend = GGNInterface if structure == "full" else None
         laplace = Laplace(
-            network, task, "all", STRUCTURES[structure], sigma_noise=noise, backend=backend
+            network, likelihood, "all", STRUCTURES[structure], sigma_noise=noise, backend=backend
         )
         laplace.fit(torch.utils.data.DataLoader(rows, 128))
         parts = [

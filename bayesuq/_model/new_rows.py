@@ -38,6 +38,8 @@ from bayesuq._model.targets import series_site
 from bayesuq._model.validation import index_suspects, outside_support, refuse_bad_indices
 
 _MAX_CHECKED_ROWS = 4096
+# JAX drops a slice that takes every row, so on one row `x[0]` would not line up with the fit's.
+_FEWEST_TRACED_ROWS = 8
 
 
 def target_site(
@@ -180,15 +182,20 @@ def _presented(matched: Matched) -> tuple[NewRows, Window, frozenset[str]]:
     else:
 
         def present(arguments: Arguments, indices: np.ndarray) -> Window:
-            if blank.training is None or len(indices) != analysis.size:
+            if not (spare := padding(len(indices))):
                 return replace(blank, arguments=rows.take(arguments, indices))
-            # Only where their numbers differ can two traces tell the rows from their statistics.
-            longer = rows.take(arguments, np.append(indices, 0))
+            longer = rows.take(arguments, np.pad(indices, (0, spare)))
             return replace(blank, arguments=longer, indices=np.arange(len(indices)))
 
+        def padding(count: int) -> int:
+            if blank.training is None:
+                return 0
+            length = max(count, _FEWEST_TRACED_ROWS)
+            # Only where their numbers differ can two traces tell the rows from their statistics.
+            return length + (length == analysis.size) - count
+
         whole = present(matched.arguments, np.arange(size))
-        expected = (size + (whole.indices is not None), *shape)
-        grown = grown_sites(bound, whole, expected) - {*whole.redrawn}
+        grown = grown_sites(bound, whole, (size + padding(size), *shape)) - {*whole.redrawn}
     return NewRows(matched.arguments, rows, size, shape, False, False, present), whole, grown
 
 

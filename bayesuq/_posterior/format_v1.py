@@ -22,6 +22,7 @@ from bayesuq._posterior.dimensions import Dimensions
 from bayesuq._posterior.draws import Draws, constrained_draws
 from bayesuq._posterior.packing import pack, unpack
 from bayesuq._posterior.record import FitState
+from bayesuq._posterior.tables import joined_tables, split_tables
 
 _MAX_LOG_LIKELIHOODS = 20_000_000
 _PLAIN_FIELDS = ("method", "seconds", "settings", "seed", "extras")
@@ -55,6 +56,9 @@ def to_tree(state: FitState) -> xarray.DataTree:
     groups = {"constant_data": source.values, "state": arrays, "info": state.info}
     if declaration_of(source.function):
         groups["network"] = bound.arguments.units
+    columns, tables = split_tables(source.values)
+    if tables:
+        groups["table_columns"], record["tables"] = columns, tables
     if source.mode or source.carried:
         record.update(mode=source.mode, carried=source.carried)
     if few_rows(bound) is not bound:
@@ -121,6 +125,9 @@ def _verified(
 ) -> BoundModel:
     """The model on the saved data, if it is the model that was fitted."""
     values = unpack(tree, "constant_data", record["constant_data"])
+    if "tables" in record:
+        arrays = unpack(tree, "table_columns", record["table_columns"])
+        values |= joined_tables(arrays, record["tables"])
     remedy = "Pass the model as it was, or load without one for the draws, or fit again."
     if unsaved := [name for name in record["constant_data"] if name not in values]:
         remedy += (

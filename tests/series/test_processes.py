@@ -92,3 +92,17 @@ def test_a_latent_process_is_drawn_given_its_fitted_values(model):
     posterior.positions = np.repeat(posterior.positions, 2**14, axis=0)
     mean, covariance = conditional(NEW, 1e-6)
     assert_gaussian(posterior.predict({"x": NEW}), mean, covariance + 0.09 * np.eye(4))
+
+
+@slow
+def test_the_kernel_never_sees_more_than_a_block_of_new_points():
+    sizes = []
+
+    def watched(x, y=None):
+        sizes.append(len(x))
+        marginal(x, y)
+
+    new = np.linspace(-2, 12, 5000)
+    mean = fixed(watched, {"x": X, "y": Y}).predict({"x": new}).mean
+    assert max(sizes) <= len(X) + 256
+    np.testing.assert_allclose(mean[::50], conditional(new[::50], 0.04)[0], atol=1e-9)

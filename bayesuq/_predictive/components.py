@@ -28,6 +28,7 @@ from bayesuq._seeds import split_key
 
 _BLOCK = 128
 _COSTLY_BLOCK = 32
+_PATH_BLOCK = 2048
 _CHUNK_ELEMENTS = 2**22
 # A chunk's samples fill memory too, however few the draws behind them.
 _SAMPLES_PER_ROW = 1024
@@ -175,6 +176,9 @@ def build_components(
     block, chunk = _BLOCK, 32 if rows.num_rows <= 32 else 256
     if rows.num_rows > 2**13:
         block, chunk = (_BLOCK, 1024) if count > 16 else (_power_of_two(count), 8192)
+    if rows.is_joint and rows.has_row_latents and rows.num_rows <= 32:
+        # A short forecast has many paths of few rows, so each call would be mostly overhead.
+        block, chunk = _PATH_BLOCK, 8 if rows.num_rows <= 8 else 32
     if is_costly(bound) and count == len(positions):
         # Padding would cost more than compiling does.
         block, chunk = math.ceil(count / math.ceil(count / _COSTLY_BLOCK)), min(chunk, 256)

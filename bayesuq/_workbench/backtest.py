@@ -141,11 +141,13 @@ def backtest(
         )
     forecaster = Forecaster(source, whole, y, method, start, horizon, window, seed)
     origins = range(start, size - horizon + 1, every)
+    # The fan shows no forecasts that overlap, and its quantiles cost as much as a small fit.
+    drawn = origins[:: -(-horizon // every)]
     step = 1 if executor is None else _ORIGINS_PER_TASK
     tasks = (origins[at : at + step] for at in range(0, len(origins), step))
     found: dict[int, _Forecast] = {}
     with showing(progress, method.name), bar("origins", len(origins)) as advance:
-        jobs = ((task, partial(_score_origins, forecaster, task, level)) for task in tasks)
+        jobs = ((task, partial(_score_origins, forecaster, task, level, drawn)) for task in tasks)
         for task, result in as_finished(jobs, executor):
             found.update(zip(task, result(), strict=True))
             advance(len(task))
@@ -153,9 +155,9 @@ def backtest(
     notes = verdict_notes([each.diagnostics for each in found.values()], "fits")
     if any(each.diagnostics.verdict == "bad" for each in found.values()):
         warnings.warn(f"Do not trust this backtest. {notes[0]}", InferenceWarning, stacklevel=2)
-    forecasts, is_censored = _forecasts(found)
+    forecasts, is_censored = _forecasts(found, horizon)
     notes += ["Some outcomes are censored, so RMSE, CRPS and coverage are left out."] * is_censored
-    bands = {origin: each.bands for origin, each in found.items()}
+    bands = {origin: each.bands for origin, each in found.items() if each.bands is not None}
     table = _by_horizon(forecasts, every)
     if "rmse" in forecasts:
         forecasts["rmse"] **= 0.5
@@ -171,17 +173,20 @@ class _Forecast(NamedTuple):
     """`scores` are (horizon,), NaN where the outcome is missing; `bands` are for the fan."""
 
     scores: dict[str, np.ndarray]
-    bands: np.ndarray
+    bands: np.ndarray | None
     diagnostics: Diagnostics
 
 
-def _score_origins(forecaster: Forecaster, origins: range, level: float) -> list[_Forecast]:
+def _score_origins(
+    forecaster: Forecaster, origins: range, level: float, drawn: range
+) -> list[_Forecast]:
     found = []
     for origin in origins:
         y, columns = forecaster.outcomes(origin), {}
         try:
             predictive, diagnostics = forecaster.forecast(origin)
-            bands = predictive.quantile(0.5 + np.array([-1, -0.5, 0, 0.5, 1]) * level / 2)
+            shares = 0.5 + np.array([-1, -0.5, 0, 0.5, 1]) * level / 2
+            bands = predictive.quantile(shares) if origin in drawn else None
             if scored_rows(y).any():
                 scores = score(predictive, y, level, int(derive_key(forecaster.seed, origin)[0]))
                 for name in (name for name in _COLUMNS if name in scores.rows):
@@ -193,13 +198,13 @@ def _score_origins(forecaster: Forecaster, origins: range, level: float) -> list
     return found
 
 
-def _forecasts(found: dict[int, _Forecast]) -> tuple[pd.DataFrame, bool]:
+def _forecasts(found: dict[int, _Forecast], horizon: int) -> tuple[pd.DataFrame, bool]:
     """A row per forecast, and whether columns that only some origins have were dropped."""
     import pandas as pd
 
     frames = {
         origin: pd.DataFrame(
-            {"verdict": each.diagnostics.verdict, **each.scores}, range(1, each.bands.shape[1] + 1)
+            {"verdict": each.diagnostics.verdict, **each.scores}, range(1, horizon + 1)
         )
         for origin, each in found.items()
     }

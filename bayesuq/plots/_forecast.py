@@ -25,16 +25,13 @@ def fan_chart(
     entry: int,
     ax: Axes | None,
 ) -> Axes:
-    """The series from `first_row` on, and (5, horizon, ...) quantiles by origin, in order."""
+    """The series from `first_row` on, and (5, horizon, ...) quantiles by origin."""
     series = np.ma.filled(y.astype(float), np.nan).reshape(len(y), -1)
     if entry not in range(series.shape[1]):
         raise DataError(f"entry must be from 0 to {series.shape[1] - 1}; got {entry!r}.")
     (ax,) = panels(ax, 1)
     shade: dict[str, Any] = {"color": _FAN, "linewidth": 0}
-    end = 0
     for origin, quantiles in bands.items():
-        if origin < end:
-            continue
         end = origin + quantiles.shape[1]
         # Each step fills its own row's width, so that a horizon of one shows too.
         steps = np.repeat(np.arange(origin, end), 2) + np.tile([-0.5, 0.5], end - origin)

@@ -33,7 +33,7 @@ benchmarks: $(VENV)/.installed-benchmarks
 # mkdocstrings formats signatures with the ruff that it finds on PATH.
 docs: $(VENV)/.installed-docs $(VENV)/.installed-lint
 	$(BIN)/python docs/stage.py
-	PATH="$(abspath $(BIN)):$$PATH" zensical build --clean --strict
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/zensical build --clean --strict
 
 pictures: $(VENV)/.installed-test
 	SAVE_PICTURES=1 $(PYTEST) -m docs tests/docs -k draws_its_pictures

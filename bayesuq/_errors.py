@@ -21,7 +21,7 @@ class DataError(BayesuqError, ValueError):
         ...     bq.fit(model, {"x": [1.0, np.nan], "y": [3.0, 5.0]})
         ... except bq.DataError as error:
         ...     print(error)
-        XX
+        Argument 'x' is nan in row 1 ...
     """
 
 
@@ -36,7 +36,7 @@ class UnsupportedModelError(BayesuqError):
         ...     bq.fit(unbounded, {"y": [2.5]})
         ... except bq.UnsupportedModelError as error:
         ...     print(error)
-        XX
+        Site 'count' is discrete, not observed, and has no finite set of values ...
     """
 
 
@@ -48,7 +48,7 @@ class InferenceError(BayesuqError, RuntimeError):
         ...     bq.conformal_bayes(bq.fit(model, train, "map"))
         ... except bq.InferenceError as error:
         ...     print(error)
-        XX
+        conformal_bayes reweights draws, so it needs at least 400 distinct ones; ...
     """
 
 

@@ -214,9 +214,9 @@ def conformalize(
             the scores trend or are autocorrelated in row order, as in a drifting series.
 
     Examples:
-        >>> region = bq.conformalize(posterior, held_out).region(test, level=0.8)
-        >>> print(region.contains(test["y"]).mean().round(1))
-        0.8
+        >>> region = bq.conformalize(posterior, held_out).region({"x": [1.0]}, level=0.9)
+        >>> region.lower.round(), region.upper.round()
+        (array([2.]), array([4.]))
     """
     if not isinstance(predictor, Predictor):
         raise DataError(

@@ -36,7 +36,8 @@ class MCDropout(Optimiser):
         >>> module = nn.Sequential(layers)
         >>> variables = module.init(jax.random.key(0), np.ones((1, 1)))
         >>> network = bq.Network(module, variables, likelihood="normal", trained=False)
-        >>> fitted = bq.fit(network, {"x": train[["x"]], "y": train["y"]}, bq.MCDropout())
+        >>> method = bq.MCDropout(num_steps=300)
+        >>> fitted = bq.fit(network, {"x": train[["x"]], "y": train["y"]}, method)
         >>> fitted.predict({"x": [[0.0]]}).means.shape
         (30, 1)
     """

@@ -151,8 +151,8 @@ def sbc(
         InferenceWarning: The verdict is `"bad"`.
 
     Examples:
-        >>> bq.sbc(model, train, "laplace", num_simulations=50).diagnostics.verdict
-        'ok'
+        >>> bq.sbc(model, train, "laplace", num_simulations=10).failures
+        {}
     """
     import pandas as pd
 

@@ -25,3 +25,7 @@ def test_each_public_name_has_a_docstring_of_its_own():
         if not item.__doc__ or item.__doc__.startswith(f"{item.__name__}(")
     ]
     assert not made_up
+
+
+def test_each_public_name_has_an_example():
+    assert not [name for name, item in PUBLIC.items() if ">>> " not in item.__doc__]

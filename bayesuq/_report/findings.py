@@ -16,6 +16,8 @@ Row = Mapping[str, Any]
 # Stricter than 5%, because every method and test set is a further chance of a false alarm.
 _SIGNIFICANCE = 0.01
 _STANDARD_ERRORS = 2.58
+# Timings vary from run to run, and a smaller gain does not pay for leaving the reference.
+_WORTHWHILE_SPEEDUP = 2
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,24 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
     if predicting:
         text += f" In predictions alone, {_verb(predicting, 'matches', 'match')} it"
         text += "." if matching else f"; {_cost(predicting, rows, base)}."
-    return text
+    return f"{text} {_advice(reference, matching, predicting, rows)}"
+
+
+def _advice(
+    reference: str, matching: list[str], predicting: list[str], rows: dict[str, Row]
+) -> str:
+    def much_faster(labels: list[str]) -> str | None:
+        limit = rows[reference]["seconds"] / _WORTHWHILE_SPEEDUP
+        quick = [label for label in labels if rows[label]["seconds"] < limit]
+        return min(quick, key=lambda label: rows[label]["seconds"], default=None)
+
+    if best := much_faster(matching):
+        return f"To save time, use {best}."
+    if best := much_faster(predicting):
+        return f"Use {reference}, or {best} if only predictions matter."
+    if matching:
+        return f"Use {reference}, since no match is twice as fast."
+    return f"Use {reference}."
 
 
 def _cost(labels: list[str], rows: dict[str, Row], base: Row) -> str:

@@ -1,6 +1,6 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -113,6 +113,21 @@ def test_matching_is_judged_against_tolerance_and_floor(result):
     }
     assert result.findings[0].startswith("same matches the reference, truth")
     assert any("too narrow" in text and text.startswith("narrow") for text in result.findings)
+
+
+@pytest.mark.parametrize(
+    ("label", "seconds", "advice"),
+    [
+        ("same", 4, "To save time, use same."),
+        ("same", 6, "Use truth, since no match is twice as fast."),
+        ("narrow", 4, "Use truth, or narrow if only predictions matter."),
+        ("narrow", 6, "Use truth."),
+    ],
+)
+def test_the_headline_ends_on_advice(result, label, seconds, advice):
+    fits = {label: replace(result.posteriors[label], seconds=seconds)}
+    reference = {"truth": replace(result.posteriors["truth"], seconds=10)}
+    assert run(fits, reference=reference).findings[0].endswith(advice)
 
 
 def test_a_failed_method_is_a_row_with_its_reason(result):

@@ -39,6 +39,15 @@ plugins:
 
 nav:
   - Home: README.md
+  - Tasks:
+      - docs/fitting.md
+      - docs/methods.md
+      - docs/groups.md
+      - docs/series.md
+      - docs/trained.md
+      - docs/intervals.md
+      - docs/paper.md
+      - docs/migrating.md
   - Notebooks:
       - notebooks/tour.md
       - The methods in pictures: notebooks/uncertainty.md
@@ -48,12 +57,8 @@ nav:
       - Your own method: notebooks/own_method.md
   - Guide:
       - docs/models.md
-      - docs/hierarchies.md
-      - docs/series.md
-      - docs/trained.md
-      - docs/checking.md
-      - docs/methods.md
       - docs/verdicts.md
+      - docs/checking.md
       - docs/predicting.md
       - docs/conformal.md
       - docs/comparing.md
@@ -66,11 +71,13 @@ nav:
       - docs/saving.md
   - Methods:
       - docs/samplers.md
+      - docs/hierarchies.md
       - docs/variational.md
       - docs/laplace.md
       - docs/ensembles.md
       - docs/networks.md
       - docs/extending.md
+      - docs/thresholds.md
   - Measurements:
       - docs/performance.md
       - reports/README.md

@@ -16,9 +16,12 @@ ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 
 
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
 def examples(page):
-    text = page.read_text("utf-8")
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
+    return "\n".join(blocks(page))
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
@@ -43,7 +46,7 @@ def test_the_notebook_runs_and_draws_its_figures(path, tmp_path, monkeypatch):
 def test_the_page_runs_and_draws_its_pictures(page, tmp_path, monkeypatch):
     program = examples(page)
     if not re.search(r"^(import|from) bayesuq", program, re.MULTILINE):
-        program = examples(ROOT / "docs" / "predicting.md") + program
+        program = blocks(ROOT / "docs" / "fitting.md")[0] + program
     monkeypatch.chdir(tmp_path)
     plt.close("all")
     exec(program, {"__name__": "__main__"})

@@ -16,8 +16,8 @@ Row = Mapping[str, Any]
 # Stricter than 5%, because every method and test set is a further chance of a false alarm.
 _SIGNIFICANCE = 0.01
 _STANDARD_ERRORS = 2.58
-# Timings vary from run to run, and a smaller gain does not pay for leaving the reference.
-_WORTHWHILE_SPEEDUP = 2
+# Timings vary from run to run, so a smaller gain is no firm reason to leave the reference.
+_CLEAR_SPEEDUP = 2
 
 
 @dataclass(frozen=True)
@@ -116,17 +116,17 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
 def _advice(
     reference: str, matching: list[str], predicting: list[str], rows: dict[str, Row]
 ) -> str:
-    def much_faster(labels: list[str]) -> str | None:
-        limit = rows[reference]["seconds"] / _WORTHWHILE_SPEEDUP
+    def fastest(labels: list[str], speedup: float) -> str | None:
+        limit = rows[reference]["seconds"] / speedup
         quick = [label for label in labels if rows[label]["seconds"] < limit]
         return min(quick, key=lambda label: rows[label]["seconds"], default=None)
 
-    if best := much_faster(matching):
+    if best := fastest(matching, _CLEAR_SPEEDUP):
         return f"To save time, use {best}."
-    if best := much_faster(predicting):
+    if best := fastest(predicting, _CLEAR_SPEEDUP):
         return f"Use {reference}, or {best} if only predictions matter."
-    if matching:
-        return f"Use {reference}, since no match is twice as fast."
+    if best := fastest(matching, 1):
+        return f"Use {reference}, or {best} to save some time."
     return f"Use {reference}."
 
 

@@ -119,7 +119,8 @@ def test_matching_is_judged_against_tolerance_and_floor(result):
     ("label", "seconds", "advice"),
     [
         ("same", 4, "To save time, use same."),
-        ("same", 6, "Use truth, since no match is twice as fast."),
+        ("same", 6, "Use truth, or same to save some time."),
+        ("same", 11, "Use truth."),
         ("narrow", 4, "Use truth, or narrow if only predictions matter."),
         ("narrow", 6, "Use truth."),
     ],

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import bdtrc
 
 from bayesuq._errors import InferenceWarning
-from bayesuq._model.arguments import as_numbers, is_numbers, nest, select
+from bayesuq._model.arguments import as_numbers, is_frame, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.rows import analysed_rows
 from bayesuq._posterior.call_cache import once
@@ -33,6 +33,18 @@ def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
     """For each per-row argument in `data`, a hash of each row, (rows,)."""
     bound = fit_state(posterior).require_model()
     return once("fingerprints", (bound, data), lambda: _fingerprints(bound, data))
+
+
+def outside_fingerprints(predictor: Any, data: Any) -> dict[str, np.ndarray]:
+    """The same for another library's predictor, from each array with an entry for every row."""
+    count = len(predictor.observed(data))
+    named = dict(data.items()) if isinstance(data, Mapping) or is_frame(data) else {}
+    arrays = {str(name): np.asarray(value) for name, value in named.items()}
+    return {
+        name: _hash(np.add(array.reshape(count, -1), 0.0, dtype=float, order="C").view(np.uint64))
+        for name, array in arrays.items()
+        if array.dtype.kind in "biuf" and array.shape[:1] == (count,)
+    }
 
 
 def _fingerprints(bound: BoundModel, data: Any) -> dict[str, np.ndarray]:

@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
-from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, warn_of_training_rows
+from bayesuq._conformal.overlap import (
+    Fingerprints,
+    Overlap,
+    fingerprints,
+    outside_fingerprints,
+    overlap,
+    warn_of_training_rows,
+)
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import Model
 from bayesuq._model.censoring import is_missing
@@ -122,7 +129,7 @@ def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Re
             2,
         )
     if not isinstance(posterior, Posterior):
-        return Recalibrated(posterior, suitable, factor, {})
+        return Recalibrated(posterior, suitable, factor, outside_fingerprints(posterior, held_out))
     rows = fingerprints(posterior, held_out)
     warn_of_training_rows(
         posterior, rows, f"the {suitable} is too small for new rows", stacklevel=2
@@ -158,16 +165,19 @@ def recalibration_rows(recalibrated: Recalibrated) -> Fingerprints:
     return _contents(recalibrated)[1]
 
 
+def shared_with_recalibration(recalibrated: Recalibrated, data: Any) -> Overlap:
+    inner, earlier = _contents(recalibrated)
+    read = fingerprints if isinstance(inner, Posterior) else outside_fingerprints
+    return overlap(earlier, read(inner, data))
+
+
 def require_unused(predictor: Predictor, held_out: Any) -> None:
     posterior = posterior_of(predictor)
     # The members of a stack were all fitted to the same rows.
     if isinstance(members := getattr(posterior, "posteriors", None), dict):
         posterior = next(iter(members.values()), None)
-    if not isinstance(posterior, Posterior):
-        return
-    rows = fingerprints(posterior, held_out)
     if isinstance(predictor, Recalibrated):
-        shared = overlap(recalibration_rows(predictor), rows)
+        shared = shared_with_recalibration(predictor, held_out)
         message = (
             f"{shared.rows} of the calibration rows equal rows that recalibrate used. Sharing rows "
             "voids the guarantee: split the held-out rows in two, a part for each step."
@@ -176,7 +186,9 @@ def require_unused(predictor: Predictor, held_out: Any) -> None:
             raise DataError(message)
         if shared.rows:
             warnings.warn(message, InferenceWarning, 3)
-    warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
+    if isinstance(posterior, Posterior):
+        rows = fingerprints(posterior, held_out)
+        warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
 
 
 def fitted_tree(fitted: Any) -> "xarray.DataTree":

@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, trained_network, with_masks
-from bayesuq._model.bound import BoundModel
+from bayesuq._model.bound import BoundModel, as_written
 from bayesuq._model.problem import Problem, bound_model
 from bayesuq._model.training import for_training, layer_names
 from bayesuq._model.unsampled import KEY_TAG
@@ -55,11 +55,17 @@ class MCDropout(Optimiser):
                 "as for training."
                 if idle
                 else "mc_dropout needs a network with dropout, and this model has none. Add a "
-                "dropout layer, whose key is numpyro.prng_key(), or use deep_ensemble."
+                "dropout layer (outside bq.Network, with numpyro.prng_key() as its key), or "
+                "use swag."
             )
         return for_training(bound, "dropout")
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound, (train_key, mask_key) = bound_model(problem), split_key(key, 2)
-        network = trained_network(bound, train_key, self)
+        if bound.treatment.is_trained:
+            # Here the weights are data, so they are checked in the model that has them as sites.
+            checks = trained_network(bound.derived(as_written), train_key, self).checks
+            network = Approximation(np.zeros((1, 1, bound.size), bound.dtype), checks=checks)
+        else:
+            network = trained_network(bound, train_key, self)
         return replace(with_masks(bound, mask_key, network, self.num_draws), notes=network.notes)

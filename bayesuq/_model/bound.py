@@ -239,3 +239,8 @@ def _value_and_grad(bound: BoundModel, position: jax.Array, data: Batch) -> tupl
         return sum(bound.add_up(sites)) + jnp.where(jnp.array(valid, bool).all(), 0.0, -jnp.inf)
 
     return jax.value_and_grad(density)(position)
+
+
+def as_written(bound: BoundModel) -> BoundModel:
+    """The model with its layers as the user set them, and nothing carried."""
+    return bind(replace(bound.source, mode=None, carried=()))

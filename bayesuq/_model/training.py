@@ -57,6 +57,8 @@ def _carrying(bound: BoundModel, mode: Mode) -> BoundModel | None:
         carried = parameters and bind(replace(bound.source, carried=parameters))
         refuse_unsampled(carried or bound)
         return carried or None
+    if mode == "dropout" and bound.treatment.is_trained:
+        return bind(replace(bound.source, mode=mode, carried=(KEY_TAG,)))
     # Only in prediction do running statistics reach the density.
     tags = bind(replace(bound.source, mode=mode)).structure.unsampled
     state = tuple(tag for tag in tags if not tag.startswith(PARAM_TAG))

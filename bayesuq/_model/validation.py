@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.experimental import checkify
 
 from bayesuq._errors import BayesuqError, DataError, InferenceError
 from bayesuq._model.arguments import Arguments, is_frame, is_numbers, refuse_non_finite
-from bayesuq._model.bound import BoundModel
+from bayesuq._model.bound import BoundModel, as_written
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import with_trailing_axes
 from bayesuq._model.gaps import nan_arguments
@@ -192,6 +193,9 @@ def refuse_bad_indices(
     suspects = index_suspects(bound, arguments)
 
     def out_of_bounds(arguments: Arguments) -> tuple[int, int] | None:
+        if arguments.static.mode == "dropout":  # NNX's random streams break checkify.
+            plain = replace(arguments, static=replace(arguments.static, mode=None, carried=()))
+            return bad_index(bound.derived(as_written), function, plain, *others)
         return bad_index(bound, function, arguments, *others)
 
     def refuse(name: str, bad: np.ndarray, size: int) -> DataError:

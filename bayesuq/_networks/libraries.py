@@ -73,9 +73,15 @@ class _Linen(Module):
     ) -> tuple[Any, Arrays]:
         variables = {"params": _filled(self._params, weights), **_filled(self._others, statistics)}
         flags = _arguments(self._module.__call__, mode)
-        output, state = self._module.apply(
-            variables, x, rngs={"dropout": key}, mutable=list(self._others), **flags
-        )
+        try:
+            output, state = self._module.apply(
+                variables, x, rngs={"dropout": key}, mutable=list(self._others), **flags
+            )
+        except sys.modules["flax.errors"].ScopeCollectionNotFound as error:
+            raise DataError(
+                "The module needs more variables than were given, such as BatchNorm's statistics. "
+                "Pass them all: bq.Network(module, {'params': params, 'batch_stats': batch_stats})."
+            ) from error
         return output, named(state) if mode == "train" else statistics
 
 

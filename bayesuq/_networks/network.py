@@ -17,11 +17,13 @@ from bayesuq._model.arguments import current_units, is_numbers, units_of
 from bayesuq._model.layers import Run, current_run, running
 from bayesuq._model.treatment import Declaration, declaration_of
 from bayesuq._networks.libraries import Arrays, read_module
+from bayesuq._networks.outputs import gives_probabilities, last_weights
 
 _LIKELIHOODS = ("categorical", "bernoulli", "normal")
 _NOISE = "noise"
 _NOISE_SPREAD = 2.0
 _NUM_RESIDUALS = 1024
+_NUM_TRIED = 8
 
 
 class Network:
@@ -40,8 +42,8 @@ class Network:
             a NumPyro distribution.
         prior_scale: The prior's standard deviation, for every weight. By default 1, which
             `laplace` narrows to suit each layer.
-        layers: The layers, or single arrays, that are uncertain, by name; `"last"` is the one that
-            gives the outputs. All others are frozen. By default all are uncertain.
+        layers: The layers, or single arrays, that are uncertain, by name; `"last"` is those that
+            give the outputs. All others are frozen. By default all are uncertain.
         preprocess: A function of a batch of `x`, such as `lambda x: x / 255`.
         trained: `False` says that the weights are only initialised, so that methods train them
             from scratch, and each member of an ensemble from a start of its own.
@@ -96,14 +98,16 @@ class Network:
     def __call__(self, x: Any, y: Any = None) -> None:
         held = current_units.get() or self._held()
         given = {name: jnp.asarray(held[name], float) for name in self._module.weights}
-        uncertain = self._uncertain(given, x)
+        # Trained weights that only lose units to dropout are the same in every draw.
+        is_frozen = self._trained and (current_run.get() or Run()).mode == "dropout"
+        uncertain = [] if is_frozen else self._uncertain(given, x)
         # As a module's parameters are in NumPyro, these are where training starts.
         numpyro.param("$params", {name: given[name] for name in uncertain})
         prior = dist.Normal(0.0, self._prior_scale or 1.0)
         for name in uncertain:
             given[name] = numpyro.sample(name, prior.expand(given[name].shape).to_event())
         statistics = {name: jnp.asarray(held[name]) for name in self._module.statistics}
-        if statistics:
+        if statistics and not is_frozen:
             mutable("$state", statistics)
         output, after = self._apply(given, statistics, x, numpyro.prng_key())
         statistics.update(after)
@@ -134,21 +138,26 @@ class Network:
     def _uncertain(self, weights: Arrays, x: Any) -> list[str]:
         layers = self._layers
         if layers and "last" in layers:
-            layers = (*layers, self._last_layer(weights, x))
+            layers = (*layers, *map(_layer_of, last_weights(self._predict, weights, x)))
         return [n for n in weights if not layers or any(_is_in(n, layer) for layer in layers)]
 
-    def _last_layer(self, weights: Arrays, x: Any) -> str:
-        """Libraries list layers by name or as they were declared, so ask which one is used last."""
+    def _predict(self, arrays: list[Any], x: Any) -> Any:
+        with running(Run("predict")):
+            weights = dict(zip(self._module.weights, arrays, strict=True))
+            return self._apply(weights, self._module.statistics, x, None)[0]
 
-        def run(arrays: list[Any], x: Any) -> Any:
-            with running(Run("predict")):
-                own = dict(zip(weights, arrays, strict=True))
-                return self._apply(own, self._module.statistics, x, None)[0]
-
-        program = jax.make_jaxpr(run)(list(weights.values()), x).jaxpr
-        names = dict(zip(map(id, program.invars), weights, strict=False))
-        used = [names[id(v)] for step in program.eqns for v in step.invars if id(v) in names]
-        return _layer_of(used[-1])
+    def _require_logits(self, x: np.ndarray) -> None:
+        rows = x[:_NUM_TRIED].astype("float32") if x.dtype.kind == "f" else x[:_NUM_TRIED]
+        try:
+            is_bounded = gives_probabilities(self._predict, [*self._module.weights.values()], rows)
+        except Exception:  # Tracing the model meets the same fault, and explains it.
+            return
+        if is_bounded:
+            family = "Categorical(p" if self._likelihood == "categorical" else "Bernoulli(p.ravel()"
+            raise DataError(
+                "The network's outputs are probabilities, not logits. Leave out its last softmax "
+                f"or sigmoid, or pass likelihood=lambda p: numpyro.distributions.{family})."
+            )
 
     def _distribution(self, output: Any, held: Arrays, y: Any) -> dist.Distribution:
         if callable(self._likelihood):
@@ -178,6 +187,10 @@ class Network:
             raise DataError(
                 "Network needs the data as {'x': (rows, ...), 'y': (rows,)}, in numbers."
             )
+        if self._likelihood in ("categorical", "bernoulli"):
+            self._require_logits(x)
+        if self._likelihood == "categorical" and is_numbers(y) and _is_one_hot(y):
+            raise DataError("y is one-hot, where labels are needed. Pass y.argmax(axis=1).")
         if self._likelihood != "normal" or not is_numbers(y):
             return held
         rows = np.linspace(0, len(x) - 1, min(len(x), _NUM_RESIDUALS)).astype(int)
@@ -194,6 +207,12 @@ class Network:
     def _declaration(self) -> Declaration:
         is_double = any(np.asarray(a).dtype == np.float64 for a in self._module.weights.values())
         return Declaration(self._trained, self._prior_scale is None, is_double)
+
+
+def _is_one_hot(y: np.ndarray) -> bool:
+    return (
+        y.ndim == 2 and y.shape[1] > 1 and bool(((y == 0) | (y == 1)).all() & (y.sum(1) == 1).all())
+    )
 
 
 def _layer_of(name: str) -> str:

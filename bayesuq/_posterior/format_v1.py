@@ -155,7 +155,7 @@ def _verified(
     if record.get("signature_on_few_rows"):
         in_precision = few_rows(in_precision)
     if not same_signature(in_precision, state["positions"], state["signature"]):
-        raise edited("its log density differs, so a prior or the likelihood has changed")
+        raise edited("its log density differs, so a prior, a layer or the likelihood has changed")
     # The saved values of linearised sites are not the model's own, and the density covers them.
     linearised = record["sites"] if "anchors" in state else ()
     for name, first in constrained_draws(bound, state["positions"][:1])[0].items():

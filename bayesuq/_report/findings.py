@@ -1,5 +1,6 @@
 """What a comparison found, in sentences."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -145,7 +146,8 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
         if row["verdict"] == "ok":
             return [f"{label}, the reference, passed its checks and took {cost}."]
         return [f"{label}, the reference, took {cost} and cannot be relied on. {row['reason']}"]
-    sentences = [f"{label} took {cost}."]
+    is_timed = math.isfinite(row["seconds"])
+    sentences = [f"{label} took {cost}." if is_timed else f"{label} was fitted elsewhere."]
     if results.fits[label].num_draws == 1:
         sentences.append("It is a point estimate, with no uncertainty in the parameters.")
     if not all(results.fits[name].same_posterior for name in (label, results.reference) if name):

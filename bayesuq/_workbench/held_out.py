@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
-from bayesuq._conformal.recalibration import Recalibrated, posterior_of, recalibration_rows
+from bayesuq._conformal.recalibration import (
+    Recalibrated,
+    posterior_of,
+    recalibration_rows,
+    shared_with_recalibration,
+)
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.arguments import is_frame, parameters, select
 from bayesuq._model.bound import BoundModel
@@ -67,13 +72,15 @@ class HeldOut:
         if is_outside(fitted):
             for data, y in self.tests.values():
                 _require_scorable(label, posterior_of(fitted).predict(data), y)
-        elif isinstance(fitted, Recalibrated) and self.calibration is not None:
-            rows = fingerprints(posterior_of(fitted), self.calibration)
-            if overlap(recalibration_rows(fitted), rows).certain:
-                raise DataError(
-                    f"{label!r} was recalibrated on calibration_data, which voids the conformal "
-                    "guarantee. Split the held-out rows in two, a part for each step."
-                )
+        if (
+            isinstance(fitted, Recalibrated)
+            and self.calibration is not None
+            and shared_with_recalibration(fitted, self.calibration).certain
+        ):
+            raise DataError(
+                f"{label!r} was recalibrated on calibration_data, which voids the conformal "
+                "guarantee. Split the held-out rows in two, a part for each step."
+            )
 
     def reuse_notes(self, fitted: Fitted, test: str) -> list[str]:
         """Notes on rows that serve twice for a fit, and so flatter it."""

@@ -53,6 +53,8 @@ def test_outside_predictors_and_unlabelled_sets_are_scored_saved_and_reported(tm
 def test_what_cannot_be_scored_is_named_before_any_fit():
     with pytest.raises(bq.DataError, match=r"'Scikit' cannot be scored.*logits"):
         bq.compare(classifier, *ROWS[:2], [Scikit("predict_log_proba")], reference=MustNotRun())
+    with pytest.raises(bq.DataError, match="rows that recalibrate used"):
+        bq.conformalize(bq.recalibrate(Scikit(), ROWS[1]), ROWS[1])
     with pytest.raises(bq.DataError, match="reference needs draws"):
         bq.compare(classifier, *ROWS[:2], reference=Scikit())
     with pytest.raises(bq.DataError, match="no `observed`"):

@@ -3,6 +3,7 @@
 import pickle
 
 import equinox as eqx
+import flax.linen as nn
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -11,6 +12,7 @@ from scipy.special import softmax
 
 import bayesuq as bq
 from bayesuq._methods.swag import gaussian_draws
+from tests.binding import bind_model
 from tests.networks.trained import IMAGES, TEST, TRAIN, equinox, flax_nnx, linen, nll
 
 pytestmark = pytest.mark.filterwarnings("error::bayesuq.InferenceWarning")
@@ -80,6 +82,7 @@ def test_mc_dropout_has_the_spread_of_the_librarys_own_masks(tmp_path):
     (module, variables), logits = linen()
     rows = {"x": TEST["x"][:20]}
     posterior = bq.fit(network := bq.Network(module, variables), TRAIN, bq.MCDropout(num_draws=400))
+    assert list(posterior.draws) == ["dropout_seed"]
     probs = posterior.predict(rows).draw_probs
     found = np.log(probs[..., 0] / probs[..., 1])
     _, state = module.apply(variables, rows["x"], capture_intermediates=True)
@@ -145,3 +148,36 @@ def test_bad_arguments_name_their_cause(settings, message):
     (module, variables), _ = linen()
     with pytest.raises(bq.DataError, match=message):
         bq.Network(**{"module": module, "variables": variables} | settings)
+
+
+@pytest.mark.parametrize(
+    ("ending", "width", "likelihood", "remedy"),
+    [
+        (nn.softmax, 3, "categorical", lambda p: dist.Categorical(p)),
+        (nn.sigmoid, 1, "bernoulli", lambda p: dist.Bernoulli(p.ravel())),
+    ],
+)
+def test_probabilities_are_not_taken_for_logits(ending, width, likelihood, remedy):
+    rows = {"x": np.linspace(-1, 1, 20)[:, None], "y": np.arange(20) % 2}
+    module = nn.Sequential([nn.Dense(width), ending])
+    variables = module.init(jax.random.key(0), rows["x"])
+    with pytest.raises(bq.DataError, match="probabilities, not logits"):
+        bind_model(bq.Network(module, variables, likelihood=likelihood), rows)
+    assert bind_model(bq.Network(module, variables, likelihood=remedy), rows).size == 2 * width
+
+
+def test_the_last_layer_is_every_head():
+    class Heads(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            hidden = nn.tanh(nn.LayerNorm()(nn.Dense(3, name="z")(x)))
+            return nn.Dense(1, name="mean")(hidden)[:, 0], nn.Dense(1, name="sd")(hidden)[:, 0]
+
+    rows = {"x": np.linspace(-1, 1, 20)[:, None], "y": np.arange(20.0)}
+    network = bq.Network(
+        Heads(),
+        Heads().init(jax.random.key(0), rows["x"]),
+        likelihood=lambda out: dist.Normal(out[0], nn.softplus(out[1])),
+        layers="last",
+    )
+    assert {name.partition(".")[0] for name in bind_model(network, rows).layout} == {"mean", "sd"}

@@ -53,6 +53,7 @@ nav:
       - The methods in pictures: notebooks/uncertainty.md
       - A hierarchical model: notebooks/hierarchical.md
       - From prior to stacked prediction: notebooks/workflow.md
+      - Forecasts: notebooks/series.md
       - A network classifier: notebooks/classifier.md
       - Your own method: notebooks/own_method.md
   - Guide:
@@ -87,6 +88,7 @@ nav:
       - reports/failures/README.md
       - reports/failures/generated/README.md
       - reports/conformal/README.md
+      - reports/series/README.md
   - API reference:
       - docs/api/index.md
       - docs/api/methods.md

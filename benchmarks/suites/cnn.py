@@ -18,7 +18,7 @@ def run() -> Iterator[dict]:
     own = measure(default_map)
     yield {"work": "fit", "contestant": "map", **own}
     # The peer is told, with hindsight, the shortest schedule that does as well.
-    for num_steps in (1000, 1500, 2200, 3300, 5000, 7500):
+    for num_steps in (1500, 2200, 3300, 5000, 7500):
         peer = measure(optax_fit, num_steps)
         yield {"work": "fit", "contestant": "optax", "num_steps": num_steps, **peer}
         if peer["nll"] <= own["nll"]:
@@ -26,12 +26,12 @@ def run() -> Iterator[dict]:
 
 
 def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    steps = table[table["work"] == "step"].set_index("contestant")[["seconds", "cpu_seconds"]]
+    steps = table[table["work"] == "step"].set_index("contestant")[["cpu_seconds"]]
     ratios = (steps / steps.loc["optax"]).add_prefix("against Optax, ")
-    yield (1000 * steps).set_axis(["ms a step", "CPU ms"], axis=1).join(ratios)
+    yield (1000 * steps).set_axis(["CPU ms a step"], axis=1).join(ratios)
     fits = table[table["work"] == "fit"].groupby("contestant").last()
-    ratio = (fits["seconds"] / fits["seconds"]["optax"]).rename("against Optax")
-    yield fits[["nll", "accuracy", "seconds", "cpu_seconds", "peak_mb"]].join(ratio)
+    ratio = (fits["cpu_seconds"] / fits["cpu_seconds"]["optax"]).rename("against Optax")
+    yield fits[["nll", "accuracy", "cpu_seconds", "peak_mb"]].join(ratio)
 
 
 def _untrained():

@@ -250,7 +250,7 @@ def refuse_non_finite(values: Mapping[str, Any], *, allow_infinite: bool = False
             place = f" in row {first[0]} (counting from 0; {bad.sum()} in all)" if first else ""
             raise DataError(
                 f"Argument {name!r} is {np.asarray(value)[first]}{place}. Drop or impute such "
-                "rows, or mask them in the model."
+                "rows, or mask them in the model; for outcomes that it reads again, with obs_mask."
             )
 
 

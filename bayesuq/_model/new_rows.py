@@ -1,5 +1,6 @@
 """Rows to predict, checked and ready for compiled code."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -69,6 +70,13 @@ def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> 
         isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1
     ):
         raise DataError(f"steps must be a whole number of at least 1; got {steps!r}.")
+    if steps is None and (data is None or isinstance(data, Integral)):
+        raise DataError("Say what to forecast: the rows that follow, or their number, as steps=3.")
+    given, ignored = select(bound.source.function, data)
+    if ignored and not given and isinstance(data, Mapping):
+        raise DataError(
+            f"The model takes none of {ignored}. Its arguments: {list(bound.source.values)}."
+        )
     matched = match_inputs(bound, data, None if steps is None else int(steps))
     if steps is None and matched.values.keys().isdisjoint(matched.analysis.rows.arrays):
         raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")

@@ -4,12 +4,13 @@ The model runs on the training rows followed by the new ones. That conditions on
 no row changes with what comes after it, which is checked on the rows at hand.
 """
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._errors import DataError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
@@ -20,6 +21,9 @@ from bayesuq._model.new_evidence import refuse_evidence, refuse_row_factors
 from bayesuq._model.new_paths import Continuation, Feedback, find_feedback
 from bayesuq._model.new_windows import NewRows, Window
 from bayesuq._model.validation import bad_index, index_suspects, refuse_bad_indices
+
+# As far back as lags commonly reach.
+_RECENT_ROWS = 12
 
 _MAX_CUTS = 32
 _CHECKED_BLOCK = 256
@@ -38,7 +42,9 @@ def future_rows(matched: Matched) -> NewRows:
     _refuse_later_outcomes(matched)
     window = _continuation(matched, matched.arguments)
     members, values = _checked(matched, window)
+    _warn_of_reversed_dates(bound)
     if _reads_its_past(matched):
+        _warn_of_recent_gaps(matched)
         window = replace(window, feedback=_feedback(matched, window, values))
     ancestors = bound.structure.ancestors(analysis.target)
     return replace(
@@ -48,6 +54,31 @@ def future_rows(matched: Matched) -> NewRows:
         is_joint=True,
         has_paths=bool(window.feedback) or is_joint_normal(bound, analysis.target),
     )
+
+
+def _warn_of_reversed_dates(bound: BoundModel) -> None:
+    if bound.source.is_newest_first:
+        message = (
+            "The data's dates run from newest to oldest, and a forecast continues from the last "
+            "row. Fit again after .sort_index()."
+        )
+        warnings.warn(message, InferenceWarning, stacklevel=5)
+
+
+def _warn_of_recent_gaps(matched: Matched) -> None:
+    """A model that masks NaN by itself may feed its next step a mere placeholder."""
+    bound = matched.bound
+    if any(site.endswith(UNOBSERVED) for site in bound.layout):
+        return
+    for name in sorted(matched.hidden):
+        recent = np.asarray(bound.arguments.values[name], float)[-_RECENT_ROWS:]
+        if np.isnan(recent).any():
+            message = (
+                f"{name!r} is NaN in one of its last rows, so the forecast may start from whatever "
+                "the model puts in its place. To impute it, write the series with scan and "
+                "numpyro.sample(..., obs=y_t, obs_mask=~jnp.isnan(y_t))."
+            )
+            warnings.warn(message, InferenceWarning, stacklevel=5)
 
 
 def future_outcomes(matched: Matched) -> NewRows:

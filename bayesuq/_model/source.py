@@ -31,6 +31,7 @@ class Source:
         categories: The labels of each argument that now holds their numbers in this list.
         placeholders: The arguments that stand in for a target that was not given.
         mode: How dropout and normalisation layers predict, once a method has trained with them.
+        is_newest_first: Whether the data came indexed by dates that fall.
         carried: The tags of the values without a prior that have a place in the position.
         units: A ready model's own data as a file held it, in place of what the model holds now.
     """
@@ -43,6 +44,7 @@ class Source:
     weights: Any = None
     dtype: str | None = None
     network: bool | None = None
+    is_newest_first: bool = False
     ignored: tuple[str, ...] = ()
     coords: Mapping[str, list[Any]] = field(default_factory=dict)
     categories: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -86,8 +88,15 @@ def read_source(
         dtype=dtype,
         network=network,
         ignored=tuple(ignored),
+        is_newest_first=any(map(_is_newest_first, values.values())),
         coords={} if coords is None else _read_coords(coords),
     )
+
+
+def _is_newest_first(value: Any) -> bool:
+    index: Any = getattr(value, "index", None)
+    is_dated = getattr(index, "inferred_type", "") in ("datetime64", "period", "date")
+    return bool(is_dated and index.is_monotonic_decreasing and not index.is_monotonic_increasing)
 
 
 def _read_coords(coords: Any) -> dict[str, list[Any]]:

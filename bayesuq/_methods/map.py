@@ -30,7 +30,7 @@ class MAP(Optimiser):
 
     Attributes:
         num_steps: The most steps of the optimiser; by default chosen from the model's size.
-        batch_size: Rows in a network's minibatch; by default all of up to 512, or else 256.
+        batch_size: Rows in a network's minibatch; by default all of up to 512, or else 128 to 256.
         augment: A function of (key, batch) that changes a network's minibatches.
         validation_fraction: The share of its training rows on which a network is stopped early.
 

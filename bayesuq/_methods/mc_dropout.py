@@ -25,7 +25,7 @@ class MCDropout(Optimiser):
     Attributes:
         num_draws: How many dropout masks a prediction averages.
         num_steps: The most steps of the optimiser; by default chosen from the model's size.
-        batch_size: Rows in a minibatch; by default all of up to 512, or else 256.
+        batch_size: Rows in a minibatch; by default all of up to 512, or else 128 to 256.
         augment: A function of (key, batch) that changes the minibatches.
         validation_fraction: The share of its training rows on which the network is stopped early.
 

@@ -14,6 +14,7 @@ from bayesuq._methods.optimising.objective import Loss, Member, take
 from bayesuq._methods.optimising.scales import find_scales, has_minibatches
 from bayesuq._methods.optimising.training_steps import settled, steps
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.few_rows import is_costly
 from bayesuq._model.minibatches import require_minibatches
 from bayesuq._model.training import has_statistics
 from bayesuq._progress import bar
@@ -24,6 +25,8 @@ from bayesuq._seeds import generator, split_key
 MAX_WATCHED_ROWS = 1024
 _FULL_BATCH_ROWS = 512
 _BATCH_SIZE = 256
+# A large network learns more from each row in small batches, and they stay in the cache.
+_COSTLY_BATCH_SIZE = 128
 _MAX_DRIFT = 0.3
 _MAX_SIDE_BY_SIDE = 32
 _SETTLING_BATCHES = 16
@@ -83,12 +86,12 @@ class Trainer:
         if augment is not None:
             require_minibatches(bound, "augment")
         if batch_size is None and rows > _FULL_BATCH_ROWS and has_minibatches(bound):
-            batch_size = _BATCH_SIZE
+            batch_size = _COSTLY_BATCH_SIZE if is_costly(bound) else _BATCH_SIZE
         self._batch_size = batch_size if batch_size and batch_size < rows else None
         if self._batch_size:
             require_minibatches(bound, "batch_size")
         work = bound.size * (self._batch_size or rows)
-        usual = np.clip(2e10 // work, 1500, 8000)
+        usual = np.clip(2e10 // work, 2400 if self._batch_size and is_costly(bound) else 1500, 8000)
         self.num_steps = num_steps or int(
             usual * (_TRAINED_SHARE if bound.treatment.is_trained else 1)
         )

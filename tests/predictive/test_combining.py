@@ -112,4 +112,7 @@ def test_an_outside_regressor_gives_what_it_has():
     scaled, sd = bq.recalibrate(full, {"y": y}), np.sqrt(np.mean(y**2))
     np.testing.assert_allclose(scaled.predict({}).std, sd, rtol=1e-5)
     np.testing.assert_allclose(scaled.predict({}).region(0.9).upper, 1.644854 * sd, rtol=1e-5)
-    assert bq.conformalize(scaled, {"y": y}, "cqr").region({}).contains(y).mean() > 0.9
+    with pytest.raises(bq.DataError, match="rows that recalibrate used"):
+        bq.conformalize(scaled, {"y": y}, "cqr")
+    others = 2 * np.random.default_rng(1).normal(size=500)
+    assert bq.conformalize(scaled, {"y": others}, "cqr").region({}).contains(others).mean() > 0.9

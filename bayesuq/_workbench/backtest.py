@@ -27,6 +27,7 @@ from bayesuq._report.results import influence
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.folds import verdict_notes
+from bayesuq._workbench.lagged_inputs import leak_notes
 from bayesuq._workbench.origins import Forecaster
 from bayesuq._workbench.scores import score, scored_rows
 from bayesuq.plots._forecast import fan_chart
@@ -112,7 +113,7 @@ def backtest(
         progress: As in `fit`.
 
     Warns:
-        InferenceWarning: Some fit's verdict is `"bad"`.
+        InferenceWarning: Some fit's verdict is `"bad"`, or an input is a lag of the target.
 
     Examples:
         >>> def walk(y):
@@ -139,6 +140,9 @@ def backtest(
             f"start must leave {least} row(s) to fit and {horizon} to forecast, in a series of "
             f"{size}; got {start}."
         )
+    leaks = leak_notes(whole, y, horizon)
+    for leak in leaks:
+        warnings.warn(leak, InferenceWarning, stacklevel=2)
     forecaster = Forecaster(source, whole, y, method, start, horizon, window, seed)
     origins = range(start, size - horizon + 1, every)
     # The fan shows no forecasts that overlap, and its quantiles cost as much as a small fit.
@@ -164,7 +168,7 @@ def backtest(
     return Backtest(
         table=table,
         forecasts=forecasts,
-        notes=tuple(notes),
+        notes=(*leaks, *notes),
         _draw=partial(fan_chart, y, size - len(y), bands, level),
     )
 

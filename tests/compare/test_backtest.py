@@ -144,3 +144,17 @@ def test_compare_scores_a_series_on_the_rows_that_follow(tmp_path):
     assert not any(name.endswith("_se") for name in result.table)
     result.save_report(tmp_path / "report.html")
     assert "CRPS" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_an_input_that_lags_the_target_is_reported_where_it_leaks():
+    def regression(earlier, y=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 1))
+        numpyro.sample("obs", dist.Normal(slope * earlier, 1), obs=y)
+
+    data = {"earlier": 1 + Y[:-2] / 2, "y": Y[2:]}
+    assert not any(
+        "earlier" in n for n in backtest(regression, data, "map", start=20, horizon=2).notes
+    )
+    with pytest.warns(bq.InferenceWarning, match="'earlier' holds the target of 2 row"):
+        result = backtest(regression, data, "map", start=19, horizon=3)
+    assert "past horizon 2" in result.notes[0]

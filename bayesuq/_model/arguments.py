@@ -118,10 +118,10 @@ class Arguments:
 
 def _widened(value: Any) -> Any:
     """Images are kept as bytes, which would overflow in the model's arithmetic."""
-    return value.astype(int) if _is_images(value) else value
+    return value.astype(int) if is_images(value) else value
 
 
-def _is_images(value: Any) -> bool:
+def is_images(value: Any) -> bool:
     return getattr(value, "dtype", None) == np.dtype(np.uint8) and value.ndim > 1
 
 
@@ -222,7 +222,7 @@ def as_numbers(value: Any) -> Any:
             array = _from_objects(array)
     except (TypeError, ValueError):
         return value
-    if _is_images(array):
+    if is_images(array):
         return array
     # Narrow integers would overflow in the model's arithmetic.
     widest = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}.get(array.dtype.kind)

@@ -86,6 +86,20 @@ def test_images_stay_bytes():
     assert [leaf.dtype for leaf in leaves if np.ndim(leaf) == 4] == [np.uint8]
 
 
+@pytest.mark.parametrize("scaled_in_fit", [False, True])
+def test_images_scaled_on_one_side_only_are_reported(scaled_in_fit):
+    def brightness(x, y=None):
+        slope = numpyro.sample("slope", dist.Normal(0, 1))
+        numpyro.sample("obs", dist.Normal(slope * x.mean(axis=1), 1), obs=y)
+
+    raw = np.random.default_rng(0).integers(256, size=(20, 4), dtype=np.uint8)
+    fitted, other = (raw / 255, raw) if scaled_in_fit else (raw, raw / 255)
+    posterior = bq.fit(brightness, {"x": fitted, "y": np.zeros(20)}, "map")
+    posterior.predict({"x": fitted + 0.25})
+    with pytest.warns(bq.InferenceWarning, match="scale them as you did for the fit"):
+        posterior.predict({"x": other})
+
+
 def test_a_convolution_has_the_same_gradient_in_the_quick_layout():
     def loss(kernel, images):
         return (jax.lax.conv(images, kernel, (2, 1), "SAME") ** 2).sum()

@@ -14,6 +14,7 @@ import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._model.closures import digest
+from bayesuq._model.images import is_images, widened
 from bayesuq._model.layers import Mode
 
 Model = Callable[..., Any]
@@ -95,7 +96,7 @@ class Arguments:
 
     def call(self, function: Model) -> Any:
         """Call a model, or a guide, with these arguments."""
-        keywords = nest({name: _widened(value) for name, value in self.values.items()})
+        keywords = nest({name: widened(value) for name, value in self.values.items()})
         positional = [keywords.pop(name) for name in self.static.positional if name in keywords]
         token = current_units.set(self.units)
         try:
@@ -114,15 +115,6 @@ class Arguments:
             identities={n: kept for n, kept in self.static.identities.items() if n not in fixed},
         )
         return replace(self, arrays=arrays, static=static)
-
-
-def _widened(value: Any) -> Any:
-    """Images are kept as bytes, which would overflow in the model's arithmetic."""
-    return value.astype(int) if is_images(value) else value
-
-
-def is_images(value: Any) -> bool:
-    return getattr(value, "dtype", None) == np.dtype(np.uint8) and value.ndim > 1
 
 
 @singledispatch

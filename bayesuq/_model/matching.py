@@ -1,6 +1,5 @@
 """New data, matched to the arguments of the fit."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -8,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._errors import BayesuqError, DataError, InferenceWarning, UnsupportedModelError
+from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.arguments import (
     Arguments,
     as_numbers,
     is_frame,
-    is_images,
     is_numbers,
     parameters,
     refuse_misspelling,
@@ -22,12 +20,11 @@ from bayesuq._model.arguments import (
 )
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.dataflow import names
+from bayesuq._model.images import warn_of_other_scale
 from bayesuq._model.labels import coded_like_training
 from bayesuq._model.row_analysis import RowAnalysis
 from bayesuq._model.row_tables import altered, complete_rows, like_table, observed_columns
 from bayesuq._model.rows import analysed_rows
-
-_SCALE_FACTOR = 10
 
 
 @dataclass(frozen=True)
@@ -230,24 +227,10 @@ def _like(name: str, value: Any, training: np.ndarray, is_per_row: bool) -> np.n
             f"Argument {name!r} has shape {array.shape}, but had {training.shape} in the fit. "
             "Only the number of rows may differ."
         )
-    if is_images(array) != is_images(training):
-        _warn_of_other_scale(name, array, training)
+    warn_of_other_scale(name, array, training)
     with np.errstate(invalid="ignore"):
         converted = array.astype(training.dtype)
     return converted if np.array_equal(converted, array) else array
-
-
-def _warn_of_other_scale(name: str, array: np.ndarray, training: np.ndarray) -> None:
-    """Bytes on one side and small floats on the other are images that were scaled only once."""
-    new, old = (float(each.max(initial=0)) for each in (array, training))
-    peak_byte, peak_float = (new, old) if is_images(array) else (old, new)
-    if 0 < _SCALE_FACTOR * peak_float < peak_byte:
-        warnings.warn(
-            f"Argument {name!r} reaches {new:.3g} here, but {old:.3g} in the fit. If these are "
-            "images, scale them as you did for the fit.",
-            InferenceWarning,
-            stacklevel=2,
-        )
 
 
 def _assemble(

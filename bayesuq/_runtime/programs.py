@@ -1,7 +1,6 @@
 """Compile once: a bounded cache of executables, and what each of them cost."""
 
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +17,7 @@ import numpyro
 from jax.extend.core import jaxpr_as_fun, subjaxprs
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._runtime.compile_clock import Charge, CompileClock
 from bayesuq._runtime.convolutions import has_convolution, with_fast_convolutions
 from bayesuq._runtime.threads import is_vectorising, thread_map
 
@@ -27,6 +27,7 @@ _programs: OrderedDict[Hashable, "Program"] = OrderedDict()
 _trace_lock = threading.RLock()
 # Part of the key of JAX's own caches of traced functions, within `tracing`.
 _trace_context, _generation = jax.make_user_context(), 0
+_clock = CompileClock()
 _reuses: ContextVar[tuple["Reuse", ...]] = ContextVar("reuses", default=())
 
 
@@ -63,8 +64,7 @@ class Program:
 
     Attributes:
         outputs: The structure of what it returns.
-        compile_seconds: The wall time of tracing and compiling it.
-        compile_cpu_seconds: The CPU time of the whole process meanwhile.
+        charge: The time of tracing and compiling it.
     """
 
     def __init__(
@@ -76,8 +76,8 @@ class Program:
     ) -> None:
         """Trace `function`, within `tracing`. Nothing of it is kept, since it holds data."""
         self._dtype = dtype
-        self.compile_seconds = self.compile_cpu_seconds = 0.0
-        with self._charged():
+        self.charge = Charge()
+        with _clock.running(self.charge):
             # A fresh function object keeps JAX's own trace cache from serving an edited model.
             traced = jax.jit(lambda *arguments: function(*arguments)).trace(*examples)
             if not is_vectorising() and has_convolution(traced.jaxpr.jaxpr):
@@ -131,19 +131,12 @@ class Program:
 
     def _compile(self, options: dict[str, Any]) -> None:
         try:
-            with self._charged(), precision(self._dtype):
+            with _clock.running(self.charge), precision(self._dtype):
                 executable = self._lowered.compile(options)
             self._executable.set_result(executable)
         except Exception as error:
             self._executable.set_exception(error)
         del self._lowered
-
-    @contextmanager
-    def _charged(self) -> Iterator[None]:
-        wall, cpu = time.perf_counter(), time.process_time()
-        yield
-        self.compile_seconds += time.perf_counter() - wall
-        self.compile_cpu_seconds += time.process_time() - cpu
 
 
 def _with_fast_convolutions(traced: Any, examples: tuple[Any, ...]) -> Any:
@@ -195,11 +188,11 @@ class Reuse:
     @property
     def seconds(self) -> float:
         """How much longer the block would have taken, had it compiled everything itself."""
-        return sum(program.compile_seconds for program in self._spared)
+        return sum(program.charge.seconds for program in self._spared)
 
     @property
     def cpu_seconds(self) -> float:
-        return sum(program.compile_cpu_seconds for program in self._spared)
+        return sum(program.charge.cpu_seconds for program in self._spared)
 
     @property
     def _spared(self) -> list[Program]:

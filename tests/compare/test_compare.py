@@ -429,7 +429,7 @@ class Compiling(Exact):
 
     def run(self, problem, key):
         program = problem.compile(bq.Problem.log_density, np.zeros(2), problem.data, quick=True)
-        object.__setattr__(program, "compile_seconds", 3600.0)
+        program.charge.seconds = 3600.0
         return super().run(problem, key)
 
 

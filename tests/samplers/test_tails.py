@@ -87,3 +87,15 @@ def test_a_tail_that_the_draws_followed_past_the_reach_of_rounding_is_not_missed
     draws[0, 0] = -11
     # Beyond it lies exp(-11) of the mass, at about 9 sds.
     assert 0 <= tails._sd_missed(density, draws, 0, -1, held=[]) < 0.005
+
+
+def test_a_curved_ridge_is_integrated_from_where_the_density_is_not_concave():
+    # u is standard normal and v is N(u ** 2, 0.1). Both are free, so the mass is their constant.
+    def density(position):
+        u, v = position
+        pull = (v - u**2) / 0.01
+        return -(u**2) / 2 - pull * (v - u**2) / 2, np.array([-u + 2 * u * pull, -pull])
+
+    mass = tails._log_mass(density, np.array([0.2, 1.0]), np.ones(2), np.arange(2))
+    # The climb may stop 0.14 sds off the ridge, where its curvature is 3.8 times as great.
+    assert mass == pytest.approx(np.log(0.1), abs=np.log(3.8) / 2)

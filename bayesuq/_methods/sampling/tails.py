@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.linalg import cho_solve, cholesky
+from scipy.linalg import LinAlgError, cho_solve, cholesky
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.optimising.objective import site_at
@@ -141,20 +141,35 @@ def _log_mass(
     Differences of the compiled gradient cost less than compiling a Hessian would.
     """
     value, gradient = density(position)
-    for _ in range(12):
+    for _ in range(20):
         lengths = np.cbrt(np.finfo(gradient.dtype).eps) * scales
         steps = np.diag(lengths)[free]
         rows = np.reshape([gradient - density(position + step)[1] for step in steps], steps.shape)
         precision = rows[:, free] / lengths[free, None]
-        try:
-            root = cholesky((precision + precision.T) / 2)
-        except ValueError:  # not finite, or not positive definite
+        if not np.isfinite(precision).all():
             break
+        precision, is_concave = (precision + precision.T) / 2, True
+        try:
+            root = cholesky(precision)
+        except LinAlgError:
+            # Off a curved ridge the density is not concave, but can still be climbed.
+            precision = _with_positive_curvature(precision, scales[free])
+            root, is_concave = cholesky(precision), False
         move, scales[free] = np.zeros_like(position), np.diag(precision) ** -0.5
         move[free] = cho_solve((root, False), gradient[free], check_finite=False)
+        rise = gradient @ move
         tries = (position + move / 2**halvings for halvings in range(20))
         position[:] = next((there for there in tries if density(there)[0] > value), position)
         value, gradient = density(position)
-        if gradient[free] @ cho_solve((root, False), gradient[free], check_finite=False) < 0.02:
+        left = gradient[free] @ cho_solve((root, False), gradient[free], check_finite=False)
+        # The curvature is the peak's if it was taken there, or if one step showed it constant.
+        if is_concave and (rise < 0.02 or left < 1e-6 * rise):
             return value - np.log(np.diag(root)).sum()
     return np.nan
+
+
+def _with_positive_curvature(precision: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The matrix with the sizes of its eigenvalues, so that Newton's step leads uphill."""
+    values, vectors = np.linalg.eigh(precision * np.outer(scales, scales))
+    sizes, vectors = np.abs(values), vectors / scales[:, None]
+    return vectors * np.maximum(sizes, 1e-6 + 1e-12 * sizes.max()) @ vectors.T

@@ -55,6 +55,13 @@ def test_a_missed_neck_is_weighed_as_quadrature_weighs_it(bound):
     assert all(check.passed for check in tails.tail_checks(bound, 1, whole))
 
 
+def test_a_neck_is_still_weighed_with_the_other_hyperparameters_held(bound):
+    held, cut = tails._scales_and_siblings(bound, "tau"), exact_draws(0.5)[0]
+    assert set(held) == {0, 1}
+    missed = tails._sd_missed(bound.value_and_grad, cut, 1, -1, held, persist=True)
+    assert missed == pytest.approx(0.575 / cut[:, 1].std() - 1, rel=0.5)
+
+
 def test_divergences_stand_against_a_funnel_that_is_too_large_to_weigh(bound, monkeypatch):
     monkeypatch.setattr(tails, "_MAX_SIZE", 5)
     cut = exact_draws(0.5)
@@ -96,6 +103,6 @@ def test_a_curved_ridge_is_integrated_from_where_the_density_is_not_concave():
         pull = (v - u**2) / 0.01
         return -(u**2) / 2 - pull * (v - u**2) / 2, np.array([-u + 2 * u * pull, -pull])
 
-    mass = tails._log_mass(density, np.array([0.2, 1.0]), np.ones(2), np.arange(2))
+    mass = tails._log_mass(density, np.array([0.2, 1.0]), np.ones(2), np.arange(2), np.inf, True)
     # The climb may stop 0.14 sds off the ridge, where its curvature is 3.8 times as great.
     assert mass == pytest.approx(np.log(0.1), abs=np.log(3.8) / 2)

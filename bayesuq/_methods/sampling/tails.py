@@ -6,6 +6,7 @@ integrated by Laplace's method, which is exact in a hierarchy of normals.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +25,8 @@ _MAX_SUSPECTS = 3
 # A funnel's density rises as it narrows, so the log density is correlated with its scale.
 _SUSPECT_CORRELATION = 0.35
 _MAX_SD_MISSED = 0.08
+# A peak further from the draws than this says nothing of where their mass is.
+_MAX_SDS_TO_PEAK = 8
 # From the draws' median, in their sds.
 _DISTANCES = (0, 1.5, 3, 4.5, 6, 8, 11, 15, 20, 27)
 
@@ -66,13 +69,15 @@ def tail_checks(
 
     checks = []
     for index, side in sorted(suspects):
-        missed = np.nan
+        name, missed = site_at(bound, int(index)), np.nan
+        # Where the tail cannot be weighed, the divergences stand against a funnel.
+        must_weigh = bool(diverged_at) and index in necks
         if bound.size <= _MAX_SIZE:
-            density = _density(bound, temperature)
-            missed = _sd_missed(density, draws, index, side, held=[])
-            if np.isnan(missed) and set(necks) - {index}:
-                missed = _sd_missed(density, draws, index, side, held=necks)
-        name = site_at(bound, int(index))
+            weigh = partial(_sd_missed, _density(bound, temperature), draws, index, side)
+            missed = weigh([], must_weigh)
+            held = [*necks, *_scales_and_siblings(bound, name)] if must_weigh else necks
+            if np.isnan(missed) and set(held) - {index}:
+                missed = weigh(held, must_weigh)
         finding = (
             f"The chains never entered a narrow tail of {name!r}, which would add about "
             f"{missed:.0%} to its sd on the unconstrained scale."
@@ -80,11 +85,18 @@ def tail_checks(
             else f"{len(diverged_at)} trajectories diverged before sampling restarted, and the "
             f"posterior narrows like a funnel along {name!r}, so its neck may be missed."
         )
-        # Where the tail cannot be weighed, the divergences stand against a funnel.
-        if np.isfinite(missed) or (diverged_at and index in necks):
+        if np.isfinite(missed) or must_weigh:
             reason = f"{finding} Write hierarchies non-centred."
             checks.append(Check.at_most("missed_tail", missed, _MAX_SD_MISSED, reason))
     return tuple(sorted(checks, key=lambda check: (check.passed, -check.value))[:1])
+
+
+def _scales_and_siblings(bound: BoundModel, name: str) -> list[int]:
+    """The coordinates of a site, and of the scalar sites that other latents' priors read."""
+    sites, own = bound.structure.sites.values(), bound.layout[name]
+    parents = {parent for site in sites if site.role == "latent" for parent in site.parents}
+    blocks = (block for site, block in bound.layout.items() if site in parents)
+    return [*range(own.start, own.stop), *(b.start for b in blocks if b.stop - b.start == 1)]
 
 
 def _density(bound: BoundModel, temperature: float) -> Density:
@@ -100,11 +112,17 @@ def _tempered(bound: BoundModel, position: Any, data: Any, temperature: Any) -> 
 
 
 def _sd_missed(
-    density: Density, draws: np.ndarray, index: int, side: float, held: list[int]
+    density: Density,
+    draws: np.ndarray,
+    index: int,
+    side: float,
+    held: list[int],
+    persist: bool = False,
 ) -> float:
     """The share by which mass beyond the draws, on one side, would raise a coordinate's sd.
 
     Coordinates may be `held` at their medians, lest the optimiser run down another neck.
+    To `persist` where the density is not concave takes many more gradients.
     """
     position, scales = np.median(draws, axis=0).astype(float), draws.std(axis=0, dtype=float)
     centre, sd = position[index], scales[index]
@@ -113,7 +131,8 @@ def _sd_missed(
     marginal: list[float] = []
     for distance in _DISTANCES:
         position[index] = centre + side * sd * distance
-        if np.isnan(mass := _log_mass(density, position, scales, free)):
+        leash = np.inf if distance else _MAX_SDS_TO_PEAK * scales
+        if np.isnan(mass := _log_mass(density, position, scales, free, leash, persist)):
             done = len(marginal)
             # Rounding ends the search far out. If the draws went further still, the tail is open.
             if done < 3 or _DISTANCES[done - 1] > reach or marginal[-1] >= marginal[-2]:
@@ -134,13 +153,19 @@ def _sd_missed(
 
 
 def _log_mass(
-    density: Density, position: np.ndarray, scales: np.ndarray, free: np.ndarray
+    density: Density,
+    position: np.ndarray,
+    scales: np.ndarray,
+    free: np.ndarray,
+    leash: Any,
+    persist: bool,
 ) -> float:
     """Laplace's integral over the `free` coordinates, or NaN. It updates `position` and `scales`.
 
+    The climb is given up once a coordinate has moved further than its `leash`.
     Differences of the compiled gradient cost less than compiling a Hessian would.
     """
-    value, gradient = density(position)
+    start, (value, gradient) = position.copy(), density(position)
     for _ in range(20):
         lengths = np.cbrt(np.finfo(gradient.dtype).eps) * scales
         steps = np.diag(lengths)[free]
@@ -152,6 +177,8 @@ def _log_mass(
         try:
             root = cholesky(precision)
         except LinAlgError:
+            if not persist:
+                break
             # Off a curved ridge the density is not concave, but can still be climbed.
             precision = _with_positive_curvature(precision, scales[free])
             root, is_concave = cholesky(precision), False
@@ -160,6 +187,8 @@ def _log_mass(
         rise = gradient @ move
         tries = (position + move / 2**halvings for halvings in range(20))
         position[:] = next((there for there in tries if density(there)[0] > value), position)
+        if (np.abs(position - start) > leash).any():
+            break
         value, gradient = density(position)
         left = gradient[free] @ cho_solve((root, False), gradient[free], check_finite=False)
         # The curvature is the peak's if it was taken there, or if one step showed it constant.

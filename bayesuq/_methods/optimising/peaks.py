@@ -11,7 +11,7 @@ from itertools import islice
 
 import numpy as np
 from jax.errors import JaxRuntimeError
-from scipy import sparse, stats
+from scipy import sparse, special
 
 from bayesuq._diagnostics.densities import log_densities
 from bayesuq._diagnostics.missed_mass import Peak
@@ -89,7 +89,7 @@ def _prior_points(bound: BoundModel, count: int, random: np.random.Generator) ->
     levels = (ranks + random.random(ranks.shape)) / count
     # Heavy tails reach modes that the data hold against the prior, but an adaptive solver may
     # never come back from out there.
-    noise = stats.logistic.ppf(levels) if _may_stray(bound) else stats.norm.ppf(levels).clip(-2, 2)
+    noise = special.logit(levels) if _may_stray(bound) else special.ndtri(levels).clip(-2, 2)
     return rough_prior_positions(bound, noise).astype(float)
 
 

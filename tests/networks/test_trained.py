@@ -1,7 +1,6 @@
 """Networks trained elsewhere, held against their own libraries and closed forms."""
 
-import pickle
-
+import cloudpickle
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -29,7 +28,8 @@ def test_weights_without_spread_predict_as_their_library_does(library, tmp_path)
     np.testing.assert_allclose(probs, softmax(logits, axis=1), atol=1e-4)
 
     posterior.save(tmp_path / "fit.nc")
-    for copy in (bq.load(tmp_path / "fit.nc", network), pickle.loads(pickle.dumps(posterior))):
+    sent = cloudpickle.loads(cloudpickle.dumps(posterior))
+    for copy in (bq.load(tmp_path / "fit.nc", network), sent):
         np.testing.assert_allclose(copy.predict(TEST).probs, probs, atol=1e-6)
 
 

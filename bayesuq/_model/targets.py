@@ -21,6 +21,7 @@ from bayesuq._model.missing import OBSERVED
 from bayesuq._model.row_tables import with_table_origins
 from bayesuq._model.source import Source
 from bayesuq._model.structure import Structure
+from bayesuq._model.unsampled import PARAM_TAG
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def with_target(structure: Structure, source: Source, arguments: Arguments) -> S
 def _require_posterior(structure: Structure, source: Source, arguments: Arguments) -> None:
     """Refuse a model with nothing to infer, and data that lacks its target."""
     model, values, ignored = source.function, arguments.values, source.ignored
-    if structure.size == 0:
+    if structure.size == 0 and not any(tag.startswith(PARAM_TAG) for tag in structure.unsampled):
         raise UnsupportedModelError(
             "The model has no latent site, so there is nothing to infer. Give its parameters "
             "priors with numpyro.sample."

@@ -52,6 +52,9 @@ def for_training(bound: BoundModel, mode: Mode = "predict") -> BoundModel:
 def _carrying(bound: BoundModel, mode: Mode) -> BoundModel | None:
     structure, is_network = bound.structure, bound.treatment.train_stochastically
     parameters = tuple(PARAM_TAG + name for name in _parameters(bound))
+    if not bound.size:
+        # Its weights are all parameters, so only with those can it be seen to be a network.
+        is_network = bind(replace(bound.source, carried=parameters)).treatment.train_stochastically
     has_state = any(not tag.startswith(PARAM_TAG) for tag in structure.unsampled)
     if not (is_network and (has_state or any(layer.trains for layer in structure.layers))):
         carried = parameters and bind(replace(bound.source, carried=parameters))

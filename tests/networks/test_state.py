@@ -81,6 +81,18 @@ def test_a_param_is_optimised_inside_its_constraint_with_a_note():
     assert np.isfinite(table["nll"]).all()
 
 
+def test_a_model_of_params_alone_is_optimised_or_refused():
+    def model(x, y=None):
+        numpyro.sample("obs", dist.Normal(numpyro.param("slope", 0.0) * x, 1), obs=y)
+
+    x, y = np.random.default_rng(0).normal(size=(2, 50))
+    slope = x @ y / (x @ x)
+    posterior = bq.fit(model, {"x": x, "y": y}, "map")
+    np.testing.assert_allclose(posterior.predict({"x": x}).mean, slope * x, atol=1e-5)
+    with pytest.raises(bq.UnsupportedModelError, match="'slope' would stay"):
+        bq.fit(model, {"x": x, "y": y}, "nuts")
+
+
 def test_images_stay_bytes():
     leaves = jax.tree.leaves(bind_model(normalised, TRAIN).data)
     assert [leaf.dtype for leaf in leaves if np.ndim(leaf) == 4] == [np.uint8]

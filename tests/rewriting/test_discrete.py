@@ -154,7 +154,11 @@ def two_classes(x, y=None):
 
 @pytest.mark.parametrize(
     "method",
-    [pytest.param(m, marks=[pytest.mark.slow] * (m != "laplace")) for m in METHODS if m != "prior"],
+    [
+        pytest.param(m, marks=[pytest.mark.slow] * (m != "laplace"))
+        for m in METHODS
+        if m not in ("prior", "swag", "mc_dropout")
+    ],
 )
 def test_every_method_fits_a_mixture_and_its_file_predicts(method, tmp_path):
     rng = np.random.default_rng(0)

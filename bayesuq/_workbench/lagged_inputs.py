@@ -17,9 +17,9 @@ _FEWEST_ROWS = 20
 def leak_notes(whole: BoundModel, y: np.ndarray, horizon: int) -> list[str]:
     """A sentence if an input is `y` (rows, ...) of fewer than `horizon` rows ago, in any units."""
     outcomes = np.ma.filled(y.astype(float), np.nan).reshape(len(y), -1)[:, 0]
+    columns = [(name, column[-len(y) :]) for name, column in _input_columns(whole)]
     for lag in range(1, min(horizon, len(y))):
-        for name, column in _input_columns(whole):
-            column = column[-len(y) :]
+        for name, column in columns:
             if _is_copy(column[lag:], outcomes[:-lag]) and not _is_copy(column, outcomes):
                 return [
                     f"{name} holds the target of {lag} row(s) earlier, so forecasts past horizon "

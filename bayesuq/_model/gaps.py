@@ -1,11 +1,13 @@
 """Which sites of a model have missing values, and what to say of them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from bayesuq._model.arguments import Arguments, Model, is_numbers
+from bayesuq._model.arguments import Arguments, Model, is_numbers, refuse_non_finite
 from bayesuq._model.coordinates import Block, discover_layout
 from bayesuq._model.dataflow import names
 from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED
@@ -53,10 +55,37 @@ def nan_arguments(arguments: Arguments, structure: Structure, site: str) -> dict
     """The arguments with NaN that a site's value is computed from, each as its rows with NaN."""
     values = {name: arguments.values[name] for name in sorted(structure.observed_arguments([site]))}
     return {
-        name: np.isnan(value).reshape(len(value), -1).any(axis=1)
+        name: _in_row(np.isnan(value))
         for name, value in values.items()
         if is_numbers(value) and value.ndim and np.isnan(value).any()
     }
+
+
+def require_nan_as_given(
+    structure: Structure, given: Mapping[str, Any], value: np.ndarray, scored: np.ndarray
+) -> None:
+    """New outcomes may be NaN, and so missing, in just the rows where their arguments are.
+
+    On the way to a site, `y > 0` would lose a NaN, and the log of a negative would add one.
+
+    Args:
+        given: The arguments that hold the target, ending with the rows of `value`.
+        value: (rows, ...) as the site sees them.
+        scored: Like `value`, where the model does not mask it.
+    """
+    seen = np.where(scored, value, 0).astype(float)
+    is_lost = _in_row(scored) & ~_in_row(np.isnan(value))
+    for name, argument in given.items():
+        if is_numbers(argument) and len(argument) >= len(value):
+            missing = _in_row(np.isnan(argument[-len(value) :]))
+            if name not in structure.dataflow.nan_tested:
+                refuse_non_finite({name: np.where(missing & is_lost, np.nan, 0)})
+            seen[missing] = np.nan_to_num(seen[missing], posinf=np.inf, neginf=-np.inf)
+    refuse_non_finite({" and ".join(given): seen})
+
+
+def _in_row(flags: np.ndarray) -> np.ndarray:
+    return flags.reshape(len(flags), -1).any(axis=1)
 
 
 def gap_notes(arguments: Arguments, structure: Structure) -> list[str]:

@@ -92,11 +92,16 @@ class Gaps:
             if name.removesuffix(OBSERVED) in merged:
                 name = name.removesuffix(OBSERVED)
             if name in self.sites and site.role == "observed":
-                event = tuple(range(-site.distribution.event_dim, 0))
-                site = replace(site, mask=site.mask & ~jnp.isnan(site.value).any(event))
+                site = without_nan(site)
             elif name in self.sites and name.removesuffix(UNOBSERVED) in sites:
                 base, missing = unwrap(site.distribution.mask(site.mask))
                 imputed = base if base.is_discrete else Imputed(base, missing)
                 site = replace(site, distribution=imputed, mask=True)
             result[name] = site
         return result
+
+
+def without_nan(site: Any) -> Any:
+    """An observed site, masked wherever its value holds NaN."""
+    event = tuple(range(-site.distribution.event_dim, 0))
+    return replace(site, mask=site.mask & ~jnp.isnan(site.value).any(event))

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.arguments import Arguments, nest, refuse_non_finite, select
+from bayesuq._model.arguments import Arguments, nest, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import with_bounds
 from bayesuq._model.distributions import scorable
+from bayesuq._model.gaps import require_nan_as_given
 from bayesuq._model.matching import Matched, match_inputs, match_outcomes, target_arguments
+from bayesuq._model.missing import without_nan
 from bayesuq._model.new_checks import (
     grown_sites,
     require_groups_apart,
@@ -225,17 +227,18 @@ def _refuse_bad_indices(matched: Matched, rows: NewRows, whole: Window) -> None:
         refuse_bad_indices(bound, window.arguments, target_parameters, first_row, window)
 
 
-def _observed(bound: BoundModel, position: Any, window: Window) -> tuple[Any, Any, Any]:
-    site = target_site(bound, position, window)
+def _observed(bound: BoundModel, position: Any, window: Window) -> tuple[Any, ...]:
+    written = target_site(bound, position, window)
+    site = without_nan(written)
     distribution, scored = site.outcome
     value, *bounds = site.bounded_value
     # Only labels and counts have a support that no parameter can move.
     inside = distribution.support(value) if distribution.is_discrete else jnp.ones_like(scored)
-    return (value, scorable(distribution, value), *bounds), scored, inside | ~scored
+    return (value, scorable(distribution, value), *bounds), written.outcome[1], inside | ~scored
 
 
 def observed(bound: BoundModel, data: Any) -> np.ndarray:
-    """The target as its site sees it, (rows, ...); a masked array if the model masks some."""
+    """The target as its site sees it, (rows, ...); masked where NaN or masked by the model."""
     analysis = analysed_rows(bound)
     if data is None and is_joint_normal(bound, analysis.target):
         data = nest(bound.arguments.values)
@@ -260,7 +263,7 @@ def observed(bound: BoundModel, data: Any) -> np.ndarray:
     scored = np.broadcast_to(
         scored.reshape(scored.shape + (1,) * (raw.ndim - scored.ndim)), raw.shape
     )
-    refuse_non_finite({" and ".join(own): np.where(scored, raw, 0).astype(float)})
+    require_nan_as_given(bound.structure, {n: rows.arguments.values[n] for n in own}, raw, scored)
     if not inside.all():
         raise outside_support(analysis.target, " and ".join(map(repr, own)), raw, inside)
     return with_bounds(value, lower, upper)

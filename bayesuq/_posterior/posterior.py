@@ -98,7 +98,7 @@ class Posterior:
     def observed(self, data: Any = None) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...): log y for `obs=jnp.log(y)`.
 
-        If the model masks or censors some rows, the result is a NumPy masked array.
+        If some rows are NaN, or the model masks or censors them, the result is a NumPy masked array.
         """
         return observed_once(self._state.require_model(), data)
 

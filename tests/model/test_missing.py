@@ -70,6 +70,24 @@ def test_a_nan_that_is_lost_or_made_on_the_way_is_refused(transform):
         bq.Problem(lambda x, y: counts(x, transform(y)), {"x": X, "y": GAPPED})
 
 
+def test_new_targets_may_be_missing_where_none_were_in_training():
+    posterior = fixed(counts, {"x": X, "y": COUNTS}, b=0.5)
+    seen = posterior.observed({"x": X, "y": GAPPED})
+    np.testing.assert_array_equal(seen.mask, GAP)
+    expected = stats.poisson(np.exp(1 + 0.5 * X)).logpmf(COUNTS)[~GAP]
+    np.testing.assert_allclose(posterior.predict({"x": X}).log_prob(seen).compressed(), expected)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("transform", "row"), [(lambda y: 1.0 * (y > 2), 1), (lambda y: jnp.sqrt(y) // 1, 0)]
+)
+def test_a_new_nan_that_is_lost_or_made_on_the_way_is_refused(transform, row):
+    posterior = fixed(lambda x, y: counts(x, transform(y)), {"x": X, "y": COUNTS}, b=0.5)
+    with pytest.raises(bq.DataError, match=f"'y' is nan in row {row}"):
+        posterior.observed({"x": X[:2], "y": [-1.0, np.nan]})
+
+
 def imputes(x, y=None):
     centre = numpyro.sample("centre", dist.Normal(0, 2))
     with numpyro.plate("rows", len(x)):

@@ -14,6 +14,7 @@ _MIN_DRAWS = 8
 # ArviZ takes milliseconds a quantity, so past this many only the likely worst are examined.
 _MAX_EXAMINED = 300
 _FALSE_ALARM_RATE = 0.002
+_BATCHES_IN_CHAIN = 8
 
 
 def mixing_checks(draws: Mapping[str, np.ndarray], *, on_predictions: bool) -> tuple[Check, ...]:
@@ -75,6 +76,14 @@ def cannot_certify(positions: np.ndarray) -> bool:
     some = positions[..., :: -(-positions.shape[2] // _MAX_EXAMINED)]
     shares = np.mean(some > np.median(some, axis=(0, 1)), axis=1)
     return len(positions) == 1 or np.abs(shares - 0.5).max() >= 0.25
+
+
+def sd_errors(positions: np.ndarray) -> np.ndarray:
+    """The relative Monte Carlo error of each sd of (chains, draws, size), from batch means."""
+    length = positions.shape[1] // _BATCHES_IN_CHAIN
+    squares = (positions - positions.mean(axis=(0, 1)))[:, : length * _BATCHES_IN_CHAIN] ** 2
+    variances = squares.reshape(-1, length, positions.shape[2]).mean(axis=1, dtype=float)
+    return variances.std(axis=0, ddof=1) / variances.mean(axis=0) / (2 * np.sqrt(len(variances)))
 
 
 def _r_hat_bounds(ess: np.ndarray, num_halves: int, count: int) -> np.ndarray:

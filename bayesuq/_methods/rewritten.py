@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._diagnostics.mixing import mixing_checks
+from bayesuq._diagnostics.mixing import mixing_checks, sd_errors
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.sampling.chains import Chains, Trace
@@ -23,6 +23,8 @@ from bayesuq._seeds import derive_key
 
 # Twice what the checks ask for, since an estimate of the ESS is itself noisy.
 _WANTED_ESS = 800
+_WANTED_SD_ERROR = 0.06
+_TOLERATED_SHORTFALL = 1.43
 _ENOUGH_DRAWS = 2000
 _MAX_THINNING = 8
 # One long stay in a tail can bring the estimate this low. Below it, the chains are stuck.
@@ -116,9 +118,13 @@ def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
         return trace
     checks = mixing_checks({"position": trace.positions}, on_predictions=False)
     effective = min(check.value for check in checks if check.name.startswith("ess"))
-    if not _HOPELESS_ESS < effective < 0.7 * _WANTED_ESS:
+    if not _HOPELESS_ESS < effective:
         return trace
-    factor = min(math.ceil(_WANTED_ESS / effective), _MAX_THINNING)
+    # Ranks hide a rare long stay in a tail, which decides the sd.
+    for_sds = min((sd_errors(trace.positions).max() / _WANTED_SD_ERROR) ** 2, _MAX_THINNING / 2)
+    if (shortfall := max(_WANTED_ESS / effective, for_sds)) < _TOLERATED_SHORTFALL:
+        return trace
+    factor = min(math.ceil(shortfall), _MAX_THINNING)
     with bar("sampling on", num_chains * num_draws * (factor - 1)) as progress:
         kept = np.arange(factor - 1, factor * num_draws, factor) - num_draws
         more = chains.advance(kept[-1] + 1, controls, progress, kept=kept[kept >= 0])

@@ -17,6 +17,8 @@ _ALONE = ((5, 16), (5, 16), (10, 16), (10, 32), (15, 32), (15, 32), (20, 32), (2
 _CLIMBING = (20, 64)
 _TOGETHER = ((25, 32), (35, 64), (60, 256), (80, np.inf), (100, np.inf))
 _MAX_AUTOCORRELATION_TIME = 3
+# Gradients of fewer operations are a small part of a fit's time, so longer trajectories pay sooner.
+_TRIFLING_WORK, _MAX_TIME_IF_TRIFLING = 1e4, 1.5
 
 
 @dataclass(eq=False)
@@ -67,8 +69,10 @@ class WarmUp:
             return 0
         # The autocorrelation time of the slowest coordinate, were it a first-order autoregression.
         slowest = np.max(4 * trace.positions.var(axis=1).mean(axis=0) / jumps) - 1
-        if slowest < _MAX_AUTOCORRELATION_TIME:
+        is_trifling = self.chains.bound.structure.work < _TRIFLING_WORK
+        if slowest < (_MAX_TIME_IF_TRIFLING if is_trifling else _MAX_AUTOCORRELATION_TIME):
             return 0
+        slowest = max(slowest, _MAX_AUTOCORRELATION_TIME)
         return float((trace.statistics["n_steps"].mean() + 1) * np.sqrt(slowest) / 2)
 
     def _run(self, window: Window, progress: Progress) -> Trace:

@@ -1,6 +1,6 @@
 """Which arguments hold the rows, and what each site reads of them, from traces of the model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from bayesuq._model.arguments import Arguments, is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.closures import digest
 from bayesuq._model.dataflow import Origin, Origins, names
 from bayesuq._model.distributions import core, unwrap
 from bayesuq._model.row_flow import LATENT_TAG, Flow, Misaligned, RowFlow, row_axes
@@ -22,6 +23,7 @@ from bayesuq._model.targets import CoupledRows, series_site, why_no_rows
 from bayesuq._runtime.programs import tracing
 
 _MAX_CANDIDATES = 96
+_MAX_KNOWN = 16
 # What a row may read and still be predicted in any order and any company.
 _HARMLESS = {"argument", "latent", "statistic", "opaque"}
 
@@ -107,9 +109,25 @@ class RowAnalysis:
         return self.kinds - _HARMLESS
 
 
+# It spares a refit from tracing the model on two other numbers of rows.
+_known: dict[Hashable, RowAnalysis | CoupledRows] = {}
+
+
 def row_analysis(bound: BoundModel) -> RowAnalysis | CoupledRows:
     """The analysis, or why no rows can be found. It is made on first use, and in float64."""
-    return bound.astype("float64").derived(_analyse)
+    return bound.astype("float64").derived(_analyse_unless_known)
+
+
+def _analyse_unless_known(bound: BoundModel) -> RowAnalysis | CoupledRows:
+    structure, source = bound.structure, bound.source
+    # On 100 rows, `x / 100` and `x / len(x)` have one fingerprint, so the code counts too.
+    code = structure.fingerprint, digest(source.function).text, bound.arguments.static
+    key = *code, structure.target, structure.row_sites, source.rows
+    with tracing(bound.dtype):
+        _known[key] = found = _known.pop(key, None) or _analyse(bound)
+        if len(_known) > _MAX_KNOWN:
+            del _known[next(iter(_known))]
+    return found
 
 
 def _analyse(bound: BoundModel) -> RowAnalysis | CoupledRows:

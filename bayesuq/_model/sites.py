@@ -79,6 +79,8 @@ class Site:
         """Of the map from a position to its value, summed."""
         if self.unconstrained is None:
             return 0.0
+        if not self.is_bounded:
+            return self.log_volume
         bijection = bijection_to(self.distribution.support)
         own = jnp.sum(bijection.log_abs_det_jacobian(self.unconstrained, self.value))
         return own + self.log_volume

@@ -17,7 +17,9 @@ from jax.experimental.ode import odeint
 import bayesuq as bq
 from bayesuq._model.bound import bind
 from bayesuq._model.closures import digest
+from bayesuq._model.row_analysis import row_analysis
 from bayesuq._model.source import read_source
+from tests.binding import bind_model
 
 GAIN = 1.0
 X = np.array([0.5, 1.0, 2.0])
@@ -233,3 +235,17 @@ def test_a_digest_sees_changes_wherever_code_could_read_them():
         change()
         found |= {digest(function).text, digest(function).text}
     assert len(found) == len(changes)
+
+
+def test_models_that_agree_on_the_training_rows_do_not_share_their_row_analysis():
+    def by_constant(x, y):
+        numpyro.sample("obs", dist.Normal(numpyro.sample("b", dist.Normal()) * x / 5), obs=y)
+
+    def by_length(x, y):
+        numpyro.sample("obs", dist.Normal(numpyro.sample("b", dist.Normal()) * x / len(x)), obs=y)
+
+    data = {"x": np.arange(5.0), "y": np.zeros(5)}
+    first, second, again = (bind_model(m, data) for m in (by_constant, by_length, by_constant))
+    assert first.structure.fingerprint == second.structure.fingerprint
+    assert row_analysis(first) is row_analysis(again)
+    assert row_analysis(second).kinds > row_analysis(first).kinds

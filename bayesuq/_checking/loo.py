@@ -19,7 +19,8 @@ from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import is_missing
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.targets import why_no_rows
+from bayesuq._model.rows import row_structure
+from bayesuq._model.targets import CoupledRows, why_no_rows
 from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
 from bayesuq._posterior.posterior import as_posterior
 from bayesuq._posterior.record import FitState
@@ -84,9 +85,12 @@ def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldO
                 notes.append(f"Weights failed on {named_rows(mended)}, so nuts refitted the model.")
         if not reliable.all():
             more = can_refit and len(doubtful) > max_refits
+            remedy = _REMEDY + f", or pass max_refits={len(doubtful)}" * more
+            if isinstance(row_structure(bound), CoupledRows):
+                remedy = f"{_REMEDY}, or bq.backtest for a series"
             notes.append(
                 f"The scores of {named_rows(np.flatnonzero(~reliable))} cannot be trusted, and are "
-                f"likely too high. {_REMEDY}{f', or pass max_refits={len(doubtful)}' * more}."
+                f"likely too high. {remedy}."
             )
     return HeldOutScores(
         pointwise=pointwise if counted.all() else np.ma.MaskedArray(pointwise, ~counted),

@@ -6,7 +6,7 @@ over them all. Since the draw's own value is among them, one over that average i
 for leaving the row out, however few they are; too few only show as a high Pareto k.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -14,8 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
+from bayesuq._checking.shared_discrete import summed_terms
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import flatten, this_step
+from bayesuq._model.discrete import continuous_part, summed_out
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.rows import IndependentRows, row_structure
 from bayesuq._model.sites import Message, Site, bijection_of, run_model
@@ -38,7 +40,12 @@ def row_latents(bound: BoundModel) -> RowLatents:
             return ()
         if site.parents & latents.keys() and name not in (*latents, *bound.structure.row_sites):
             return ()
-    return tuple(latents.items())
+    return () if _reads_shared_discrete(bound, latents) else tuple(latents.items())
+
+
+def _reads_shared_discrete(bound: BoundModel, of_rows: Collection[str]) -> bool:
+    shared = set(bound.structure.discrete).difference(of_rows)
+    return not shared.isdisjoint(bound.structure.sites[bound.target].reads)
 
 
 def row_likelihoods(
@@ -47,20 +54,33 @@ def row_likelihoods(
     """Row by row, two arrays (draws,): the target's log likelihood, and its term in the fit."""
     count, num_rows = len(positions), bound.num_rows or 0
     size = min(num_rows, max(1, _VALUES_AT_ONCE // count))
+    summed_target = None
+    if not latents and _reads_shared_discrete(bound, ()):
+        summed_target, positions = bound.target, continuous_part(bound, positions)
+        bound = summed_out(bound.astype("float64"))
+    settings = {"latents": latents, "size": size, "summed_target": summed_target}
     moments = np.stack([positions.mean(axis=0), positions.std(axis=0)])
     shared = np.broadcast_to(moments, (count, *moments.shape)) if latents else None
     for start in range(0, num_rows, size):
         inputs = (positions, split_key(key, count), np.full(count, start), shared)
-        plain, counted = at_positions(bound, _some_rows, inputs, latents=latents, size=size)
+        plain, counted = at_positions(bound, _some_rows, inputs, **settings)
         for row in range(min(size, num_rows - start)):
             yield plain[:, row].astype(float), counted[:, row].astype(float)
 
 
 def _some_rows(
-    bound: BoundModel, inputs: Any, data: Batch, *, latents: RowLatents, size: int
+    bound: BoundModel,
+    inputs: Any,
+    data: Batch,
+    *,
+    latents: RowLatents,
+    size: int,
+    summed_target: str | None,
 ) -> list[Any]:
     position, key, start, moments = inputs
-    if latents:
+    if summed_target:
+        both = summed_terms(bound, position, data, summed_target)
+    elif latents:
         both = _integrated(bound, position, key, moments, data, dict(latents))
     else:
         both = _target_terms(bound.sites(position, data)[bound.target])

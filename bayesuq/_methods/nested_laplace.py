@@ -30,6 +30,7 @@ from bayesuq._seeds import generator, split_key
 _MAX_HYPERPARAMETERS = 30
 _MIN_POINTS = 100
 _MIN_EFFECTIVE_POINTS = 200
+_HOPELESS_SHARE = 0.05
 # The log of a scale has a long lower tail, which the proposal must outlast.
 _DEGREES_OF_FREEDOM = 5
 _ADAPTATION_ROUNDS = 2
@@ -218,6 +219,9 @@ def _expand_all(
 def _checks(log_weights: np.ndarray, failed: np.ndarray) -> tuple[Check, ...]:
     # Draws at one point share its hyperparameters, so it is the points that count.
     effective = effective_size(special.logsumexp(log_weights, axis=1))
+    remedy = "Raise num_points, or use nuts."
+    if effective < _HOPELESS_SHARE * len(log_weights):
+        remedy = "Effects whose prior is not Gaussian do this, or too few rows for each. Use nuts."
     return (
         pareto_check(log_weights.ravel()),
         Check.at_least(
@@ -225,7 +229,7 @@ def _checks(log_weights: np.ndarray, failed: np.ndarray) -> tuple[Check, ...]:
             effective,
             _MIN_EFFECTIVE_POINTS,
             f"The {len(log_weights):,} weighted points are worth {effective:.0f} (at least "
-            f"{_MIN_EFFECTIVE_POINTS} are needed). Raise num_points, or use nuts.",
+            f"{_MIN_EFFECTIVE_POINTS} are needed). {remedy}",
         ),
         Check.at_most(
             "points_without_mode",

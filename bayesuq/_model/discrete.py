@@ -39,7 +39,7 @@ class _SummedOut:
 
     Attributes:
         rows: The observed site under whose name that term has an entry per row, if it does.
-        gaps: The model's sites with missing values.
+        gaps: The sites with missing values that the sum must deal with.
     """
 
     __wrapped__: Model
@@ -78,7 +78,9 @@ class _SummedOut:
             {}, Static({}, plates={frame.name: frame.size for frame in frames}, gaps=self.gaps)
         )
         with handlers.block():
-            table = _table(elimination, partial(run_model, run, sized), values)
+            read = partial(_log_probs, elimination)
+            terms = _for_each_assignment(elimination, partial(run_model, run, sized), values, read)
+        table = elimination.table(terms, _count_units(elimination, values))
         if self.rows is None:
             numpyro.factor("/".join(("", *discrete)), elimination.log_total(table))
         else:
@@ -120,20 +122,29 @@ class _Anything(dist.constraints.ParameterFreeConstraint):
         return jnp.ones(jnp.shape(value), bool)
 
 
-def _table(
-    elimination: Elimination, run: Callable[..., dict[str, Site]], values: Mapping[str, Any]
-) -> jax.Array:
-    """`Elimination.table` at these values of the continuous latents."""
-    num_units = jnp.size(values[elimination.local[0].name]) if elimination.local else 1
+def _for_each_assignment(
+    elimination: Elimination,
+    run: Callable[..., dict[str, Site]],
+    values: Mapping[str, Any],
+    read: Callable[[dict[str, Site]], Any],
+) -> Any:
+    """`read(sites)`, stacked over the assignments, at these values of the continuous latents."""
+    num_units = _count_units(elimination, values)
 
-    def log_probs(index: Any) -> dict[str, Any]:
+    def one(index: Any) -> Any:
         chosen = {**values, **elimination.assignment(index, num_units)}
-        sites = run(lambda message: this_step(chosen[message["name"]], message))
-        return {name: _guarded_log_prob(sites[name]) for name in elimination.units}
+        return read(run(lambda message: this_step(chosen[message["name"]], message)))
 
-    return elimination.table(
-        jax.vmap(log_probs)(np.arange(math.prod(elimination.shape))), num_units
-    )
+    return jax.vmap(one)(np.arange(math.prod(elimination.shape)))
+
+
+def _count_units(elimination: Elimination, values: Mapping[str, Any]) -> int:
+    """In a minibatch they are fewer than in the fit."""
+    return jnp.size(values[elimination.local[0].name]) if elimination.local else 1
+
+
+def _log_probs(elimination: Elimination, sites: dict[str, Site]) -> dict[str, Any]:
+    return {name: _guarded_log_prob(sites[name]) for name in elimination.units}
 
 
 def _guarded_log_prob(site: Site) -> jax.Array:
@@ -165,8 +176,11 @@ def _summed_out(bound: BoundModel) -> BoundModel:
     )
     if bound.source.weights is not None and not by_row:
         raise _refusal(bound, "rows share them, and so cannot be given weights. Drop weights=")
-    gaps = bound.arguments.static.gaps
-    if imputed := set(gaps) & set(structure.layout) & set(elimination.units):
+    # The gaps of other observed sites are found again when the summed model is bound.
+    concerned = {*structure.layout, *elimination.units}
+    gaps = tuple(name for name in bound.arguments.static.gaps if name in concerned)
+    continuous = set(structure.layout) - set(structure.discrete)
+    if imputed := set(gaps) & continuous & set(elimination.units):
         raise _refusal(bound, f"they set the prior of the imputed {min(imputed)!r}. Mask its rows")
     rows = structure.target if by_row else None
     function = _SummedOut(bound.source.function, elimination, rows, gaps)
@@ -285,10 +299,31 @@ def with_discrete(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> 
 
 
 def _draw(inner: BoundModel, position_and_key: Any, data: Batch) -> dict[str, Any]:
-    (position, key), summed = position_and_key, inner.source.function
+    (position, key), elimination = position_and_key, elimination_of(inner)
+    terms = at_assignments(inner, position, data, partial(_log_probs, elimination))
+    return elimination.draw(elimination.table(terms, elimination.num_units), key)
+
+
+def continuous_part(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
+    """Positions, (draws, size), as those of `summed_out(bound)`."""
+    blocks = [bound.layout[name] for name in summed_out(bound).layout]
+    return np.hstack([positions[:, block.start : block.stop] for block in blocks])
+
+
+def elimination_of(inner: BoundModel) -> Elimination:
+    """How a model that `summed_out` made sums its discrete latents."""
+    assert isinstance(inner.source.function, _SummedOut)
+    return inner.source.function.elimination
+
+
+def at_assignments(
+    inner: BoundModel, position: Any, data: Batch, read: Callable[[dict[str, Site]], Any]
+) -> Any:
+    """`read` of the original model's sites, stacked over the assignments, while tracing."""
+    summed = inner.source.function
     assert isinstance(summed, _SummedOut)
-    values, local = inner.constrain(position, data), summed.elimination.local
-    values |= {site.name: jnp.zeros(site.shape) for site in local}
+    values = inner.constrain(position, data)
+    values |= {site.name: jnp.zeros(site.shape) for site in summed.elimination.local}
     static = replace(data.arguments.static, gaps=summed.gaps)
     run = partial(run_model, summed.__wrapped__, replace(data.arguments, static=static))
-    return summed.elimination.draw(_table(summed.elimination, run, values), key)
+    return _for_each_assignment(summed.elimination, run, values, read)

@@ -59,6 +59,10 @@ class Elimination:
         local = math.prod(site.num_values for site in self.local)
         return (joint, local, local) if self.is_chain else (joint, local)
 
+    @property
+    def num_units(self) -> int:
+        return self.local[0].size if self.local else 1
+
     def assignment(self, index: Any, num_units: int) -> dict[str, Any]:
         """The sites' values in the assignment with this flat index."""
         joint, *local = jnp.unravel_index(index, self.shape)

@@ -6,10 +6,14 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.discrete import with_discrete
+from bayesuq._model.discrete import continuous_part, with_discrete
 from bayesuq._model.gaps import gap_notes
+from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior.draws import site_draws
 from bayesuq._posterior.record import FitState
+from bayesuq._seeds import derive_key
+
+_FEWEST_DISCRETE_DRAWS = 1000
 
 
 def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> FitState:
@@ -34,3 +38,18 @@ def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> 
         signature=None,
         latent_sites=tuple(bound.layout),
     )
+
+
+def positions_to_predict(state: FitState, bound: BoundModel, rows: NewRows) -> np.ndarray:
+    """The draws' positions. A few are repeated, each time with other discrete values.
+
+    Otherwise a point estimate would forecast a hidden chain from one random last state.
+    """
+    positions, discrete = state.draws.positions, set(bound.structure.discrete)
+    repeats = _FEWEST_DISCRETE_DRAWS // len(positions)
+    if not discrete or repeats < 2 or state.method == "prior":
+        return positions
+    if discrete <= set(rows.chunk(0, 1).redrawn):
+        return positions
+    continuous = np.repeat(continuous_part(bound, positions), repeats, axis=0)
+    return with_discrete(bound, continuous, derive_key(state.seed, "discrete to predict"))

@@ -15,6 +15,7 @@ from bayesuq._model.new_rows import read_future_rows
 from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior import display
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
+from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
@@ -88,7 +89,7 @@ class Posterior:
         return predictive_of(
             bound,
             rows,
-            draws.positions,
+            positions_to_predict(self._state, bound, rows),
             key=derive_key(self._state.seed, "predict", *labels),
             anchors=draws.anchors,
             anchor_index=draws.anchor_index,
@@ -98,7 +99,7 @@ class Posterior:
     def observed(self, data: Any = None) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...): log y for `obs=jnp.log(y)`.
 
-        If some rows are NaN, or the model masks or censors them, the result is a NumPy masked array.
+        If some rows are NaN, masked or censored, the result is a NumPy masked array.
         """
         return observed_once(self._state.require_model(), data)
 

@@ -17,10 +17,12 @@ from bayesuq._methods.base import Method, prepared
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model, units_of
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.discrete import summed_out
 from bayesuq._model.new_rows import observed, read_new_rows
 from bayesuq._model.problem import bind_checked
 from bayesuq._model.rows import IndependentRows, analysed_rows, row_structure
 from bayesuq._model.source import Source, read_source
+from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.draws import Draws
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._posterior.posterior import Posterior, as_posterior
@@ -167,6 +169,7 @@ class _FoldFitter:
             data = self._data(held)
             y, rows = observed(bound, data), read_new_rows(bound, data)
             require_fixed_units(y, self.y[held])
+            draws = replace(fit.draws, positions=positions_to_predict(fit, bound, rows))
             predictives = [
                 predictive_of(
                     bound,
@@ -176,7 +179,7 @@ class _FoldFitter:
                     anchors=d.anchors,
                     anchor_index=d.anchor_index,
                 )
-                for d in _integrating_unseen(bound, fit.draws, key)
+                for d in _integrating_unseen(bound, draws, key)
             ]
             logs = [predictive.log_prob(y) for predictive in predictives]
             enough = [rests_on_enough_draws(each, y, fit.draws) for each in predictives]
@@ -204,8 +207,9 @@ class _FoldFitter:
     def _without(self, held: np.ndarray) -> BoundModel:
         """The model as if it had never been given these rows."""
         bound, rows, weights = self.bound, row_structure(self.bound), self.bound.source.weights
-        if not (isinstance(rows, IndependentRows) and rows.rest_is_fixed):
-            # A prior, a statistic or a kernel reads the rows, and would at weight 0 too.
+        is_weighable = summed_out(bound).structure.row_sites
+        if not (isinstance(rows, IndependentRows) and rows.rest_is_fixed and is_weighable):
+            # A prior, a statistic, a kernel or a sum over shared classes would still read them.
             return bind_rows(self.source, bound, np.flatnonzero(~held))
         kept = rows.take(bound.arguments, np.flatnonzero(~held))
         units = units_of(self.source.function, kept.values)

@@ -14,6 +14,7 @@ from bayesuq._model.new_rows import observed, read_future_rows
 from bayesuq._model.new_windows import NewRows
 from bayesuq._model.rows import agree, analysed_rows, trial_positions
 from bayesuq._model.source import Source
+from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._predictive.predictive import Predictive, predictive_of
 from bayesuq._seeds import derive_key
@@ -56,7 +57,8 @@ class Forecaster:
         key = derive_key(self.seed, label)
         fit = fit_bound(fitted, self.method, key, seed=self.seed, label=label, progress=False)
         anchors: Any = {"anchors": fit.draws.anchors, "anchor_index": fit.draws.anchor_index}
-        return predictive_of(bound, rows, fit.draws.positions, key=key, **anchors), fit.diagnostics
+        positions = positions_to_predict(fit, bound, rows)
+        return predictive_of(bound, rows, positions, key=key, **anchors), fit.diagnostics
 
     def future(self, origin: int) -> dict[str, Any]:
         rows = analysed_rows(self.whole).rows

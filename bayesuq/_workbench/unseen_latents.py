@@ -29,7 +29,7 @@ def find_unseen(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
     seen = np.zeros(bound.size, bool)
     for name, block in bound.layout.items():
         facts = bound.structure.sites[name]
-        seen[block.start : block.stop] = facts.scanned or not facts.can_sample
+        seen[block.start : block.stop] = facts.scanned or not facts.can_sample or bool(facts.values)
     point = positions[-1].astype(bound.dtype)
     # Away from a mode, where a gradient could vanish by chance.
     point += 0.01 * np.cos(np.arange(bound.size))

@@ -229,3 +229,41 @@ def moving_support(y):
 def test_what_cannot_be_summed_is_refused(model, message):
     with pytest.raises(bq.UnsupportedModelError, match=message):
         bq.fit(model, {"y": Y})
+
+
+def effect_by_class(group, y):
+    z = numpyro.sample("z", dist.Bernoulli(0.4).expand([3]))
+    effect = numpyro.sample("effect", dist.Normal(2.0 * z, 1))
+    numpyro.sample("obs", dist.Normal(effect[group], 1), obs=y)
+
+
+def binary_input(x, y):
+    x = numpyro.sample("x", dist.Bernoulli(0.3).expand([5]), obs=x, obs_mask=~jnp.isnan(x))
+    numpyro.sample("obs", dist.Normal(shift() * x, 1), obs=y)
+
+
+@pytest.mark.slow
+def test_a_target_that_reads_no_class_may_be_missing():
+    point, gap = np.array([0.3, -1, 2]), np.arange(5) == 2
+    gapped = bq.Problem(effect_by_class, {"group": GROUP, "y": np.where(gap, np.nan, Y)})
+    dropped = bq.Problem(effect_by_class, {"group": GROUP[~gap], "y": Y[~gap]})
+    assert gapped.value_and_grad(point)[0] == pytest.approx(dropped.value_and_grad(point)[0])
+
+
+@pytest.mark.slow
+def test_a_missing_binary_input_is_summed_out():
+    x = np.array([1, 0, np.nan, np.nan, 0])
+    either = np.array([0.7, 0.3]) * stats.norm.pdf(Y[:, None], [0, 0.9])
+    rows = np.where(np.isnan(x), either.sum(axis=1), np.where(x == 1, either[:, 1], either[:, 0]))
+    value = bq.Problem(binary_input, {"x": x, "y": Y}, target="obs").value_and_grad([0.9])[0]
+    assert value == pytest.approx(np.log(rows).sum() + stats.norm.logpdf(0.9))
+
+
+@pytest.mark.slow
+def test_a_point_estimate_forecasts_from_every_last_state():
+    posterior = bq.fit(hidden_markov, {"y": Y}, "map")
+    means, chances = posterior.draws["shift"] * np.arange(3), TRANSITIONS[1]
+    for value in Y:
+        chances = special.softmax(np.log(chances + 1e-300) + stats.norm.logpdf(value, means))
+        chances = chances @ TRANSITIONS
+    assert posterior.forecast(steps=1).mean == pytest.approx(chances @ means, abs=0.05)

@@ -120,9 +120,12 @@ def _read_workbook(path: Path, expected: set[str], sheet: str | None) -> Table:
     rows = {name: _sheet_rows(frame) for name, frame in sheets.items()}
     if sheet is None:
 
-        def fitness(name: str) -> tuple[int, bool]:
-            top = rows[name][:_ROWS_TO_INSPECT]
-            return max((_matches(cells, expected) for _, cells in top), default=0), bool(top)
+        def fitness(name: str) -> tuple[int, ...]:
+            if not (top := rows[name][:_ROWS_TO_INSPECT]):
+                return ()
+            # A sheet that describes the columns has their names too, but below its own header.
+            start = _find_header(top, expected)
+            return _matches(top[start][1], expected), start == _find_header(top, set())
 
         name = max(rows, key=fitness)
     else:
@@ -182,7 +185,8 @@ def _from_rows(source: str, rows: list[Row], expected: set[str], separator: str 
     start = _find_header(rows[:_ROWS_TO_INSPECT], expected)
     header_line, header = rows[start]
     width = max(position for position, name in enumerate(header, 1) if name)
-    body = rows[start + 1 :]
+    end = _find_footer(rows, start, width)
+    body = rows[start + 1 : end]
     for line, cells in body:
         if separator is None and any(cells[width:]):
             raise DataError(
@@ -206,6 +210,8 @@ def _from_rows(source: str, rows: list[Row], expected: set[str], separator: str 
         table.note(
             f"Took {table.line(header_line)} as the header and skipped what stands above it."
         )
+    if end < len(rows):
+        table.note(f"Took {table.line(rows[end][0])} for the start of a footer, and skipped that.")
     return table
 
 
@@ -259,6 +265,17 @@ def _find_header(rows: list[Row], expected: set[str]) -> int:
         range(len(rows)),
         key=lambda index: (_matches(rows[index][1], expected), filled[index] > usual / 2, -index),
     )
+
+
+def _find_footer(rows: list[Row], header: int, width: int) -> int:
+    """Where the rows end. Lone cells of text after the last empty row are notes, as on a source."""
+    for index in range(len(rows) - 1, header + 1 if width > 2 else len(rows), -1):
+        line, (first, *others) = rows[index]
+        if any(others) or not any(map(str.isalpha, first)):
+            break
+        if line > rows[index - 1][0] + 1:
+            return index
+    return len(rows)
 
 
 def _tidy_names(source: str, header: list[str]) -> list[str]:

@@ -59,6 +59,7 @@ SAME = {
     "windows": CLEAN.replace("\n", "\r\n"),
     "old mac": CLEAN.replace("\n", "\r"),
     "empty rows": "\n" + CLEAN.replace("\nH005", "\n,,,,,\n  \nH005") + ",,,,,\n\n",
+    "footer": CLEAN + "\nSource: a survey,,,,,\nPrices are in francs\n",
     "title": "Price,,,,,\n\n" + CLEAN,
     "export details": "# Exported, by hand\nsep=,\n" + CLEAN,
     "trailing separator": CLEAN.replace("\n", ",\n"),
@@ -256,7 +257,8 @@ def test_a_workbook_reads_as_the_clean_file(workbook):
     for row in rows[::3]:
         row[2], row[5] = f" {row[2]}".replace(".", ","), f"{row[5]:,.2f}"
     top = [[], ["Houses sold"], [], list(HOUSES)]
-    path = workbook(Notes=[["Read me"]], Sales=[*top, *rows[:9], [], *rows[9:]])
+    columns = [["Column", "Meaning"], ["price", "In francs"]]
+    path = workbook(Notes=columns, Sales=[*top, *rows[:9], [], *rows[9:], [], ["Source: a survey"]])
     for sheet in (None, "sales", "2"):
         assert_houses(read_table(path, ["price"], sheet=sheet))
     with pytest.raises(DataError, match="no sheet 'Sale'; its sheets are 'Notes', 'Sales'"):

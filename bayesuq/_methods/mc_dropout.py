@@ -49,7 +49,8 @@ class MCDropout(Optimiser):
     def _prepared(self, bound: BoundModel) -> BoundModel:
         idle = layer_names(bound, "dropout", training_only=False)
         is_on = layer_names(bound, "dropout") or KEY_TAG in bound.structure.unsampled
-        if not is_on:
+        carrying = for_training(bound, "dropout") if is_on else bound
+        if KEY_TAG not in carrying.source.carried:
             raise UnsupportedModelError(
                 f"mc_dropout needs dropout, but the model has {idle} switched off. Switch it on, "
                 "as for training."
@@ -58,7 +59,7 @@ class MCDropout(Optimiser):
                 "dropout layer (outside bq.Network, with numpyro.prng_key() as its key), or "
                 "use swag."
             )
-        return for_training(bound, "dropout")
+        return carrying
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound, (train_key, mask_key) = bound_model(problem), split_key(key, 2)

@@ -118,7 +118,7 @@ def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
         return trace
     checks = mixing_checks({"position": trace.positions}, on_predictions=False)
     effective = min(check.value for check in checks if check.name.startswith("ess"))
-    if not _HOPELESS_ESS < effective:
+    if not effective > _HOPELESS_ESS:
         return trace
     # Ranks hide a rare long stay in a tail, which decides the sd.
     for_sds = min((sd_errors(trace.positions).max() / _WANTED_SD_ERROR) ** 2, _MAX_THINNING / 2)

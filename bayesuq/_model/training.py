@@ -50,20 +50,20 @@ def for_training(bound: BoundModel, mode: Mode = "predict") -> BoundModel:
 
 
 def _carrying(bound: BoundModel, mode: Mode) -> BoundModel | None:
-    structure, is_network = bound.structure, bound.treatment.train_stochastically
     parameters = tuple(PARAM_TAG + name for name in _parameters(bound))
-    if not bound.size:
-        # Its weights are all parameters, so only with those can it be seen to be a network.
-        is_network = bind(replace(bound.source, carried=parameters)).treatment.train_stochastically
+    # Until they are carried, parameters bring along the random key that initialised them.
+    optimised = bind(replace(bound.source, carried=parameters)) if parameters else bound
+    structure = optimised.structure
+    # If its weights are all parameters, only with those can it be seen to be a network.
+    is_network = (bound if bound.size else optimised).treatment.train_stochastically
     has_state = any(not tag.startswith(PARAM_TAG) for tag in structure.unsampled)
     if not (is_network and (has_state or any(layer.trains for layer in structure.layers))):
-        carried = parameters and bind(replace(bound.source, carried=parameters))
-        refuse_unsampled(carried or bound)
-        return carried or None
+        refuse_unsampled(optimised)
+        return optimised if parameters else None
     if mode == "dropout" and bound.treatment.is_trained:
         return bind(replace(bound.source, mode=mode, carried=(KEY_TAG,)))
     # Only in prediction do running statistics reach the density.
-    tags = bind(replace(bound.source, mode=mode)).structure.unsampled
+    tags = bind(replace(bound.source, mode=mode, carried=parameters)).structure.unsampled
     state = tuple(tag for tag in tags if not tag.startswith(PARAM_TAG))
     source = replace(bound.source, mode=mode, carried=parameters + state)
     carrying = bind(source)
@@ -102,4 +102,9 @@ def training_notes(bound: BoundModel) -> tuple[str, ...]:
         notes.append(f"{layers} trained on each batch's statistics, and predict with each draw's.")
     if bound.source.mode == "predict" and (layers := layer_names(bound, "dropout")):
         notes.append(f"The dropout in {layers} was on in training, and is off in predictions.")
+    if bound.treatment.is_trained and "noise" in bound.structure.sites:
+        notes.append(
+            "The noise comes from rows that the network was trained on, so intervals may be too "
+            "narrow. Given held-out rows, bq.recalibrate or bq.conformalize mends that."
+        )
     return tuple(notes)

@@ -40,8 +40,8 @@ class Network:
         likelihood: What the outputs are: `"categorical"` logits, (rows, classes); a `"bernoulli"`
             logit; or a `"normal"` mean, whose noise is learnt. Or a function from the outputs to
             a NumPyro distribution.
-        prior_scale: The prior's standard deviation, for every weight. By default 1, which
-            `laplace` narrows to suit each layer.
+        prior_scale: The prior's standard deviation, for every weight. By default 1, or an array's
+            root mean square if that is more; `laplace` then narrows it to suit each layer.
         layers: The layers, or single arrays, that are uncertain, by name; `"last"` is those that
             give the outputs. All others are frozen. By default all are uncertain.
         preprocess: A function of a batch of `x`, such as `lambda x: x / 255`.
@@ -103,17 +103,28 @@ class Network:
         uncertain = [] if is_frozen else self._uncertain(given, x)
         # As a module's parameters are in NumPyro, these are where training starts.
         numpyro.param("$params", {name: given[name] for name in uncertain})
-        prior = dist.Normal(0.0, self._prior_scale or 1.0)
         for name in uncertain:
+            prior = dist.Normal(0.0, self._scale_for(given[name]))
             given[name] = numpyro.sample(name, prior.expand(given[name].shape).to_event())
         statistics = {name: jnp.asarray(held[name]) for name in self._module.statistics}
         if statistics and not is_frozen:
             mutable("$state", statistics)
         output, after = self._apply(given, statistics, x, numpyro.prng_key())
         statistics.update(after)
+        if (
+            self._likelihood in ("bernoulli", "normal")
+            and np.shape(y)[1:] == (1,) == output.shape[1:]
+        ):
+            y = y[:, 0]
         likelihood = self._distribution(output, held, y)
         with numpyro.plate("rows", len(x)):
             numpyro.sample("obs", likelihood.to_event(len(likelihood.batch_shape) - 1), obs=y)
+
+    def _scale_for(self, weights: Any) -> Any:
+        if self._prior_scale or not self._trained:
+            return self._prior_scale or 1.0
+        # A network that was trained on data in their own units may have weights of any size.
+        return jnp.sqrt(jnp.maximum(jnp.mean(weights**2), 1.0))
 
     def _held(self) -> Arrays:
         arrays = self._module.weights | self._module.statistics

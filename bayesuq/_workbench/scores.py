@@ -134,7 +134,8 @@ def uncertainties(predictive: Predictive, keep: Any = slice(None)) -> dict[str, 
     if predictive.kind == "categorical":
         found["ood_auroc_total"] = entr(predictive.probs).sum(axis=-1)
         with suppress(DataError):  # Another library's predictive may lack any of these.
-            found["ood_auroc"] = predictive.epistemic_entropy
+            # A single draw's is rounding error, which must not rank the rows.
+            found["ood_auroc"] = predictive.epistemic_entropy.round(12)
     else:
         with suppress(DataError):
             found["ood_auroc_total"] = predictive.std

@@ -133,3 +133,15 @@ def test_methods_for_networks_say_what_a_model_lacks():
     rows = {"x": np.arange(20.0)[:, None], "y": np.sin(np.arange(20.0))}
     with pytest.raises(bq.UnsupportedModelError, match="dropout"):
         bq.fit(bq.MLP(), rows, "mc_dropout")
+
+
+@pytest.mark.slow
+def test_the_key_that_initialised_a_module_is_not_taken_for_dropout():
+    def plain(x, y=None):
+        network = flax_module("net", nn.Sequential([nn.Dense(4), nn.tanh, nn.Dense(1)]), x)
+        numpyro.sample("obs", dist.Normal(network(x)[:, 0], 1), obs=y)
+
+    rows = {"x": np.linspace(-1, 1, 20)[:, None], "y": np.zeros(20)}
+    assert bq.fit(plain, rows, "map").predict(rows).means.shape == (1, 20)
+    with pytest.raises(bq.UnsupportedModelError, match="has none"):
+        bq.fit(plain, rows, "mc_dropout")

@@ -181,3 +181,16 @@ def test_the_last_layer_is_every_head():
         layers="last",
     )
     assert {name.partition(".")[0] for name in bind_model(network, rows).layout} == {"mean", "sd"}
+
+
+@pytest.mark.slow
+def test_the_default_prior_suits_a_target_in_any_units():
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(60, 3)), np.array([[2e4, -3e4, 1e4]], "float32")
+    y = x @ weights.T + 1e3 * random.normal(size=(60, 1))
+    module = eqx.nn.Linear(3, 1, use_bias=False, key=jax.random.key(0))
+    module = eqx.tree_at(lambda m: m.weight, module, np.linalg.lstsq(x, y)[0].T.astype("float32"))
+    network = bq.Network(module, likelihood="normal")
+    found = bq.fit(network, {"x": x, "y": y}, bq.Laplace(num_draws=4000)).predict({"x": np.eye(3)})
+    expected = found.aleatoric_variance * np.diag(np.linalg.inv(x.T @ x))
+    np.testing.assert_allclose(found.epistemic_variance, expected, rtol=4 * (2 / 4000) ** 0.5)

@@ -41,7 +41,11 @@ def test_chains_that_agree_only_in_their_predictions_are_not_ok():
 
 @pytest.mark.parametrize(
     "method",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name != "laplace")) for name in METHODS],
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name != "laplace"))
+        for name in METHODS
+        if name != "mc_dropout"
+    ],
 )
 def test_arviz_scores_the_distributions_that_predict_uses(method):
     posterior = bq.fit(saturating(jnp.matmul), DATA, method)

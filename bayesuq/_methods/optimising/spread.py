@@ -58,10 +58,13 @@ def network_collapse_check(bound: BoundModel, positions: np.ndarray) -> Check:
     program = bound.compile(prediction_summary, positions[0], bound.data, quick=True)
     summaries = np.array([program.numpy(position, bound.data) for position in positions])
     spread = summaries.std(axis=0).mean() / (np.abs(np.diff(summaries)).mean() + 1e-30)
+    remedy = "Use more members, or a wider prior on the weights."
+    if bound.treatment.is_trained:
+        remedy = "They all start from the weights given. Pass the Network trained=False."
     return Check.at_least(
         "member_spread",
         spread,
         _MIN_NETWORK_SPREAD,
         f"The members collapsed: their predictions differ by {spread:.1g} of what the rows' do. "
-        "Use more members, or a wider prior on the weights.",
+        + remedy,
     )

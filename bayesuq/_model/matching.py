@@ -52,7 +52,8 @@ class Matched:
         """A sentence for a refusal that a table's missing columns may have caused."""
         return "".join(
             f" Or the model reads one of the columns {columns} of {name!r}, which are the target, "
-            "or absent, or hold a gap or an unknown label."
+            "or absent, or hold a gap or an unknown label. For lags of the target, make its "
+            "column an argument of the model; fit finds it in the table by name."
             for name, columns in self.blank.items()
             if columns
         )
@@ -138,7 +139,8 @@ def target_arguments(bound: BoundModel) -> frozenset[str]:
     if not own:
         raise UnsupportedModelError(
             f"Cannot predict: the distribution of site {analysis.target!r} is computed from the "
-            "value that it observes. Pass what it needs, such as lags, as another argument."
+            "value that it observes. Observe one argument as it is, and move any factor, such as a "
+            "population, into the distribution."
         )
     return own
 

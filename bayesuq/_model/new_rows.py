@@ -1,5 +1,6 @@
 """Rows to predict, checked and ready for compiled code."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -9,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._errors import DataError, InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import Arguments, nest, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.censoring import with_bounds
 from bayesuq._model.distributions import scorable
 from bayesuq._model.gaps import require_nan_as_given
+from bayesuq._model.imputed_rows import with_gaps_smoothed
 from bayesuq._model.matching import Matched, match_inputs, match_outcomes, target_arguments
 from bayesuq._model.missing import without_nan
 from bayesuq._model.new_checks import (
@@ -59,7 +61,14 @@ def target_site(
 def read_new_rows(bound: BoundModel, data: Any) -> NewRows:
     """The rows of `data`, or the fitted ones for `None`; or a refusal, if they cannot be right."""
     if data is None:
-        return _fitted_rows(bound)
+        target, rows = series_site(bound.structure) or bound.target, _fitted_rows(bound)
+        if is_joint_normal(bound, target) and not rows.in_blocks:
+            message = (
+                f"Each row of {target!r} is predicted from the rows before it alone, since the "
+                "model reads their order. To smooth it, pass the times as an argument."
+            )
+            warnings.warn(message, InferenceWarning, stacklevel=6)
+        return with_gaps_smoothed(bound, target, rows)
     if analysed_rows(bound).couplings - {"process"}:
         return _grown_series(bound, data)
     return _exchangeable_rows(match_inputs(bound, data))

@@ -152,7 +152,10 @@ def _analyse(bound: BoundModel) -> RowAnalysis | CoupledRows:
         try:
             analysis = follow_rows(bound, bound.arguments, rows, size)
         except Misaligned:
-            failures.append("its operations change with their number, as in a Python loop")
+            failures.append(
+                "its operations change with their number, as a Python loop's or jnp.repeat's do; "
+                "use scan or an index"
+            )
             continue
         except Exception as error:
             # A wrong guess breaks the model in whatever way its author's code happens to.

@@ -57,7 +57,7 @@ def like_table(name: str, table: Any, training: Any, hidden: Collection[Any]) ->
     They are the `hidden` ones, and any that is absent or holds an unforeseen gap or label.
     """
     if not is_frame(table):
-        raise DataError(f"Argument {name!r} must be a DataFrame, as it was in the fit.")
+        raise DataError(f"Pass the new rows as a DataFrame in {name!r}, as in the fit.")
     stand_ins = training.iloc[np.full(len(table), complete_rows([training])[0])]
     result, blank = stand_ins.set_axis(table.index), []
     for column, known in training.items():

@@ -20,6 +20,7 @@ from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
 from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.layers import Layer
+from bayesuq._model.missing import Imputed
 from bayesuq._model.sites import Role, Site, WholeNumbers, bijection_to
 from bayesuq._model.unsampled import KEY_TAG, PARAM_TAG, STATE_TAG
 from bayesuq._model.work import count_work
@@ -325,7 +326,10 @@ def _can_sample(site: Site) -> bool:
         isinstance(part, dist.MaskedDistribution) and unwrap(part)[1] is False
         for part in parts_of(site.distribution)
     )
-    return site.mask is not False and not masked and can_sample(site.distribution)
+    own = (
+        site.distribution.base_dist if isinstance(site.distribution, Imputed) else site.distribution
+    )
+    return site.mask is not False and not masked and can_sample(own)
 
 
 def _refuse_broadcast(name: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -53,7 +53,7 @@ def _require_gaps_to_match(bound: BoundModel, name: str) -> None:
     value, kept = bound.compile(_value_and_mask, *inputs, quick=True, name=name).numpy(*inputs)
     given = nan_arguments(bound.arguments, bound.structure, name)
     count = len({row for rows in given.values() for row in np.flatnonzero(rows)})
-    if not kept.any():
+    if np.isnan(value).all():
         problem = "nothing would be left to observe"
     elif (np.isnan(value) == kept).any():
         problem = "it scores values jointly, of which only some are missing"

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.degrees import trace_polynomials
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
-from bayesuq._rewriting.degrees import trace_polynomials
 from bayesuq._rewriting.integrated import Conditional
 from bayesuq._rewriting.opportunities import (
     GAUSSIAN,

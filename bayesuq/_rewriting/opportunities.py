@@ -10,10 +10,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.degrees import Polynomials, trace_polynomials
 from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import data_size
 from bayesuq._model.sites import Site
-from bayesuq._rewriting.degrees import Polynomials, trace_polynomials
 from bayesuq._rewriting.location_scale import FAMILIES
 from bayesuq._rewriting.precision import Shapes, Sparsity
 from bayesuq._rewriting.sufficient import Regression

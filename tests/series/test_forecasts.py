@@ -262,3 +262,20 @@ def with_mean(mean):
 def test_what_cannot_be_continued_is_refused(mean):
     with pytest.raises((bq.UnsupportedModelError, bq.DataError), match=r"continue|element 20"):
         fixed(with_mean(mean), {"y": Y}).forecast(steps=3)
+
+
+def test_gaps_in_an_autoregression_are_given_the_rows_on_both_sides():
+    y = np.array([0.5, np.nan, 2.0, 1.0, np.nan, np.nan, -3.0])
+    gaps, precision = np.isnan(y), np.linalg.inv(autoregression(0, steps=7)[1])
+    covariance = np.linalg.inv(precision[gaps][:, gaps])
+    mean = -covariance @ precision[gaps][:, ~gaps] @ y[~gaps]
+    posterior = fixed(imputed, {"y": y}, phi=0.8)
+    posterior.positions = np.repeat(posterior.positions, 4000, axis=0)
+    places = posterior.bound.layout["obs_unobserved"].start + np.flatnonzero(gaps)
+    rng = np.random.default_rng(0)
+    posterior.positions[:, places] = rng.multivariate_normal(mean, covariance, 4000)
+    predictive = posterior.predict()
+    np.testing.assert_allclose(predictive.mean[gaps], mean, atol=0.04)
+    np.testing.assert_allclose(predictive.std[gaps] ** 2, np.diag(covariance), rtol=0.04)
+    np.testing.assert_allclose(np.cov(predictive.sample(4000)[:, gaps].T), covariance, atol=0.07)
+    assert (predictive.mean[3], predictive.std[3]) == pytest.approx((0.8 * 2.0, 1))

@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from numpyro.contrib.control_flow import scan
 
 import bayesuq as bq
 from tests.series.fixed import fixed
@@ -34,3 +35,34 @@ def test_reversed_dates_and_misspelt_arguments_are_named():
         posterior.forecast({"prom": 5.0}, steps=2)
     with pytest.raises(bq.DataError, match="steps="):
         posterior.forecast(3)
+
+
+def heavy_tailed(y):
+    def step(last, value):
+        shock = dist.StudentT(4, last, 1)
+        return numpyro.sample("obs", shock, obs=value, obs_mask=~jnp.isnan(value)), None
+
+    scan(step, 0.0, y)
+
+
+def counted_process(y):
+    t = jnp.arange(len(y))
+    kernel = jnp.exp(-((t[:, None] - t) ** 2) / 8) + 0.1 * jnp.eye(len(y))
+    numpyro.sample(
+        "obs", dist.MultivariateNormal(numpyro.sample("a", dist.Normal()), kernel), obs=y
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "y"), [(heavy_tailed, np.append(np.nan, Y)), (counted_process, Y)]
+)
+def test_fitted_rows_that_cannot_be_smoothed_say_so(model, y):
+    with pytest.warns(bq.InferenceWarning, match="from the rows before it alone"):
+        fixed(model, {"y": y}).predict()
+
+
+@pytest.mark.slow
+def test_a_gap_in_a_joint_normal_is_refused_for_the_right_reason():
+    with pytest.raises(bq.DataError, match="scores values jointly"):
+        bq.Problem(counted_process, {"y": np.append(np.nan, Y)})

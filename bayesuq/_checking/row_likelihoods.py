@@ -45,7 +45,7 @@ def row_latents(bound: BoundModel) -> RowLatents:
 
 def _reads_shared_discrete(bound: BoundModel, of_rows: Collection[str]) -> bool:
     shared = set(bound.structure.discrete).difference(of_rows)
-    return not shared.isdisjoint(bound.structure.sites[bound.target].reads)
+    return bool(shared) and not shared.isdisjoint(bound.structure.sites[bound.target].reads)
 
 
 def row_likelihoods(
@@ -55,6 +55,8 @@ def row_likelihoods(
     count, num_rows = len(positions), bound.num_rows or 0
     size = min(num_rows, max(1, _VALUES_AT_ONCE // count))
     summed_target = None
+    if dict(latents).keys() <= set(bound.structure.discrete) and summed_out(bound).num_rows:
+        latents = () if _reads_shared_discrete(bound, ()) else latents  # The sum is then exact.
     if not latents and _reads_shared_discrete(bound, ()):
         summed_target, positions = bound.target, continuous_part(bound, positions)
         bound = summed_out(bound.astype("float64"))

@@ -16,6 +16,7 @@ from bayesuq._checking.row_likelihoods import row_latents
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.dataflow import names
+from bayesuq._model.discrete import continuous_part, summed_out
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch
 from bayesuq._posterior.estimates import elements
@@ -44,19 +45,15 @@ def sensitivity(state: FitState) -> pandas.DataFrame:
     if (verdict := state.diagnostics.verdict) != "ok":
         message = f"These sensitivities rest on draws of {state.method} whose verdict is {verdict}."
         warnings.warn(f"{message} {' '.join(state.diagnostics.reasons)}", InferenceWarning, 3)
-    positions, sites = state.draws.positions, bound.structure.sites
+    # Given its drawn class, a row would seem to say nothing of the classes' shares.
+    positions, bound = continuous_part(bound, state.draws.positions), summed_out(bound)
     terms = at_positions(bound, _site_terms, positions)
     data = [name for name in terms if _is_likelihood(bound, name)]
-    continuous = [name for name in bound.layout if state.values[name].dtype.kind == "f"]
     effects = _effects(bound, positions[0], data)
-    priors = [
-        name
-        for name in terms
-        if name not in (*data, *effects) and (name in continuous or sites[name].role != "latent")
-    ]
+    priors = [name for name in terms if name not in (*data, *effects)]
     prior, likelihood = (sum(terms[name].astype(float) for name in each) for each in (priors, data))
     rows = {}
-    for parameter, draws in elements(state, continuous):
+    for parameter, draws in elements(state, list(bound.layout)):
         to_prior, to_data = _sensitivity(draws, prior), _sensitivity(draws, likelihood)
         site = finding = ""
         if to_prior >= THRESHOLD:

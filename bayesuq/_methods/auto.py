@@ -144,7 +144,7 @@ def _laplace(bound: BoundModel, key: np.ndarray, num_draws: int) -> Approximatio
 
 
 def _checked(bound: BoundModel, answer: Approximation, key: np.ndarray) -> Checked:
-    """The answer with the checks that `fit` would add, and corrected if that helps."""
+    """The answer with the checks that `fit` would add, and corrected if its means are off."""
     assert answer.log_q is not None
     draws, log_q, notes = answer.positions[0], answer.log_q[0], answer.notes
     checks, log_weights = check_importance(bound, draws, log_q)
@@ -156,13 +156,9 @@ def _checked(bound: BoundModel, answer: Approximation, key: np.ndarray) -> Check
         weights = softmax(log_weights)
         mean = weights @ draws
         stretch = np.sqrt(weights @ (draws - mean) ** 2) / draws.std(axis=0)
-        moved = mean + stretch * (draws - draws.mean(axis=0))
-        rechecked = check_importance(bound, moved, log_q)[0]
-        if Diagnostics(rechecked).verdict == "ok":
-            draws, checks = moved, rechecked
-            notes += (
-                f"Importance weights corrected the means, by up to {shift:.2f} sd, and the sds.",
-            )
+        draws = mean + stretch * (draws - draws.mean(axis=0))
+        checks = check_importance(bound, draws, log_q)[0]
+        notes += (f"Importance weights corrected the means, by up to {shift:.2f} sd, and the sds.",)
     checks = (*answer.checks, *checks)
     if Diagnostics(checks).verdict == "ok":
         checks += (check_modes(bound, draws, answer, key),)

@@ -306,6 +306,8 @@ def _draw(inner: BoundModel, position_and_key: Any, data: Batch) -> dict[str, An
 
 def continuous_part(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
     """Positions, (draws, size), as those of `summed_out(bound)`."""
+    if not bound.structure.discrete:
+        return positions
     blocks = [bound.layout[name] for name in summed_out(bound).layout]
     return np.hstack([positions[:, block.start : block.stop] for block in blocks])
 

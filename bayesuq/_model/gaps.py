@@ -48,6 +48,9 @@ def _holds_nan(arguments: Arguments, structure: Structure, name: str) -> bool:
     )
     # An input must be dealt with by the model, as by `nanmean`; any other test replaces the NaN.
     tested = structure.dataflow.nan_tested
+    # Inside `scan` a mask stays part of the distribution.
+    if site.family == "MaskedDistribution" and given.keys() <= tested:
+        return False
     return bool(given) and all((each in inputs) == (each in tested) for each in given)
 
 

@@ -75,7 +75,7 @@ def _warn_of_recent_gaps(matched: Matched) -> None:
         if np.isnan(recent).any():
             message = (
                 f"{name!r} is NaN in one of its last rows, so the forecast may start from whatever "
-                "the model puts in its place. To impute it, write the series with scan and "
+                "the model puts in its place. To impute a continuous series, use scan and "
                 "numpyro.sample(..., obs=y_t, obs_mask=~jnp.isnan(y_t))."
             )
             warnings.warn(message, InferenceWarning, stacklevel=5)

@@ -160,7 +160,7 @@ def validate(bound: BoundModel) -> None:
     reference_position(summed_out(bound))
     refuse_bad_indices(bound, bound.arguments, _density_of_arguments)
     if bound.source.weights is not None:
-        require_rows(bound, "weights=")
+        require_rows(summed_out(bound), "weights=")
 
 
 def bind_checked(source: Source) -> BoundModel:

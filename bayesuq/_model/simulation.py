@@ -68,6 +68,8 @@ def require_generative(bound: BoundModel) -> None:
             "Give it a proper prior"
         )
     observed = _observed_arguments(bound)
+    if gapped := observed.keys() & set(bound.arguments.static.gaps):
+        raise _refusal(f"{observed[min(gapped)]!r} holds NaN. Drop those rows, or fill them with 0")
     for name, facts in bound.structure.sites.items():
         used = names(facts.distribution_from | facts.mask_from, "argument")
         if reused := used & set(observed.values()):

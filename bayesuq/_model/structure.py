@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import re
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -207,6 +208,11 @@ def _failure(error: Exception, model: Model, values: Mapping[str, Any]) -> Bayes
         failure = UnsupportedModelError(
             f"JAX cannot trace the model ({first_line}). Use jax.numpy in place of NumPy, and "
             "jnp.where in place of `if`, on values that depend on a latent site."
+        )
+    elif isinstance(error, TypeError) and re.search(r"(int|float)32.*(int|float)64", str(error)):
+        failure = DataError(
+            f"The model mixes 32 and 64 bits ({first_line}). Write dtype=int or float in place of "
+            "jnp.int32 or jnp.float32, or fit with dtype='float32'."
         )
     else:
         failure = DataError(

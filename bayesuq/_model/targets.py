@@ -172,6 +172,14 @@ def why_no_rows(structure: Structure) -> CoupledRows:
         return CoupledRows(
             "unknown", None, "its observed sites have different lengths. Choose one with target="
         )
+    factors = [site for site in structure.sites.values() if site.role == "factor"]
+    if any(names(site.distribution_from, "argument") for site in factors):
+        return CoupledRows(
+            "unknown",
+            None,
+            "no site observes rows: the data are scored by a factor, or by one sum over discrete "
+            "latents that rows share",
+        )
     return CoupledRows(
         "unknown",
         None,

@@ -218,10 +218,11 @@ def refuse_bad_indices(
         # The model may shift the argument, so ask which index its lowest value leads to.
         is_traced = name in arguments.arrays
         if is_traced and array.dtype.kind == "i":
-            found = out_of_bounds(arguments.updated({name: array - _FAR * lowest}))
+            shift = _FAR * lowest.reshape(arguments.arrays[name].shape)
+            found = out_of_bounds(arguments.updated({name: arguments.arrays[name] - shift}))
             if found and found[0] < 0 and found[0] + _FAR - found[1] < 0:
                 # A scatter does not wrap its indices, which a shift the other way shows.
-                above = out_of_bounds(arguments.updated({name: array + _FAR * lowest}))
+                above = out_of_bounds(arguments.updated({name: arguments.arrays[name] + shift}))
                 if not above or above[0] < _FAR:
                     raise refuse(name, lowest, found[1])
         elif not is_traced and array.min() < 0:

@@ -1,13 +1,16 @@
 """From a fit of a model whose discrete latents were summed out to a fit of the model itself."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.discrete import continuous_part, with_discrete
+from bayesuq._model.discrete import continuous_part, summed_out, with_discrete
 from bayesuq._model.gaps import gap_notes
+from bayesuq._model.identity import signature
+from bayesuq._model.masked_classes import unmasked_classes
 from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior.draws import site_draws
 from bayesuq._posterior.record import FitState
@@ -24,7 +27,7 @@ def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> 
             f"Predictions cannot be linearised in a model with the discrete {names}. Pass "
             "linearize=False, or use a sampler."
         )
-    positions = with_discrete(bound, state.draws.positions, key)
+    positions = _with_classes(bound, state.draws.positions, key)
     # An approximation's density is that of the continuous sites alone.
     draws = replace(state.draws, positions=positions, log_q=None)
     note = f"The discrete {names} was summed out, and drawn exactly given each draw of the rest."
@@ -52,4 +55,18 @@ def positions_to_predict(state: FitState, bound: BoundModel, rows: NewRows) -> n
     if discrete <= set(rows.chunk(0, 1).redrawn):
         return positions
     continuous = np.repeat(continuous_part(bound, positions), repeats, axis=0)
-    return with_discrete(bound, continuous, derive_key(state.seed, "discrete to predict"))
+    return _with_classes(bound, continuous, derive_key(state.seed, "discrete to predict"))
+
+
+def _with_classes(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """A masked latent has no density, so its values would be drawn evenly, as on padded steps.
+
+    They follow their distribution instead, if that leaves the posterior of the rest as it is.
+    """
+    unmasked = bound.derived(unmasked_classes)
+    if unmasked.structure.fingerprint != bound.structure.fingerprint:
+        with suppress(UnsupportedModelError):
+            written, other = (signature(summed_out(each), positions) for each in (bound, unmasked))
+            if np.ptp(written - other) < 1e3 * np.finfo(bound.dtype).eps * np.abs(written).max():
+                bound = unmasked
+    return with_discrete(bound, positions, key)

@@ -44,7 +44,9 @@ class Yardstick:
         self._is_series = held_out.is_series
         self.notes: list[str] = []
         if reference.draws:
-            found = ParameterYardstick(reference.draws, list(reference.draws), seed)
+            # Classes are drawn exactly given the rest, and a nearly certain one has no steady sd.
+            continuous = [n for n, draws in reference.draws.items() if draws.dtype.kind == "f"]
+            found = ParameterYardstick(reference.draws, continuous, seed)
             if reference.num_draws < MIN_DRAWS or not found.elements:
                 self.notes.append("The reference has too few distinct draws to compare parameters.")
             else:

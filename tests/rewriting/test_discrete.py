@@ -267,3 +267,55 @@ def test_a_point_estimate_forecasts_from_every_last_state():
         chances = special.softmax(np.log(chances + 1e-300) + stats.norm.logpdf(value, means))
         chances = chances @ TRANSITIONS
     assert posterior.forecast(steps=1).mean == pytest.approx(chances @ means, abs=0.05)
+
+
+def padded(length, y):
+    size = shift()
+
+    def step(carry, value):
+        time, last = carry
+        with numpyro.handlers.mask(mask=time < length):
+            z = numpyro.sample("z", dist.Categorical(jnp.asarray(TRANSITIONS)[last]))
+            numpyro.sample("obs", dist.Normal(size * z, 1), obs=value)
+        return (time + 1, z), None
+
+    scan(step, (0, 1), y)
+
+
+@pytest.mark.slow
+def test_a_chain_goes_on_by_its_transitions_over_padded_steps():
+    z = bq.fit(padded, {"length": np.array(3), "y": Y}, "laplace").draws["z"]
+    found = np.bincount(z[:, 3], minlength=3) / len(z)
+    np.testing.assert_allclose(found, TRANSITIONS[z[:, 2]].mean(axis=0), atol=4.5 * 0.5 / 2000**0.5)
+    assert (TRANSITIONS[z[:, 3], z[:, 4]] > 0).all()
+
+
+def share_of_classes(y, summed=False):
+    share, means = numpyro.sample("share", dist.Beta(16, 4)), jnp.array([0.0, 6.0])
+    with numpyro.plate("rows", len(y)):
+        if summed:
+            classes = dist.Categorical(jnp.stack([1 - share, share]))
+            numpyro.sample("obs", dist.MixtureSameFamily(classes, dist.Normal(means)), obs=y)
+        else:
+            z = numpyro.sample("z", dist.Bernoulli(share))
+            numpyro.sample("obs", dist.Normal(means[z]), obs=y)
+
+
+@pytest.mark.slow
+def test_a_weighted_mixture_is_checked_as_if_it_were_summed_by_hand():
+    random = np.random.default_rng(0)
+    y, weights = random.normal(6 * (np.arange(40) < 12)), random.uniform(0.5, 2, 40)
+    own, by_hand = (
+        bq.fit(share_of_classes, {"y": y, "summed": summed}, weights=weights)
+        for summed in (False, True)
+    )
+    np.testing.assert_allclose(own.loo().pointwise, by_hand.loo().pointwise, atol=0.02)
+    found, expected = (each.sensitivity().loc["share", "likelihood"] for each in (own, by_hand))
+    assert found == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.slow
+def test_a_nearly_certain_class_does_not_decide_a_comparison():
+    y = np.random.default_rng(0).normal(6 * (np.arange(40) < 12))
+    table = bq.compare(share_of_classes, {"y": y}, None, {"again": bq.NUTS(num_draws=900)}).table
+    assert table.loc["again", "sd_ratio"] == pytest.approx(1, abs=0.1)

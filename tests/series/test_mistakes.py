@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from numpyro.contrib.control_flow import scan
+from scipy import stats
 
 import bayesuq as bq
 from tests.series.fixed import fixed
@@ -66,3 +67,28 @@ def test_fitted_rows_that_cannot_be_smoothed_say_so(model, y):
 def test_a_gap_in_a_joint_normal_is_refused_for_the_right_reason():
     with pytest.raises(bq.DataError, match="scores values jointly"):
         bq.Problem(counted_process, {"y": np.append(np.nan, Y)})
+
+
+def carries_its_mean(y, dtype=float):
+    rate = numpyro.sample("rate", dist.Normal())
+
+    def step(last, value):
+        mean, is_seen = jnp.exp(rate * jnp.log1p(last)), ~jnp.isnan(value)
+        value = jnp.where(is_seen, value, 0)
+        numpyro.sample("obs", dist.Poisson(mean).mask(is_seen), obs=value)
+        return jnp.where(is_seen, value, mean), None
+
+    scan(step, jnp.zeros((), dtype), y)
+
+
+def test_a_mask_inside_scan_may_deal_with_its_own_gaps():
+    value, _ = bq.Problem(carries_its_mean, {"y": [3, np.nan, 5]}).value_and_grad([1.0])
+    assert value == pytest.approx(stats.poisson.logpmf([3, 5], [1, 5]).sum() + stats.norm.logpdf(1))
+
+
+@pytest.mark.slow
+def test_a_carry_of_32_bits_is_named_and_fits_in_float32():
+    data = {"y": [3.0, 5.0], "dtype": jnp.float32}
+    with pytest.raises(bq.DataError, match="mixes 32 and 64 bits"):
+        bq.Problem(carries_its_mean, data)
+    assert bq.Problem(carries_its_mean, data, dtype="float32").size == 1

@@ -52,6 +52,7 @@ def future_rows(matched: Matched) -> NewRows:
         has_row_latents=bool(window.feedback or ancestors.intersection(dict(analysis.latents))),
         has_new_members=bool(members & ancestors),
         is_joint=True,
+        path_steps=matched.size if window.feedback else 0,
         has_paths=bool(window.feedback) or is_joint_normal(bound, analysis.target),
     )
 

@@ -81,6 +81,7 @@ class NewRows:
         is_joint: Whether all chunks must draw from the same keys, as parts of one path.
         has_paths: Whether rows depend on each other's outcomes, so that a sample is the value of
             the target's site, and not a draw from each row's distribution.
+        path_steps: How many steps a path takes to draw, if each outcome is fed back.
         in_blocks: Whether rows depend on each other, but each chunk is drawn on its own.
         repeats_training: Whether these are the training rows, with their latents drawn afresh.
     """
@@ -95,6 +96,7 @@ class NewRows:
     order: np.ndarray | None = None
     is_joint: bool = False
     has_paths: bool = False
+    path_steps: int = 0
     in_blocks: bool = False
     repeats_training: bool = False
 

@@ -179,6 +179,8 @@ def build_components(
     if rows.is_joint and rows.has_row_latents and rows.num_rows <= 32:
         # A short forecast has many paths of few rows, so each call would be mostly overhead.
         block, chunk = _PATH_BLOCK, 8 if rows.num_rows <= 8 else 32
+    if rows.path_steps > chunk:  # Every chunk draws the whole path.
+        chunk = _power_of_two(rows.path_steps)
     if is_costly(bound) and count == len(positions):
         # Padding would cost more than compiling does.
         block, chunk = math.ceil(count / math.ceil(count / _COSTLY_BLOCK)), min(chunk, 256)
@@ -225,7 +227,11 @@ def _repeats(rows: Any, draws: int) -> Repeats:
     if not rows.has_row_latents:
         return Repeats(variants, 1)
     # A power of two, so that a variant's replicates fill whole blocks or share one.
-    return Repeats(variants, max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants))))
+    replicates = max(8, _power_of_two(_ROW_LATENT_COMPONENTS / (draws * variants)))
+    # A path's cost grows with the square of its steps, so long ones are few enough to be kept.
+    while replicates > 2 and draws * variants * replicates * rows.path_steps > _CHUNK_ELEMENTS:
+        replicates //= 2
+    return Repeats(variants, replicates)
 
 
 def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:

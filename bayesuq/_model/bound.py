@@ -17,7 +17,8 @@ from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model, weighted
 from bayesuq._model.source import Batch, Source
-from bayesuq._model.structure import Structure, analyse, trace_arguments
+from bayesuq._model.structure import Structure, analyse
+from bayesuq._model.traced_arguments import trace_arguments
 from bayesuq._model.treatment import Treatment, choose_treatment, is_single_precision
 from bayesuq._runtime.programs import Program, compile_cached, precision
 

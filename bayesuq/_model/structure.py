@@ -2,8 +2,6 @@
 
 import hashlib
 import math
-import re
-import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,15 +12,16 @@ import numpy as np
 import numpyro.distributions as dist
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
-from bayesuq._model.arguments import Arguments, Model, Static, describe, is_numbers, parameters
+from bayesuq._model.arguments import Arguments, Model, is_numbers
 from bayesuq._model.censoring import observation
-from bayesuq._model.coordinates import Block, Layout, discover_layout, sites_at, sites_with
+from bayesuq._model.coordinates import Layout, sites_at, sites_with
 from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
 from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
 from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.layers import Layer
 from bayesuq._model.missing import Imputed
 from bayesuq._model.sites import Role, Site, WholeNumbers, bijection_to
+from bayesuq._model.traced_arguments import model_failure
 from bayesuq._model.unsampled import KEY_TAG, PARAM_TAG, STATE_TAG
 from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
@@ -146,83 +145,6 @@ class Structure:
         return any(NETWORK in site.distribution_from for site in self.sites.values())
 
 
-def trace_arguments(
-    model: Model,
-    given: Mapping[str, Any],
-    values: Mapping[str, Any],
-    dtype: np.dtype,
-    **settings: Any,
-) -> tuple[Arguments, Layout]:
-    """Trace every array that can be traced. `values` is `given` with array-likes as arrays.
-
-    `settings` are other fields of `Static`.
-    """
-    positional = tuple(n for n, p in parameters(model).items() if p.kind is p.POSITIONAL_ONLY)
-    arrays = [name for name, value in values.items() if is_numbers(value)]
-
-    def attempt(
-        traced: list[str], fixed: Mapping[str, Any]
-    ) -> tuple[Arguments, Layout] | Exception:
-        untraced = {name: fixed[name] for name in values if name not in traced}
-        static = Static(untraced, positional, **settings)
-        arguments = Arguments({name: values[name] for name in traced}, static)
-        found: dict[str, Block] = {}
-        try:
-            with tracing(dtype):
-                jax.eval_shape(lambda a: found.update(discover_layout(model, a)), arguments)
-        except BayesuqError:
-            raise
-        except Exception as error:
-            return error
-        return arguments, found
-
-    whole = attempt(arrays, values)
-    if not isinstance(whole, Exception):
-        return whole
-    # A list may hold settings, such as layer sizes, and a model may read a table's columns.
-    as_given = {
-        name: value
-        if isinstance(value, list | tuple) or hasattr(value, "columns")
-        else values[name]
-        for name, value in given.items()
-    }
-    for fixed in (as_given, values):
-        best = attempt([], fixed)
-        if not isinstance(best, Exception):
-            break
-    if isinstance(best, Exception):
-        raise _failure(best if isinstance(whole, jax.errors.JAXTypeError) else whole, model, values)
-    for name in arrays:
-        wider = attempt([*best[0].arrays, name], fixed)
-        best = best if isinstance(wider, Exception) else wider
-    return best
-
-
-def _failure(error: Exception, model: Model, values: Mapping[str, Any]) -> BayesuqError:
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    file = getattr(getattr(model, "__code__", None), "co_filename", None)
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-    first_line += f"; at line {lines[-1]}" if lines else ""
-    failure: BayesuqError
-    if isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
-        failure = UnsupportedModelError(
-            f"JAX cannot trace the model ({first_line}). Use jax.numpy in place of NumPy, and "
-            "jnp.where in place of `if`, on values that depend on a latent site."
-        )
-    elif isinstance(error, TypeError) and re.search(r"(int|float)32.*(int|float)64", str(error)):
-        failure = DataError(
-            f"The model mixes 32 and 64 bits ({first_line}). Write dtype=int or float in place of "
-            "jnp.int32 or jnp.float32, or fit with dtype='float32'."
-        )
-    else:
-        failure = DataError(
-            f"The model raised {type(error).__name__} ({first_line}). Check it against its "
-            f"arguments: {describe(values)}."
-        )
-    failure.__cause__ = error
-    return failure
-
-
 def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype) -> Structure:
     """Trace the model at a symbolic position and follow every dependence."""
     facts: dict[str, SiteFacts] = {}
@@ -252,7 +174,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     except BayesuqError:
         raise
     except Exception as error:
-        raise _failure(error, model, arguments.values) from error
+        raise model_failure(error, model, arguments.values) from error
     digest = hashlib.sha256(repr((program, keys, list(arguments.arrays), facts)).encode())
 
     dataflow = Dataflow(closed_over_data=not arguments.arrays)

@@ -40,12 +40,18 @@ def row_latents(bound: BoundModel) -> RowLatents:
             return ()
         if site.parents & latents.keys() and name not in (*latents, *bound.structure.row_sites):
             return ()
-    return () if _reads_shared_discrete(bound, latents) else tuple(latents.items())
+    return () if _reads_discrete(bound, latents) else tuple(latents.items())
 
 
-def _reads_shared_discrete(bound: BoundModel, of_rows: Collection[str]) -> bool:
-    shared = set(bound.structure.discrete).difference(of_rows)
-    return bool(shared) and not shared.isdisjoint(bound.structure.sites[bound.target].reads)
+def _reads_discrete(bound: BoundModel, apart_from: Collection[str] = ()) -> bool:
+    discrete = set(bound.structure.discrete).difference(apart_from)
+    return bool(discrete) and not discrete.isdisjoint(bound.structure.sites[bound.target].reads)
+
+
+def _are_classes(bound: BoundModel, latents: RowLatents) -> bool:
+    """Whether each row has one value of each, which can be summed over exactly."""
+    sites = bound.structure.sites
+    return all(sites[name].values and len(sites[name].shape) == 1 for name, _ in latents)
 
 
 def row_likelihoods(
@@ -55,11 +61,9 @@ def row_likelihoods(
     count, num_rows = len(positions), bound.num_rows or 0
     size = min(num_rows, max(1, _VALUES_AT_ONCE // count))
     summed_target = None
-    if dict(latents).keys() <= set(bound.structure.discrete) and summed_out(bound).num_rows:
-        latents = () if _reads_shared_discrete(bound, ()) else latents  # The sum is then exact.
-    if not latents and _reads_shared_discrete(bound, ()):
+    if _reads_discrete(bound) and (not latents or _are_classes(bound, latents)):
         summed_target, positions = bound.target, continuous_part(bound, positions)
-        bound = summed_out(bound.astype("float64"))
+        bound, latents = summed_out(bound.astype("float64")), ()
     settings = {"latents": latents, "size": size, "summed_target": summed_target}
     moments = np.stack([positions.mean(axis=0), positions.std(axis=0)])
     shared = np.broadcast_to(moments, (count, *moments.shape)) if latents else None

@@ -169,7 +169,8 @@ def _summed_out(bound: BoundModel) -> BoundModel:
         and all(units is None for units in elimination.units.values())
         and elimination.local[0].shape == (structure.num_rows,)
     )
-    if bound.source.weights is not None and not by_row:
+    rows_read_them = not elimination.units.keys().isdisjoint(structure.row_sites)
+    if bound.source.weights is not None and rows_read_them and not by_row:
         raise cannot_sum(bound, "rows share them, and so cannot be given weights. Drop weights=")
     # The gaps of other observed sites are found again when the summed model is bound.
     concerned = {*structure.layout, *elimination.units}

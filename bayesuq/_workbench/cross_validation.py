@@ -207,7 +207,7 @@ class _FoldFitter:
     def _without(self, held: np.ndarray) -> BoundModel:
         """The model as if it had never been given these rows."""
         bound, rows, weights = self.bound, row_structure(self.bound), self.bound.source.weights
-        is_weighable = summed_out(bound).structure.row_sites
+        is_weighable = summed_out(bound).structure.row_sites == bound.structure.row_sites
         if not (isinstance(rows, IndependentRows) and rows.rest_is_fixed and is_weighable):
             # A prior, a statistic, a kernel or a sum over shared classes would still read them.
             return bind_rows(self.source, bound, np.flatnonzero(~held))

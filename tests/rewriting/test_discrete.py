@@ -243,11 +243,13 @@ def binary_input(x, y):
 
 
 @pytest.mark.slow
-def test_a_target_that_reads_no_class_may_be_missing():
+def test_a_target_that_reads_no_class_may_be_missing_or_weighted():
     point, gap = np.array([0.3, -1, 2]), np.arange(5) == 2
     gapped = bq.Problem(effect_by_class, {"group": GROUP, "y": np.where(gap, np.nan, Y)})
     dropped = bq.Problem(effect_by_class, {"group": GROUP[~gap], "y": Y[~gap]})
-    assert gapped.value_and_grad(point)[0] == pytest.approx(dropped.value_and_grad(point)[0])
+    weighted = bq.Problem(effect_by_class, {"group": GROUP, "y": Y}, weights=1.0 * ~gap)
+    for problem in gapped, weighted:
+        assert problem.value_and_grad(point)[0] == pytest.approx(dropped.value_and_grad(point)[0])
 
 
 @pytest.mark.slow

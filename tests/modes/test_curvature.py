@@ -26,9 +26,9 @@ FAMILIES = {
 }
 
 
-def gauss_newton(problem, position, budget=100_000):
+def gauss_newton(problem, position, budget=100_000, seed=0):
     everything, zeros = np.arange(problem.size), np.zeros(problem.size)
-    return GaussNewton(problem, position, everything, zeros, derive_key(0), budget)
+    return GaussNewton(problem, position, everything, zeros, derive_key(seed), budget)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +80,8 @@ def test_a_sketch_of_few_gradients_is_unbiased(classifier):
     expected = softmax_precision(x, position)
     assert gauss_newton(problem, position).dense() == pytest.approx(expected)
     # Seven rows to a gradient, so that the last group is padded.
-    sketch = gauss_newton(problem, position, budget=9)
-    blocks = np.vstack([block for stream in range(400) for block in sketch.gradients(stream)])
+    sketches = (gauss_newton(problem, position, budget=9, seed=seed) for seed in range(400))
+    blocks = np.vstack([block for sketch in sketches for block in sketch.gradients()])
     error = np.eye(12) + blocks.T @ blocks / 400 - expected
     assert np.linalg.norm(error) < 0.1 * np.linalg.norm(expected)
 

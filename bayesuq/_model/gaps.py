@@ -5,14 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._model.arguments import Arguments, Model, is_numbers, refuse_non_finite
-from bayesuq._model.coordinates import Block, discover_layout
+from bayesuq._model.coordinates import Block, discover_layout, sites_at
 from bayesuq._model.dataflow import names
-from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED
+from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED, without_nan
 from bayesuq._model.structure import Structure, analyse
-from bayesuq._runtime.programs import tracing
+from bayesuq._runtime.programs import compile_cached, tracing
 
 
 def with_gaps(
@@ -26,7 +27,9 @@ def with_gaps(
     gaps += [
         name
         for name in sites
-        if name + UNOBSERVED not in gaps and _holds_nan(arguments, structure, name)
+        if name + UNOBSERVED not in gaps
+        and _holds_nan(arguments, structure, name)
+        and not (sites[name].masked and _masks_its_nan(model, arguments, structure, dtype, name))
     ]
     if not gaps:
         return arguments, structure
@@ -38,9 +41,9 @@ def with_gaps(
 
 
 def _holds_nan(arguments: Arguments, structure: Structure, name: str) -> bool:
-    """Whether a site observes NaN, and the model does nothing about it."""
+    """Whether a site observes NaN, and the model does not test for it."""
     site = structure.sites[name]
-    if site.role != "observed" or site.masked or names(site.value_from, "latent"):
+    if site.role != "observed" or names(site.value_from, "latent"):
         return False
     given = nan_arguments(arguments, structure, name)
     inputs = frozenset().union(
@@ -52,6 +55,19 @@ def _holds_nan(arguments: Arguments, structure: Structure, name: str) -> bool:
     if site.family == "MaskedDistribution" and given.keys() <= tested:
         return False
     return bool(given) and all((each in inputs) == (each in tested) for each in given)
+
+
+def _masks_its_nan(
+    model: Model, arguments: Arguments, structure: Structure, dtype: np.dtype, name: str
+) -> bool:
+    """A mask may be there for something else, such as padding or censoring."""
+
+    def is_covered(arguments: Arguments) -> Any:
+        site = sites_at(model, structure.layout, jnp.zeros(structure.size), arguments)[name]
+        return jnp.all(without_nan(site).mask == site.mask)
+
+    key = structure.fingerprint, "masks its NaN", name
+    return bool(compile_cached(key, is_covered, (arguments,), dtype, quick=True).numpy(arguments))
 
 
 def nan_arguments(arguments: Arguments, structure: Structure, site: str) -> dict[str, np.ndarray]:

@@ -17,6 +17,7 @@ from bayesuq._model.bound import BoundModel, as_written
 from bayesuq._model.dataflow import names
 from bayesuq._model.distributions import with_trailing_axes
 from bayesuq._model.gaps import nan_arguments
+from bayesuq._model.missing import without_nan
 from bayesuq._model.source import Batch
 
 # Far enough below zero to be out of bounds even after JAX has wrapped it around.
@@ -42,7 +43,7 @@ def _left_out(bound: BoundModel) -> frozenset[str]:
 
 
 def _value_and_mask(bound: BoundModel, position: Any, data: Batch, *, name: str) -> Any:
-    site = bound.sites(position, data)[name]
+    site = without_nan(replace(bound.sites(position, data)[name], mask=True))
     mask = with_trailing_axes(site.mask, site.distribution.event_dim)
     return site.value, jnp.broadcast_to(mask, jnp.shape(site.value))
 

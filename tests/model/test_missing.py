@@ -43,6 +43,7 @@ def scanned(x, y):
         (counts, {"y": COUNTS, "seen": ~GAP}),
         pytest.param(counts, {"y": GAPPED, "seen": ~GAP}, marks=slow),
         pytest.param(scanned, {"y": GAPPED}, marks=slow),
+        (counts, {"y": np.where(np.arange(30) == 1, 9, GAPPED), "seen": np.arange(30) != 1}),
     ],
 )
 def test_missing_targets_add_nothing_to_the_density(model, data):

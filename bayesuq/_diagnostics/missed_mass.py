@@ -61,7 +61,7 @@ def missed_mass_check(
     owners = _owners(draws, peaks)
     shares = np.bincount(owners, minlength=len(peaks)) / len(draws)
     missed = np.zeros(len(peaks))
-    for source in np.argsort(-shares)[:2]:
+    for source in np.argsort(-shares)[:2].tolist():
         if shares[source] < _LEAST_SOURCE_SHARE:
             continue
         own = draws[owners == source]

@@ -75,7 +75,7 @@ def cannot_certify(positions: np.ndarray) -> bool:
     """
     some = positions[..., :: -(-positions.shape[2] // _MAX_EXAMINED)]
     shares = np.mean(some > np.median(some, axis=(0, 1)), axis=1)
-    return len(positions) == 1 or np.abs(shares - 0.5).max() >= 0.25
+    return len(positions) == 1 or bool(np.abs(shares - 0.5).max() >= 0.25)
 
 
 def sd_errors(positions: np.ndarray) -> np.ndarray:

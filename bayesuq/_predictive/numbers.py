@@ -125,7 +125,7 @@ class NumberMixture:
     def _cdf(self, y: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if self._family.has_cdf:
             total = sum(self._family.cdf(block, y, mask).sum(axis=0) for block in self._blocks)
-            return np.divide(total, self._components.count)
+            return np.asarray(total) / self._components.count
         values = np.zeros(y.shape)
         summed = mask & self._is_summable
         if summed.any():

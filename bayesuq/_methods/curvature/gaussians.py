@@ -88,7 +88,7 @@ class Kronecker(Diagonal):
         self._spans: list[slice] = []
         self._shapes: list[tuple[int, int]] = []
         for block in curvature.bound.layout.values():
-            start, stop = np.searchsorted(curvature.free, [block.start, block.stop])
+            start, stop = np.searchsorted(curvature.free, [block.start, block.stop]).tolist()
             if stop > start:
                 whole = stop - start == block.stop - block.start
                 columns = block.shape[-1] if whole and block.shape else stop - start

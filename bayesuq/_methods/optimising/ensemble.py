@@ -154,7 +154,7 @@ def _solve_members(
             gradients[index] = objective.evaluate(found.positions, index - index[0])[1]
             advance(len(index))
     failed = np.flatnonzero(optima.status)
-    reason = explain(bound, optima, failed[0]) if len(failed) else ""
+    reason = explain(bound, optima, int(failed[0])) if len(failed) else ""
     converged = Check.at_most(
         "unconverged_members",
         len(failed),

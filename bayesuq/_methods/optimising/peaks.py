@@ -230,7 +230,8 @@ class _Hills:
         heights = np.array(self._heights)
         # No plausible difference in width makes up for more than this in height.
         least = heights[0] - 25 - 5 * min(self._bound.size, 100)
-        rivals = [i for i in 1 + np.argsort(-heights[1:]) if heights[i] > least][:_MAX_WEIGHED]
+        order = 1 + np.argsort(-heights[1:])
+        rivals = [int(i) for i in order if heights[i] > least][:_MAX_WEIGHED]
         if not rivals:
             return []
         tops = np.array(self.tops)[[0, *rivals]]

@@ -145,7 +145,7 @@ def _follow(
     faults = np.empty((count, len(factors)), bool)
     segments = np.array_split(np.flatnonzero(counted), min(_NUM_SEGMENTS, counted.sum()))
     origin, parts = np.zeros((count, size)), []
-    for start, stop in pairwise([0, *(segment[-1] + 1 for segment in segments)]):
+    for start, stop in pairwise([0, *(int(segment[-1]) + 1 for segment in segments)]):
         steps, draws = slice(start, stop), slice(*np.searchsorted(kept, [start, stop]))
         weights = counted[steps] / counted[steps].sum()
         controls = LangevinControls(friction, weights, factors[steps], heated[steps])

@@ -105,7 +105,7 @@ def fit_on_fixed_draws(
         for _ in range(_MAX_GROWTHS):
             sample = fitter.sample(4 * len(sample.noise))
             fresh = fitter.loss(best.gaussian, sample)
-            met_nan |= np.isnan(fresh)
+            met_nan |= bool(np.isnan(fresh))
             best = fitter.solve(best.gaussian, sample, budget - steps)
             steps += best.steps
             # Near an optimum, half the squared distance moved is the loss gained.

@@ -175,7 +175,8 @@ def label_scores(score: Score, probs: np.ndarray, seed: int, *, calibrating: boo
         totals -= stream.random((*probs.shape[:-1], 1)) * ranked
     elif not calibrating:
         # A label enters while the labels before it fall short of the threshold.
-        totals[..., 1:] = np.minimum(np.nextafter(totals[..., :-1], np.inf), totals[..., 1:])
+        before: np.ndarray = np.nextafter(totals[..., :-1], np.inf)
+        np.minimum(before, totals[..., 1:], out=totals[..., 1:])
         totals[..., 0] = -np.inf
     scores = np.empty_like(totals)
     np.put_along_axis(scores, order, totals, axis=-1)

@@ -44,7 +44,7 @@ def wasserstein(samples: ArrayLike, other: ArrayLike) -> float:
     # Both quantile functions are constant between these steps, counted in whole numbers.
     steps = np.union1d(np.arange(len(first)) * len(second), np.arange(len(second)) * len(first))
     total = len(first) * len(second)
-    gaps = np.abs(
+    gaps = abs(
         np.sort(first, axis=0)[steps // len(second)] - np.sort(second, axis=0)[steps // len(first)]
     )
     return float(np.tensordot(np.diff(steps, append=total) / total, gaps, axes=1).mean())

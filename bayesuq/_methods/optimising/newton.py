@@ -117,7 +117,7 @@ def newton(objective: Objective, starts: np.ndarray, index: np.ndarray, num_step
         slopes, curvatures = models.slopes(gradients), models.curvatures
         # At a saddle there is no slope to follow, so pretend to one.
         saddle = models.eigenvalues[:, 0] < -_WEAK
-        kick = np.maximum(np.abs(slopes[:, 0]), np.sqrt(curvatures[:, 0]) / 2)
+        kick = abs(slopes[:, 0]).clip(min=curvatures[:, 0] ** 0.5 / 2)
         slopes[saddle, 0] = np.copysign(kick, slopes[:, 0])[saddle]
         decrements = (slopes**2 / curvatures).sum(axis=1)
         steps = -slopes / (curvatures + damping[:, None])

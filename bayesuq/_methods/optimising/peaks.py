@@ -117,7 +117,8 @@ def _line_maxima(
     steps = np.geomspace(2, 1e4, each // 8 * _may_stray(bound))
     levels = (np.arange(each - 2 * len(steps) - 1) + random.random()) / (each - 2 * len(steps) - 1)
     near = home[chosen] + np.concatenate([-steps, [0], steps])[:, None] * sds[chosen]
-    values = np.sort(np.vstack([np.quantile(prior[:, chosen], levels, axis=0), near]), axis=0)
+    across = np.quantile(prior[:, chosen], levels, axis=0)
+    values = np.sort(np.vstack([across, near]), axis=0)
     points = np.tile(home, (each, len(chosen), 1))
     points[:, np.arange(len(chosen)), chosen] = values
     scores = log_densities(bound, points.reshape(-1, bound.size)).reshape(each, -1)

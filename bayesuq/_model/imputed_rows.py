@@ -72,9 +72,9 @@ def _describe(bound: BoundModel, position: Any, window: Window) -> tuple[Any, bo
     return scored, type(core(distribution)) is dist.Normal
 
 
-def _log_density(sites: dict[str, Site]) -> Any:
-    scored = (site for site in sites.values() if site.role != "deterministic")
-    return sum(site.log_prob.sum() + site.log_jacobian for site in scored)
+def _is_quadratic(bound: BoundModel, name: str) -> bool:
+    density = trace_polynomials(bound, lambda sites: sum(bound.add_up(sites)))
+    return bool(density.degrees([name]) == 2)
 
 
 def with_gaps_smoothed(bound: BoundModel, target: str, rows: NewRows) -> NewRows:
@@ -85,7 +85,7 @@ def with_gaps_smoothed(bound: BoundModel, target: str, rows: NewRows) -> NewRows
     scored, is_normal = bound.compile(_describe, *inputs, quick=True).numpy(*inputs)
     if scored.all():
         return rows
-    if not is_normal or trace_polynomials(bound, _log_density).degrees([_imputing(target)]) != 2:
+    if not (is_normal and _is_quadratic(bound, _imputing(target))):
         message = (
             "Each missing outcome is predicted from the rows before it alone. Its values given "
             f"all rows are in posterior.draws[{target.removesuffix(OBSERVED)!r}]."

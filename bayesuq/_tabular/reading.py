@@ -269,7 +269,9 @@ def _find_header(rows: list[Row], expected: set[str]) -> int:
 
 def _find_footer(rows: list[Row], header: int, width: int) -> int:
     """Where the rows end. Lone cells of text after the last empty row are notes, as on a source."""
-    for index in range(len(rows) - 1, header + 1 if width > 2 else len(rows), -1):
+    if width <= 2:  # In so narrow a table, a lone cell may well be a row.
+        return len(rows)
+    for index in range(len(rows) - 1, header + 1, -1):
         line, (first, *others) = rows[index]
         if any(others) or not any(map(str.isalpha, first)):
             break

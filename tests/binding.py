@@ -1,5 +1,5 @@
 import bayesuq as bq
-from bayesuq._model.problem import bound_model
+from bayesuq._methods.problem import bound_model
 
 
 def bind_model(model, data=None, **settings):

@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bayesuq._analysis.rows import row_structure
 from bayesuq._checking.held_out import HeldOutScores
 from bayesuq._checking.refits import is_cheap, refit, refitted_score
 from bayesuq._checking.row_likelihoods import row_latents, row_likelihoods
 from bayesuq._diagnostics.importance import effective_size, pareto_smoothed
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import is_missing
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.rows import row_structure
 from bayesuq._model.targets import CoupledRows, why_no_rows
 from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
 from bayesuq._posterior.posterior import as_posterior

@@ -16,10 +16,10 @@ from scipy import stats
 from bayesuq._checking.discrepancies import BY_KIND, OF_VALUES, DataSets, Discrepancy, by_group
 from bayesuq._checking.loo import FEWEST_DRAWS, without_row
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._families.censoring import is_censored, is_missing
+from bayesuq._families.wrappers import core
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import is_censored, is_missing
-from bayesuq._model.dataflow import names
-from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import at_positions, data_size
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch, is_text

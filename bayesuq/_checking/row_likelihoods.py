@@ -14,15 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions.transforms import biject_to
 
+from bayesuq._analysis.rows import IndependentRows, row_structure
 from bayesuq._checking.shared_discrete import summed_terms
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import flatten, this_step
-from bayesuq._model.discrete import continuous_part, summed_out
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.rows import IndependentRows, row_structure
 from bayesuq._model.sites import Message, Site, bijection_of, run_model
 from bayesuq._model.source import Batch
 from bayesuq._posterior.observations import unscaled_log_prob
+from bayesuq._rewriting.discrete import continuous_part, summed_out
 from bayesuq._seeds import split_key
 
 RowLatents = tuple[tuple[str, int], ...]

@@ -14,13 +14,13 @@ from bayesuq._checking.loo import require_posterior_draws
 from bayesuq._checking.refits import is_cheap, refit
 from bayesuq._checking.row_likelihoods import row_latents
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.dataflow import names
-from bayesuq._model.discrete import continuous_part, summed_out
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch
 from bayesuq._posterior.estimates import elements
 from bayesuq._posterior.record import FitState
+from bayesuq._rewriting.discrete import continuous_part, summed_out
 
 THRESHOLD = 0.05
 _POWERS = (0.99, 1.01)

@@ -11,10 +11,10 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.discrete import at_assignments, elimination_of
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
 from bayesuq._posterior.observations import unscaled_log_prob
+from bayesuq._rewriting.discrete import at_assignments, elimination_of
 
 # A value that a row rules out keeps so little weight, in nats, which leaving the row out restores.
 _RULED_OUT = 300.0

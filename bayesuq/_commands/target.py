@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._commands.terminal import say
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._jaxpr.origins import names
+from bayesuq._methods.problem import bind_checked
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.dataflow import names
-from bayesuq._model.new_rows import observed, read_new_rows
-from bayesuq._model.problem import bind_checked
-from bayesuq._model.rows import analysed_rows
 from bayesuq._model.source import read_source
+from bayesuq._queries.new_data import observed, read_new_rows
 from bayesuq._tabular.glm import GLM
 from bayesuq._tabular.preparing import READY_MODELS, Prepared
 

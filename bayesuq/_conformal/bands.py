@@ -6,7 +6,7 @@ import numpy as np
 
 from bayesuq._conformal.scores import CQR, BandScore, Scaled, worst
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._model.censoring import bounds_of, is_censored, is_missing
+from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._predictive.outside import required
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import Intervals, as_outcomes

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.minibatches import require_rows
 from bayesuq._conformal.bands import tidy
 from bayesuq._conformal.in_sample import InSampleConformal, training_outcomes
 from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
-from bayesuq._model.minibatches import require_rows
 from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._predictive.predictive import Predictive, component_log_probs, mixture_of
 from bayesuq._predictive.regions import LabelSets, Outcomes, Region

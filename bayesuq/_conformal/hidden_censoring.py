@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._families.censoring import is_missing
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import is_missing
-from bayesuq._model.dataflow import names
 from bayesuq._model.source import Batch
 from bayesuq._posterior.posterior import Posterior, fit_state
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._conformal.bands import tidy
 from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._families.censoring import is_censored
 from bayesuq._model.arguments import Model
-from bayesuq._model.censoring import is_censored
-from bayesuq._model.rows import analysed_rows
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, fit_state, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of

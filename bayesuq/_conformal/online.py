@@ -11,7 +11,7 @@ from scipy.special import ndtri, softmax
 from bayesuq._conformal.bands import band_of, tidy
 from bayesuq._conformal.scores import CQR, Absolute, Scaled, worst
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.censoring import is_censored
+from bayesuq._families.censoring import is_censored
 from bayesuq._predictive.outside import checked_kind, checked_probs
 from bayesuq._predictive.regions import (
     LabelSets,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import bdtrc
 
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import as_numbers, is_frame, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.rows import analysed_rows
 from bayesuq._posterior.call_cache import once
 from bayesuq._posterior.posterior import Posterior, fit_state
 

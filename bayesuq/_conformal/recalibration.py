@@ -19,8 +19,8 @@ from bayesuq._conformal.overlap import (
     warn_of_training_rows,
 )
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
+from bayesuq._families.censoring import is_missing
 from bayesuq._model.arguments import Model
-from bayesuq._model.censoring import is_missing
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
 from bayesuq._predictive.labels import normalise

@@ -28,8 +28,8 @@ from bayesuq._conformal.scores import (
     resolve_score,
 )
 from bayesuq._errors import DataError
+from bayesuq._families.censoring import bounds_of, is_censored, is_missing, with_bounds
 from bayesuq._model.arguments import Model, nest
-from bayesuq._model.censoring import bounds_of, is_censored, is_missing, with_bounds
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._predictive.outside import checked_kind, checked_probs

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS, FEWEST_TO_CERTIFY
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError
@@ -20,9 +21,8 @@ from bayesuq._methods.nuts import NUTS
 from bayesuq._methods.optimising.modes import is_positive_definite
 from bayesuq._methods.optimising.newton import Status, newton
 from bayesuq._methods.optimising.objective import DifferencedObjective
+from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, as_problem, bound_model
-from bayesuq._model.starts import initial_positions
 from bayesuq._seeds import generator, split_key
 
 # Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.

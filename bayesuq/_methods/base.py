@@ -10,9 +10,9 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
+from bayesuq._methods.problem import Problem
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem
-from bayesuq._model.training import refuse_unsampled
+from bayesuq._rewriting.training import refuse_unsampled
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bayesuq._analysis.minibatches import require_rows
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
-from bayesuq._model.minibatches import require_rows
-from bayesuq._model.problem import Problem, bound_model
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
-from bayesuq._model.problem import Problem, bound_model
 
 _MAX_SIZE = 2000
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bayesuq._analysis.few_rows import few_rows, is_costly
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
@@ -23,9 +24,8 @@ from bayesuq._methods.optimising.modes import Mode, search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import few_rows, is_costly
-from bayesuq._model.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 _DRAW_ELEMENTS = 20_000_000

@@ -6,6 +6,8 @@ from typing import Literal
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bayesuq._analysis.rough_prior import rough_prior_positions
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
@@ -16,9 +18,7 @@ from bayesuq._methods.optimising.modes import explain, finite_starts, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.peaks import find_peaks
-from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.rough_prior import rough_prior_positions
-from bayesuq._model.starts import initial_positions
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._seeds import generator, split_key
 
 

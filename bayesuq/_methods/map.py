@@ -17,8 +17,8 @@ from bayesuq._methods.optimising.ensemble import (
 from bayesuq._methods.optimising.modes import search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,10 +7,10 @@ import numpy as np
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, trained_network, with_masks
-from bayesuq._model.bound import BoundModel, as_written
-from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.training import for_training, layer_names
+from bayesuq._methods.problem import Problem, bound_model
+from bayesuq._model.bound import BoundModel, as_written, layer_names
 from bayesuq._model.unsampled import KEY_TAG
+from bayesuq._rewriting.training import for_training
 from bayesuq._seeds import split_key
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.variational.densities import Batching, Densities
 from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)

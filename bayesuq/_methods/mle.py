@@ -8,7 +8,7 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.map import point_estimate
 from bayesuq._methods.optimising.ensemble import Optimiser
 from bayesuq._methods.optimising.objective import LIKELIHOOD
-from bayesuq._model.problem import Problem, bound_model
+from bayesuq._methods.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import optimize, special, stats
 
+from bayesuq._analysis.starts import reference_position
 from bayesuq._diagnostics.importance import (
     CHECK_DRAWS,
     effective_size,
@@ -17,9 +18,8 @@ from bayesuq._diagnostics.importance import (
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.starts import reference_position
 from bayesuq._progress import bar
 from bayesuq._rewriting.integrated import Conditional, without_effects
 from bayesuq._rewriting.latent_field import Expansion, LatentField, field_layouts

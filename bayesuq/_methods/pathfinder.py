@@ -8,6 +8,7 @@ from typing import Self
 import numpy as np
 from scipy.special import logsumexp, softmax
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._diagnostics.importance import (
     effective_size,
     importance_checks,
@@ -17,11 +18,10 @@ from bayesuq._diagnostics.importance import (
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.optimising.quasi_newton import descend, evaluate
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.variational.densities import Batching, Densities
 from bayesuq._methods.variational.gaussian_family import importance_plan
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.starts import initial_positions
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 

@@ -5,11 +5,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from bayesuq._conditioning.prior import exact_prior_positions
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.placeholders import with_placeholders
-from bayesuq._model.problem import Problem, bound_model
-from bayesuq._model.simulation import exact_prior_positions
 from bayesuq._model.source import Source
 
 

@@ -11,11 +11,11 @@ import numpy as np
 from bayesuq._diagnostics.mixing import mixing_checks, sd_errors
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.sampling.chains import Chains, Trace
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import in_model_coordinates
-from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
 from bayesuq._rewriting.centring import recentre
 from bayesuq._rewriting.rewritten import lift, may_rewrite, rewrite

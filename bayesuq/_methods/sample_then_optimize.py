@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, Recipe, default_members, fit_members
 from bayesuq._methods.optimising.objective import LIKELIHOOD, Loss
-from bayesuq._model.problem import Problem, bound_model
+from bayesuq._methods.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,9 +6,9 @@ from typing import ClassVar
 import numpy as np
 
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.sampling.stochastic_gradient import StochasticGradientSampler
 from bayesuq._methods.sampling.temperature import require_between
-from bayesuq._model.problem import Problem, bound_model
 
 
 @dataclass(frozen=True, kw_only=True)

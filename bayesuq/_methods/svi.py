@@ -12,13 +12,13 @@ from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.laplace import Laplace
 from bayesuq._methods.mean_field import MeanField
+from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.variational.densities import Augment, Batching
 from bayesuq._methods.variational.gaussian_family import importance_plan, plain_schedule
 from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan
 from bayesuq._methods.variational.warm_start import warm_start
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.guides import Guide, build
-from bayesuq._model.problem import Problem, as_problem, bound_model
 from bayesuq._runtime.blocks import map_blocks
 from bayesuq._seeds import split_key
 

@@ -5,15 +5,15 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.ensemble import Optimiser, trained_network, with_masks
 from bayesuq._methods.optimising.objective import Loss
 from bayesuq._methods.optimising.spread import network_collapse_check
 from bayesuq._methods.optimising.trainer import Trainer
+from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import require_minibatches
-from bayesuq._model.problem import Problem, bound_model
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.closures import digest
 from bayesuq._model.images import is_images, widened
 from bayesuq._model.layers import Mode
+from bayesuq._runtime.code_hash import digest
 
 Model = Callable[..., Any]
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

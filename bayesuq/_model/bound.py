@@ -11,7 +11,6 @@ import numpy as np
 
 from bayesuq._model import targets
 from bayesuq._model.arguments import Arguments, as_numbers, is_numbers, units_of
-from bayesuq._model.closures import code_in, notice_changes
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
 from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
@@ -20,6 +19,8 @@ from bayesuq._model.source import Batch, Source
 from bayesuq._model.structure import Structure, analyse
 from bayesuq._model.traced_arguments import trace_arguments
 from bayesuq._model.treatment import Treatment, choose_treatment, is_single_precision
+from bayesuq._model.unsampled import site_of
+from bayesuq._runtime.code_hash import code_in, notice_changes
 from bayesuq._runtime.programs import Program, compile_cached, precision
 
 Result = TypeVar("Result")
@@ -245,3 +246,17 @@ def _value_and_grad(bound: BoundModel, position: jax.Array, data: Batch) -> tupl
 def as_written(bound: BoundModel) -> BoundModel:
     """The model with its layers as the user set them, and nothing carried."""
     return bind(replace(bound.source, mode=None, carried=()))
+
+
+def layer_names(bound: BoundModel, kind: str, *, training_only: bool = True) -> str:
+    """The layers of a kind, for a message; empty if there are none."""
+    layers = [each for each in bound.structure.layers if each.kind == kind]
+    return ", ".join(repr(each.name) for each in layers if each.trains or not training_only)
+
+
+def carried_mask(bound: BoundModel, *kinds: str) -> np.ndarray:
+    """(size,) true on the carried coordinates whose tags start with one of `kinds`."""
+    mask = np.zeros(bound.size, bool)
+    for block in (bound.layout[site_of(t)] for t in bound.source.carried if t.startswith(kinds)):
+        mask[block.start : block.stop] = True
+    return mask

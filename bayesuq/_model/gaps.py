@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments, Model, is_numbers, refuse_non_finite
 from bayesuq._model.coordinates import Block, discover_layout, sites_at
-from bayesuq._model.dataflow import names
 from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED, without_nan
 from bayesuq._model.structure import Structure, analyse
 from bayesuq._runtime.programs import compile_cached, tracing

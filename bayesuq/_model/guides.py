@@ -23,13 +23,13 @@ from numpyro.infer import autoguide
 from numpyro.primitives import Messenger
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._families.wrappers import parts_of
+from bayesuq._jaxpr.fingerprint import fingerprint
 from bayesuq._model.arguments import parameters
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.closures import notice_changes
-from bayesuq._model.distributions import parts_of
-from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.sites import Message, WholePlates
 from bayesuq._model.source import Batch
+from bayesuq._runtime.code_hash import notice_changes
 from bayesuq._runtime.programs import compile_cached, tracing
 
 _FAR = 5.0

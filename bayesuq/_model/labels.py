@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments, as_numbers
 from bayesuq._model.coordinates import discover_layout
-from bayesuq._model.dataflow import names
 from bayesuq._model.source import Source, is_text
 from bayesuq._model.structure import Structure, analyse
 from bayesuq._model.traced_arguments import trace_arguments

@@ -15,7 +15,7 @@ import numpyro.distributions as dist
 from jax.ad_checkpoint import checkpoint_name
 from numpyro.distributions.transforms import biject_to
 
-from bayesuq._model.distributions import unwrap
+from bayesuq._families.wrappers import unwrap
 
 OBSERVED, UNOBSERVED = "_observed", "_unobserved"
 LEFT_OUT_TAG = "left out:"

@@ -10,9 +10,9 @@ import numpy as np
 from jax.extend import core
 
 from bayesuq._errors import DataError
+from bayesuq._jaxpr.origins import Origin, names
 from bayesuq._model.arguments import Arguments, Model, is_frame
 from bayesuq._model.coordinates import sites_at
-from bayesuq._model.dataflow import Origin, names
 from bayesuq._model.structure import Structure
 from bayesuq._runtime.programs import tracing
 

@@ -14,10 +14,10 @@ from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.primitives import Messenger
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._families.censoring import CENSORED, observation
+from bayesuq._families.corrections import corrected
+from bayesuq._families.wrappers import core, scorable, unwrap, with_trailing_axes
 from bayesuq._model.arguments import Arguments, Model
-from bayesuq._model.censoring import CENSORED, observation
-from bayesuq._model.corrections import corrected
-from bayesuq._model.distributions import core, scorable, unwrap, with_trailing_axes
 from bayesuq._model.layers import Layer, Run, running
 from bayesuq._model.missing import Gaps
 from bayesuq._model.unsampled import Unsampled

@@ -12,18 +12,18 @@ import numpy as np
 import numpyro.distributions as dist
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._families.censoring import observation
+from bayesuq._families.wrappers import can_sample, core, parts_of, unwrap
+from bayesuq._jaxpr.fingerprint import fingerprint
+from bayesuq._jaxpr.origins import NETWORK, Dataflow, Origin, Origins, names
+from bayesuq._jaxpr.work import count_work
 from bayesuq._model.arguments import Arguments, Model, is_numbers
-from bayesuq._model.censoring import observation
 from bayesuq._model.coordinates import Layout, sites_at, sites_with
-from bayesuq._model.dataflow import NETWORK, Dataflow, Origin, Origins, names
-from bayesuq._model.distributions import can_sample, core, parts_of, unwrap
-from bayesuq._model.fingerprint import fingerprint
 from bayesuq._model.layers import Layer
 from bayesuq._model.missing import Imputed
 from bayesuq._model.sites import Role, Site, WholeNumbers, bijection_to
 from bayesuq._model.traced_arguments import model_failure
 from bayesuq._model.unsampled import KEY_TAG, PARAM_TAG, STATE_TAG
-from bayesuq._model.work import count_work
 from bayesuq._runtime.programs import compile_cached, tracing
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import (
     Arguments,
     Model,
@@ -16,7 +17,6 @@ from bayesuq._model.arguments import (
     parameters,
     refuse_non_finite,
 )
-from bayesuq._model.dataflow import names
 from bayesuq._model.missing import OBSERVED
 from bayesuq._model.row_tables import with_table_origins
 from bayesuq._model.source import Source

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import xarray
 
+from bayesuq._analysis.rows import IndependentRows, row_structure
+from bayesuq._conditioning.prior import exact_prior_positions
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import is_numbers
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.rows import IndependentRows, row_structure
-from bayesuq._model.simulation import exact_prior_positions
 from bayesuq._posterior.dimensions import Dimensions
 from bayesuq._posterior.draws import MAX_VALUES, constrained_draws, log_priors
 from bayesuq._posterior.observations import (

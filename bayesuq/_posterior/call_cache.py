@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.new_rows import NewRows, observed, read_new_rows
+from bayesuq._queries.new_data import NewRows, observed, read_new_rows
 
 Result = TypeVar("Result")
 

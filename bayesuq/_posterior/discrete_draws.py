@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayesuq._analysis.identity import signature
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.discrete import continuous_part, summed_out, with_discrete
 from bayesuq._model.gaps import gap_notes
-from bayesuq._model.identity import signature
-from bayesuq._model.masked_classes import unmasked_classes
-from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior.draws import site_draws
 from bayesuq._posterior.record import FitState
+from bayesuq._queries.query import NewRows
+from bayesuq._rewriting.discrete import continuous_part, summed_out, with_discrete
+from bayesuq._rewriting.masked_classes import unmasked_classes
 from bayesuq._seeds import derive_key
 
 _FEWEST_DISCRETE_DRAWS = 1000

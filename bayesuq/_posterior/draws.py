@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._families.linearisation import free_parameters
+from bayesuq._families.wrappers import core
+from bayesuq._jaxpr.origins import NETWORK
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.dataflow import NETWORK
-from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.linearisation import free_parameters
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.rough_prior import compile_rough_prior
 from bayesuq._diagnostics.densities import density_and_latents
 from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
@@ -19,22 +21,20 @@ from bayesuq._methods.density_checks import Checked, check_importance, check_mod
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.prior import without_target
+from bayesuq._methods.problem import as_problem, validate
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
-from bayesuq._model.discrete import summed_out
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
-from bayesuq._model.few_rows import few_rows
 from bayesuq._model.gaps import gap_notes
-from bayesuq._model.problem import as_problem, validate
-from bayesuq._model.rough_prior import compile_rough_prior
 from bayesuq._model.source import read_source
-from bayesuq._model.training import training_notes
 from bayesuq._posterior.discrete_draws import with_discrete_draws
 from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
+from bayesuq._rewriting.discrete import summed_out
+from bayesuq._rewriting.training import training_notes
 from bayesuq._runtime.allocator import keeping_freed_memory
 from bayesuq._seeds import derive_key, generator
 

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xarray
 
+from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.identity import same_signature, signature
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import BayesuqError, DataError
+from bayesuq._methods.problem import bind_checked
 from bayesuq._model.arguments import Model, nest
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import few_rows
-from bayesuq._model.identity import same_signature, signature
-from bayesuq._model.problem import bind_checked
 from bayesuq._model.source import read_source
 from bayesuq._model.treatment import declaration_of
 from bayesuq._posterior.arviz import saved_groups, variable_names

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._errors import DataError
+from bayesuq._families.censoring import with_bounds
+from bayesuq._families.wrappers import scorable
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import with_bounds
-from bayesuq._model.dataflow import names
-from bayesuq._model.distributions import scorable
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Site, per_row
 from bayesuq._model.source import Batch

@@ -11,8 +11,6 @@ from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.new_rows import read_future_rows
-from bayesuq._model.new_windows import NewRows
 from bayesuq._posterior import display
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._posterior.discrete_draws import positions_to_predict
@@ -20,6 +18,8 @@ from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
 from bayesuq._predictive.predictive import Predictive, predictive_of
+from bayesuq._queries.new_data import read_future_rows
+from bayesuq._queries.query import NewRows
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.identity import require_unchanged, signature
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import few_rows
-from bayesuq._model.identity import require_unchanged, signature
 from bayesuq._posterior.call_cache import once
 from bayesuq._posterior.dimensions import Dimensions, dimensions_of
 from bayesuq._posterior.draws import Draws

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesuq._families.wrappers import can_sample
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.dataflow import names
-from bayesuq._model.distributions import can_sample
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch

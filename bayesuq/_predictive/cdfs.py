@@ -15,8 +15,8 @@ import numpyro.distributions as dist
 from numpyro.distributions import Distribution
 from scipy import special
 
-from bayesuq._model.distributions import core
-from bayesuq._model.tails import MULTINOMIAL, TRUNCATED, bounds, log_tail
+from bayesuq._families.tails import MULTINOMIAL, TRUNCATED, bounds, log_tail
+from bayesuq._families.wrappers import core
 from bayesuq._predictive.properties import inherits_wrongly
 
 # NumPyro's CDFs of these lose the digits of a tail.

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.few_rows import is_costly
 from bayesuq._errors import InferenceError, UnsupportedModelError
+from bayesuq._families.arrays import FlatDistribution, flatten
+from bayesuq._families.linearisation import free_parameters
+from bayesuq._families.tails import bounds
+from bayesuq._families.wrappers import core
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.dataflow import names
-from bayesuq._model.distributions import core
-from bayesuq._model.few_rows import is_costly
-from bayesuq._model.flat_distribution import FlatDistribution, flatten
-from bayesuq._model.linearisation import free_parameters
-from bayesuq._model.new_rows import target_site
-from bayesuq._model.tails import bounds
 from bayesuq._model.targets import series_site
 from bayesuq._predictive import properties
+from bayesuq._queries.new_data import target_site
 from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key

@@ -12,14 +12,14 @@ import numpyro.distributions as dist
 from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._model.closures import code_in
-from bayesuq._model.corrections import corrected
-from bayesuq._model.distributions import core
-from bayesuq._model.tails import log_mass
+from bayesuq._families.corrections import corrected
+from bayesuq._families.tails import log_mass
+from bayesuq._families.wrappers import core
 from bayesuq._predictive import properties
 from bayesuq._predictive.cdfs import cdf_formula, finish
 from bayesuq._predictive.components import DrawBlock, NumberBlock
 from bayesuq._predictive.quantiles import invert
+from bayesuq._runtime.code_hash import code_in
 from bayesuq._runtime.programs import Program, compile_cached
 from bayesuq._seeds import generator, split_key
 

@@ -9,9 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
+from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import is_missing
-from bayesuq._model.closures import digest
 from bayesuq._predictive.components import NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.labels import Labels, normalise
@@ -27,6 +26,7 @@ from bayesuq._predictive.regions import (
     read_outcomes,
 )
 from bayesuq._predictive.variance import balanced_draws
+from bayesuq._runtime.code_hash import digest
 from bayesuq._seeds import derive_key, generator
 
 _KEPT_QUANTILES = 8

@@ -8,9 +8,9 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution, constraints
 
-from bayesuq._model.corrections import corrected
-from bayesuq._model.distributions import components_of, core, parts_of
-from bayesuq._model.tails import MULTINOMIAL, TRUNCATED, bounds
+from bayesuq._families.corrections import corrected
+from bayesuq._families.tails import MULTINOMIAL, TRUNCATED, bounds
+from bayesuq._families.wrappers import components_of, core, parts_of
 
 # NumPyro's are circular, approximate, or NaN in a tail. The tests hold every family to its density.
 _WRONG_MOMENTS = (dist.VonMises, dist.InverseWishartCholesky, *TRUNCATED)

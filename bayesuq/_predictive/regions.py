@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bayesuq._errors import DataError
-from bayesuq._model.censoring import bounds_of, is_censored, is_missing
+from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from bayesuq._model.censoring import is_censored, is_missing
+from bayesuq._families.censoring import is_censored, is_missing
 from bayesuq._model.evaluation import data_size
 from bayesuq._posterior.observations import target_outcomes
 from bayesuq._posterior.record import FitState

@@ -8,12 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bayesuq._model.arguments import Model
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates, layout_of
-from bayesuq._model.sites import Site, factor_site, weighted
-from bayesuq._model.source import Batch
-from bayesuq._rewriting.precision import (
+from bayesuq._conditioning.precision import (
     Precision,
     Sparsity,
     colour,
@@ -22,6 +17,11 @@ from bayesuq._rewriting.precision import (
     half_log_determinant,
     whiten,
 )
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.coordinates import Coordinates, layout_of
+from bayesuq._model.sites import Site, factor_site, weighted
+from bayesuq._model.source import Batch
 
 
 @dataclass(frozen=True)

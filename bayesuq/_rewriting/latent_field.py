@@ -9,8 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.degrees import trace_polynomials
+from bayesuq._conditioning.precision import (
+    Sparsity,
+    colour,
+    factorise,
+    gradient_and_precision,
+    half_log_determinant,
+    whiten,
+)
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.degrees import trace_polynomials
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
 from bayesuq._rewriting.integrated import Conditional
@@ -21,14 +29,6 @@ from bayesuq._rewriting.opportunities import (
     by_length,
     is_series,
     shapes_of,
-)
-from bayesuq._rewriting.precision import (
-    Sparsity,
-    colour,
-    factorise,
-    gradient_and_precision,
-    half_log_determinant,
-    whiten,
 )
 from bayesuq._runtime.programs import Program
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from bayesuq._model.distributions import core, unwrap
-from bayesuq._rewriting.triangular import solve_lower
+from bayesuq._conditioning.triangular import solve_lower
+from bayesuq._families.wrappers import core, unwrap
 
 _SHIFTED = (dist.Normal, dist.StudentT, dist.Cauchy, dist.Laplace, dist.Logistic, dist.Gumbel)
 # On the log scale, their scale is a location.

@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 
+from bayesuq._analysis.rows import IndependentRows, row_structure
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.rows import IndependentRows, row_structure
 from bayesuq._model.source import Batch
 from bayesuq._runtime.programs import precision
 

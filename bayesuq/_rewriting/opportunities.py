@@ -9,13 +9,13 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
+from bayesuq._analysis.degrees import Polynomials, trace_polynomials
+from bayesuq._conditioning.precision import Shapes, Sparsity
+from bayesuq._families.wrappers import core
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.degrees import Polynomials, trace_polynomials
-from bayesuq._model.distributions import core
 from bayesuq._model.evaluation import data_size
 from bayesuq._model.sites import Site
 from bayesuq._rewriting.location_scale import FAMILIES
-from bayesuq._rewriting.precision import Shapes, Sparsity
 from bayesuq._rewriting.sufficient import Regression
 
 GAUSSIAN = frozenset(

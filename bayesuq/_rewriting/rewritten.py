@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.starts import reference_position
+from bayesuq._conditioning.precision import Sparsity
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import data_size, in_model_coordinates
-from bayesuq._model.starts import reference_position
 from bayesuq._rewriting.centring import non_centred
 from bayesuq._rewriting.integrated import Integrated, without_effects
 from bayesuq._rewriting.merged_rows import merged_rows, repeats_rows
 from bayesuq._rewriting.opportunities import centrable, opportunities
-from bayesuq._rewriting.precision import Sparsity
 from bayesuq._rewriting.sufficient import Regression, Statistics, sufficient_statistics, summarised
 from bayesuq._seeds import derive_key, generator
 

@@ -9,14 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._model.arguments import Model
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates
-from bayesuq._model.distributions import core
-from bayesuq._model.evaluation import data_size
-from bayesuq._model.sites import Site, factor_site
-from bayesuq._model.source import Batch
-from bayesuq._rewriting.precision import (
+from bayesuq._conditioning.precision import (
     Precision,
     Sparsity,
     colour,
@@ -24,6 +17,13 @@ from bayesuq._rewriting.precision import (
     gradient_and_precision,
     whiten,
 )
+from bayesuq._families.wrappers import core
+from bayesuq._model.arguments import Model
+from bayesuq._model.bound import BoundModel
+from bayesuq._model.coordinates import Coordinates
+from bayesuq._model.evaluation import data_size
+from bayesuq._model.sites import Site, factor_site
+from bayesuq._model.source import Batch
 
 
 class Regression(NamedTuple):

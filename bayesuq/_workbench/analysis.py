@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from bayesuq._errors import BayesuqError
 from bayesuq._methods.base import Method
+from bayesuq._methods.problem import bind_checked
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import bind_checked
 from bayesuq._model.source import Source
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._posterior.record import FitState

@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, DataError, InferenceWarning
 from bayesuq._methods.base import Method
+from bayesuq._methods.problem import bind_checked
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
-from bayesuq._model.new_rows import observed
-from bayesuq._model.problem import bind_checked
-from bayesuq._model.rows import analysed_rows
 from bayesuq._model.source import read_source
 from bayesuq._predictive.regions import check_level
 from bayesuq._progress import bar, showing
+from bayesuq._queries.new_data import observed
 from bayesuq._report.results import influence
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.executors import as_finished, check_executor

@@ -9,18 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.rows import IndependentRows, analysed_rows, row_structure
 from bayesuq._checking.held_out import HeldOutScores
 from bayesuq._checking.loo import named_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method, prepared
+from bayesuq._methods.problem import bind_checked
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model, units_of
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.discrete import summed_out
-from bayesuq._model.new_rows import observed, read_new_rows
-from bayesuq._model.problem import bind_checked
-from bayesuq._model.rows import IndependentRows, analysed_rows, row_structure
 from bayesuq._model.source import Source, read_source
 from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.draws import Draws
@@ -28,6 +26,8 @@ from bayesuq._posterior.fit import fit_bound
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._predictive.predictive import predictive_of
 from bayesuq._progress import bar, showing
+from bayesuq._queries.new_data import observed, read_new_rows
+from bayesuq._rewriting.discrete import summed_out
 from bayesuq._seeds import derive_key, split_key
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.folds import (

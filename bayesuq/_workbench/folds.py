@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.row_traces import RowArguments
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._methods.problem import bind_checked
 from bayesuq._model.arguments import nest, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.problem import bind_checked
-from bayesuq._model.row_analysis import RowArguments
-from bayesuq._model.rows import analysed_rows
 from bayesuq._model.source import Source
 from bayesuq._seeds import derive_key, generator
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.row_traces import RowAnalysis, row_analysis
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
 from bayesuq._conformal.recalibration import (
     Recalibrated,
@@ -15,15 +16,14 @@ from bayesuq._conformal.recalibration import (
     shared_with_recalibration,
 )
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._families.censoring import is_censored
 from bayesuq._model.arguments import is_frame, parameters, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.censoring import is_censored
-from bayesuq._model.matching import target_arguments
-from bayesuq._model.new_rows import read_future_rows
-from bayesuq._model.row_analysis import RowAnalysis, row_analysis
 from bayesuq._posterior.call_cache import new_rows_once, observed_once
 from bayesuq._predictive.outside import required
 from bayesuq._predictive.predictive import Predictive, as_predictive
+from bayesuq._queries.matching import target_arguments
+from bayesuq._queries.new_data import read_future_rows
 from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.scores import has_censored_rows, scored_rows

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.rows import analysed_rows
 from bayesuq._model.arguments import is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.matching import target_arguments
-from bayesuq._model.rows import analysed_rows
+from bayesuq._queries.matching import target_arguments
 
 # With fewer rows, two columns of whole numbers can line up by chance.
 _FEWEST_ROWS = 20

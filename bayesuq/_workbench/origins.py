@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.rows import agree, analysed_rows, trial_positions
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._methods.base import Method, prepared
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.new_paths import Continuation
-from bayesuq._model.new_rows import observed, read_future_rows
-from bayesuq._model.new_windows import NewRows
-from bayesuq._model.rows import agree, analysed_rows, trial_positions
 from bayesuq._model.source import Source
 from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._predictive.predictive import Predictive, predictive_of
+from bayesuq._queries.new_data import observed, read_future_rows
+from bayesuq._queries.paths import Continuation
+from bayesuq._queries.query import NewRows
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.folds import bind_rows, on_rows, require_fixed_units
 

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.identity import signature
 from bayesuq._errors import BayesuqError
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.few_rows import few_rows
-from bayesuq._model.identity import signature
 from bayesuq._model.source import Batch
 from bayesuq._posterior.draws import site_values
 from bayesuq._posterior.record import FitState

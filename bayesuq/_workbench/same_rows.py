@@ -6,7 +6,7 @@ import numpy as np
 
 from bayesuq._checking.held_out import HeldOutScores
 from bayesuq._errors import DataError
-from bayesuq._model.censoring import bounds_of
+from bayesuq._families.censoring import bounds_of
 
 _SAME_ROWS = "Fit every model to the same rows, in the same order."
 _SAME_UNITS = (

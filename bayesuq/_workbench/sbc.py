@@ -18,19 +18,19 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import special
 
+from bayesuq._conditioning.prior import require_generative, simulate
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method
+from bayesuq._methods.problem import bind_checked
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.problem import bind_checked
-from bayesuq._model.simulation import require_generative, simulate
 from bayesuq._model.source import Batch, read_source
-from bayesuq._model.training import refuse_unsampled
 from bayesuq._posterior.fit import fit_bound
 from bayesuq._progress import bar, showing
+from bayesuq._rewriting.training import refuse_unsampled
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.executors import as_finished, check_executor
 

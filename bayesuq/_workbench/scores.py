@@ -10,7 +10,7 @@ from scipy.special import entr
 from bayesuq import metrics
 from bayesuq._conformal.split import region_of
 from bayesuq._errors import DataError
-from bayesuq._model.censoring import bounds_of, is_censored, is_missing
+from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._predictive.predictive import Predictive, on_rows, sample_chunks
 from bayesuq._predictive.regions import LabelSets
 from bayesuq._report.results import CURVE_LEVELS, influence, mean_and_error

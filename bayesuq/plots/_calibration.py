@@ -189,7 +189,7 @@ def set_sizes(sizes: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def _transform(predictive: Any, y: ArrayLike) -> np.ndarray:
-    from bayesuq._model.censoring import bounds_of, is_missing
+    from bayesuq._families.censoring import bounds_of, is_missing
 
     kind = getattr(predictive, "kind", None)
     if kind not in ("continuous", "count") or np.ndim(y) != 1:

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._model.problem import bound_model
+from bayesuq._methods.problem import bound_model
 
 PRIOR_VARIANCE, SHAPE, RATE = 100.0, 2.0, 2.0
 

@@ -7,9 +7,9 @@ import numpyro
 import numpyro.distributions as dist
 
 import bayesuq as bq
+from bayesuq._methods.problem import as_problem, bound_model
 from bayesuq._model.coordinates import Coordinates
 from bayesuq._model.evaluation import in_model_coordinates
-from bayesuq._model.problem import as_problem, bound_model
 
 
 @dataclass(frozen=True)

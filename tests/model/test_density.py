@@ -15,8 +15,8 @@ from numpyro.infer.util import potential_energy
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._model.minibatches import minibatch, require_minibatches
-from bayesuq._model.new_rows import observed, read_new_rows
+from bayesuq._analysis.minibatches import minibatch, require_minibatches
+from bayesuq._queries.new_data import observed, read_new_rows
 from tests.binding import bind_model
 
 RNG = np.random.default_rng(0)

@@ -6,7 +6,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayesuq as bq
-from bayesuq._model.fingerprint import transcript
+from bayesuq._jaxpr.fingerprint import transcript
 
 VARIANTS = [
     lambda a, b: a - b,

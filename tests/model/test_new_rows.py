@@ -10,9 +10,9 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._model.new_rows import read_new_rows
-from bayesuq._model.rows import row_structure
+from bayesuq._analysis.rows import row_structure
 from bayesuq._predictive.predictive import predictive_of
+from bayesuq._queries.new_data import read_new_rows
 from bayesuq._seeds import derive_key
 from tests.binding import bind_model
 from tests.series.fixed import fixed

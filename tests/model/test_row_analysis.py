@@ -8,8 +8,8 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 
+from bayesuq._analysis.row_traces import row_analysis
 from bayesuq._model.bound import bind
-from bayesuq._model.row_analysis import row_analysis
 from bayesuq._model.source import read_source
 
 # As many columns as rows, so that no size tells the axes apart.

@@ -15,10 +15,10 @@ import pytest
 from jax.experimental.ode import odeint
 
 import bayesuq as bq
+from bayesuq._analysis.row_traces import row_analysis
 from bayesuq._model.bound import bind
-from bayesuq._model.closures import digest
-from bayesuq._model.row_analysis import row_analysis
 from bayesuq._model.source import read_source
+from bayesuq._runtime.code_hash import digest
 from tests.binding import bind_model
 
 GAIN = 1.0

@@ -12,7 +12,7 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq import plots
-from bayesuq._model.censoring import with_bounds
+from bayesuq._families.censoring import with_bounds
 from tests.compare.cases import COVARIANCE, MEAN, TEST, TRAIN, Exact, line
 
 RANDOM = np.random.default_rng(0)

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from bayesuq._model.new_rows import read_new_rows
 from bayesuq._predictive.predictive import predictive_of
+from bayesuq._queries.new_data import read_new_rows
 from bayesuq._seeds import derive_key
 from tests.binding import bind_model
 

@@ -14,10 +14,10 @@ from scipy import stats
 from scipy.special import log_expit, logsumexp
 
 import bayesuq as bq
-from bayesuq._model.censoring import bounds_of, is_censored, with_bounds
-from bayesuq._model.corrections import corrected
-from bayesuq._model.new_rows import observed
-from bayesuq._model.tails import log_mass, log_tail
+from bayesuq._families.censoring import bounds_of, is_censored, with_bounds
+from bayesuq._families.corrections import corrected
+from bayesuq._families.tails import log_mass, log_tail
+from bayesuq._queries.new_data import observed
 from tests.binding import bind_model
 
 INF = np.inf

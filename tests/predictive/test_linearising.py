@@ -6,7 +6,7 @@ import pytest
 from numpyro.distributions import transforms
 
 from bayesuq._errors import UnsupportedModelError
-from bayesuq._model.linearisation import free_parameters
+from bayesuq._families.linearisation import free_parameters
 
 FAMILIES = [
     lambda t: dist.Normal(t, jnp.exp(t)).expand((2, 3)).to_event(1).mask(np.array([True, False])),

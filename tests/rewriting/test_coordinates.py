@@ -7,12 +7,7 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 
-from bayesuq._model.bound import bind
-from bayesuq._model.source import read_source
-from bayesuq._rewriting.centring import non_centred
-from bayesuq._rewriting.location_scale import Evidence
-from bayesuq._rewriting.opportunities import centrable, opportunities
-from bayesuq._rewriting.precision import (
+from bayesuq._conditioning.precision import (
     Sparsity,
     colour,
     factorise,
@@ -20,6 +15,11 @@ from bayesuq._rewriting.precision import (
     half_log_determinant,
     whiten,
 )
+from bayesuq._model.bound import bind
+from bayesuq._model.source import read_source
+from bayesuq._rewriting.centring import non_centred
+from bayesuq._rewriting.location_scale import Evidence
+from bayesuq._rewriting.opportunities import centrable, opportunities
 from bayesuq._rewriting.rewritten import compress, rewrite
 from tests.rewriting import models
 

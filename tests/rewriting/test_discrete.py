@@ -15,8 +15,8 @@ from scipy import special, stats
 import bayesuq as bq
 from bayesuq._methods.registry import METHODS
 from bayesuq._model.bound import bind
-from bayesuq._model.discrete import summed_out, with_discrete
 from bayesuq._model.source import read_source
+from bayesuq._rewriting.discrete import summed_out, with_discrete
 from bayesuq._seeds import derive_key
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")

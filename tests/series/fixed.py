@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._model.bound import BoundModel, bind
-from bayesuq._model.new_rows import observed, read_future_rows, read_new_rows
 from bayesuq._model.source import read_source
 from bayesuq._predictive.predictive import predictive_of
+from bayesuq._queries.new_data import observed, read_future_rows, read_new_rows
 from bayesuq._seeds import derive_key
 
 

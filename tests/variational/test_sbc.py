@@ -12,7 +12,7 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._model.simulation import simulate
+from bayesuq._conditioning.prior import simulate
 from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.sbc import _judge

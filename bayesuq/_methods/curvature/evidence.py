@@ -13,6 +13,8 @@ import numpy as np
 from jax.lax import stop_gradient
 from scipy.optimize import minimize
 
+from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.minibatches import whole_log_density
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.curvature.gaussians import CentredGaussian
@@ -25,8 +27,6 @@ from bayesuq._methods.optimising.perturbations import location_scale
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names, survey
 from bayesuq._methods.optimising.trainer import Trained, convergence_check
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import few_rows
-from bayesuq._model.minibatches import whole_log_density
 from bayesuq._progress import bar
 from bayesuq._runtime.programs import stack
 from bayesuq._seeds import generator, split_key

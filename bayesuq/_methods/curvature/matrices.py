@@ -15,12 +15,12 @@ import numpyro.distributions as dist
 from jax.lax import stop_gradient
 from scipy.linalg.blas import dsyrk
 
+from bayesuq._analysis.minibatches import minibatch, require_minibatches
 from bayesuq._errors import InferenceError, UnsupportedModelError
+from bayesuq._families.wrappers import core
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.scales import survey
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.distributions import core
-from bayesuq._model.minibatches import minibatch, require_minibatches
 from bayesuq._runtime.blocks import padded_indices
 
 _FISHER_SAMPLES = 32

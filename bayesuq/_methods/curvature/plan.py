@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Method
@@ -27,7 +28,6 @@ from bayesuq._methods.optimising.scales import (
 )
 from bayesuq._methods.optimising.trainer import Trainer
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import require_minibatches
 from bayesuq._seeds import generator
 
 DENSE_LIMIT = 5000

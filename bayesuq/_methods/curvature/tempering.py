@@ -14,12 +14,12 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import logsumexp
 
+from bayesuq._analysis.few_rows import rows_at_once
+from bayesuq._analysis.minibatches import minibatch
+from bayesuq._families.linearisation import free_parameters
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.scales import has_minibatches
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import rows_at_once
-from bayesuq._model.linearisation import free_parameters
-from bayesuq._model.minibatches import minibatch
 
 _MAX_ROWS = 1024
 _MAX_DRAWS = 16

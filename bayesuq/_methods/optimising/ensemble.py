@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesuq._analysis.minibatches import require_rows
+from bayesuq._analysis.starts import initial_positions, prior_positions
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
@@ -20,12 +22,10 @@ from bayesuq._methods.optimising.perturbations import Noise, draw_noise
 from bayesuq._methods.optimising.scales import site_names
 from bayesuq._methods.optimising.spread import network_collapse_check, spread_checks
 from bayesuq._methods.optimising.trainer import MAX_WATCHED_ROWS, Trainer, convergence_check
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import require_rows
-from bayesuq._model.starts import initial_positions, prior_positions
-from bayesuq._model.training import carried_mask, for_training
+from bayesuq._model.bound import BoundModel, carried_mask
 from bayesuq._model.unsampled import KEY_TAG
 from bayesuq._progress import bar
+from bayesuq._rewriting.training import for_training
 from bayesuq._seeds import generator, split_key
 
 _GROUP_ELEMENTS = 4_000_000

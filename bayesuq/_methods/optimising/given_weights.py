@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.minibatches import minibatch
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.optimising.adam import adam_step, no_moments
 from bayesuq._methods.optimising.initial_weights import rates_at
 from bayesuq._methods.optimising.scales import has_minibatches
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import minibatch
-from bayesuq._model.training import layer_names
+from bayesuq._model.bound import BoundModel, layer_names
 from bayesuq._seeds import generator
 
 _NUM_STEPS = 24

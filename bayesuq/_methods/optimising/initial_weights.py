@@ -6,11 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.starts import prior_positions
 from bayesuq._methods.optimising.scales import Scales, site_mask, survey
-from bayesuq._model.bound import BoundModel
+from bayesuq._model.bound import BoundModel, carried_mask
 from bayesuq._model.sites import bijection_to
-from bayesuq._model.starts import prior_positions
-from bayesuq._model.training import carried_mask
 from bayesuq._model.unsampled import KEY_TAG, STATE_TAG
 from bayesuq._seeds import generator, split_key
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._methods.optimising.bfgs import cross_kinks, limited_memory
 from bayesuq._methods.optimising.newton import Optima, Status, newton
 from bayesuq._methods.optimising.objective import Loss, Objective, site_at
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import data_size
-from bayesuq._model.starts import initial_positions
 
 # Up to this many parameters an eigendecomposition at every step is cheap.
 NEWTON_LIMIT = 500

@@ -13,11 +13,11 @@ import numpy as np
 from jax.errors import JaxRuntimeError
 from scipy import sparse, special
 
+from bayesuq._analysis.rough_prior import rough_prior_positions
 from bayesuq._diagnostics.densities import log_densities
 from bayesuq._diagnostics.missed_mass import Peak
 from bayesuq._methods.optimising.quasi_newton import descend, evaluate
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.rough_prior import rough_prior_positions
 
 # The operations that scoring may take, and the bounds on the points that they buy.
 _SCORING_WORK = 3e8

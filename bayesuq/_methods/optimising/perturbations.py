@@ -12,8 +12,8 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 
+from bayesuq._families.wrappers import core
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.distributions import core
 from bayesuq._seeds import generator
 
 Kind = Literal["gaussian", "shift", "tilt", "weight"]

@@ -12,13 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import Normal, constraints
 
+from bayesuq._analysis.few_rows import rows_at_once
+from bayesuq._analysis.minibatches import minibatch, require_minibatches
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._families.wrappers import core
 from bayesuq._methods.optimising.perturbations import location_scale
-from bayesuq._model.bound import BoundModel
-from bayesuq._model.distributions import core
-from bayesuq._model.few_rows import rows_at_once
-from bayesuq._model.minibatches import minibatch, require_minibatches
-from bayesuq._model.training import carried_mask
+from bayesuq._model.bound import BoundModel, carried_mask
 from bayesuq._model.unsampled import KEY_TAG, STATE_TAG
 from bayesuq._seeds import generator
 

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from bayesuq._analysis.few_rows import few_rows
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import prediction_summary
-from bayesuq._model.few_rows import few_rows
 
 _MIN_SPREAD = 0.1
 _MIN_NETWORK_SPREAD = 1e-3

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from bayesuq._analysis.few_rows import is_costly
+from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.optimising.adam import no_moments
@@ -14,10 +16,8 @@ from bayesuq._methods.optimising.objective import Loss, Member, take
 from bayesuq._methods.optimising.scales import find_scales, has_minibatches
 from bayesuq._methods.optimising.training_steps import settled, steps
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.few_rows import is_costly
-from bayesuq._model.minibatches import require_minibatches
-from bayesuq._model.training import has_statistics
 from bayesuq._progress import bar
+from bayesuq._rewriting.training import has_statistics
 from bayesuq._runtime.programs import stack
 from bayesuq._runtime.threads import is_vectorising
 from bayesuq._seeds import generator, split_key

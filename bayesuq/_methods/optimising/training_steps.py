@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from bayesuq._analysis.minibatches import augmented, minibatch
 from bayesuq._methods.optimising.adam import adam_step
 from bayesuq._methods.optimising.objective import Loss, Member, take
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import augmented, minibatch
 from bayesuq._model.sites import Site
-from bayesuq._model.training import has_statistics, in_training
+from bayesuq._rewriting.training import has_statistics, in_training
 
 _MAX_MOMENTUM = 0.9999
 _BATCHES_BEFORE_SCORING = 2

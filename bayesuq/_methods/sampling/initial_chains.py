@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._methods.optimising.modes import NEWTON_LIMIT, is_positive_definite, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
@@ -10,7 +11,6 @@ from bayesuq._methods.sampling.chains import Chain
 from bayesuq._methods.sampling.langevin import Augment
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.starts import initial_positions
 from bayesuq._seeds import split_key
 
 _MAX_DIRECTIONS = 256

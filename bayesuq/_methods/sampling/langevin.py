@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.minibatches import augmented, minibatch
 from bayesuq._methods.sampling.chains import Chain, WhitenedDensity
 from bayesuq._methods.sampling.noise import normal, random_bits
 from bayesuq._methods.sampling.whitening import unwhiten
-from bayesuq._model.minibatches import augmented, minibatch
 
 Augment = Callable[[jax.Array, dict[str, jax.Array]], dict[str, jax.Array]]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import stdtrit
 
+from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._diagnostics.mixing import cannot_certify
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
@@ -19,7 +20,6 @@ from bayesuq._methods.sampling.langevin_tuning import LangevinTuning, NetworkLan
 from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import require_minibatches
 from bayesuq._progress import bar
 
 _BATCH_SIZE = 128

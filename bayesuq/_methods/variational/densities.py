@@ -7,9 +7,9 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from bayesuq._analysis.minibatches import augmented, minibatch, require_minibatches
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.minibatches import augmented, minibatch, require_minibatches
 from bayesuq._runtime.blocks import padded_indices
 
 Augment = Callable[[Any, dict[str, Any]], dict[str, Any]]

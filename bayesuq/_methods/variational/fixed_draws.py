@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.optimising.quasi_newton import Iterate, descend, evaluate
 from bayesuq._methods.variational.densities import Batching, Densities
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.starts import initial_positions
 from bayesuq._progress import bar
 from bayesuq._seeds import generator, split_key
 

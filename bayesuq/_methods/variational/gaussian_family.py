@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.starts import initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.variational.densities import Augment, Batching
@@ -19,7 +20,6 @@ from bayesuq._methods.variational.fixed_draws import (
 )
 from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.starts import initial_positions
 from bayesuq._seeds import generator, split_key
 
 _DEFAULT_STEPS = 20_000

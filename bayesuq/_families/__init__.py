@@ -1,0 +1,1 @@
+"""What is known of distributions, apart from any model."""

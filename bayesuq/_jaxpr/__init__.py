@@ -1,0 +1,1 @@
+"""Analyses of traced programs. It knows JAX, and nothing of NumPyro."""

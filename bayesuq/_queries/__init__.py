@@ -1,0 +1,1 @@
+"""Questions about rows that a fit has, or has not, seen."""

@@ -42,12 +42,12 @@ from ._methods.nested_laplace import NestedLaplace as NestedLaplace
 from ._methods.nuts import NUTS as NUTS
 from ._methods.pathfinder import Pathfinder as Pathfinder
 from ._methods.prior import Prior as Prior
+from ._methods.problem import Problem as Problem
 from ._methods.sample_then_optimize import SampleThenOptimize as SampleThenOptimize
 from ._methods.sghmc import SGHMC as SGHMC
 from ._methods.sgld import SGLD as SGLD
 from ._methods.svi import SVI as SVI
 from ._methods.swag import SWAG as SWAG
-from ._model.problem import Problem as Problem
 from ._networks.network import Network as Network
 from ._posterior.fit import fit as fit
 from ._posterior.posterior import Posterior as Posterior

@@ -58,7 +58,7 @@ class InferenceWarning(UserWarning):
     Examples:
         >>> import warnings
         >>> with warnings.catch_warnings(action="error", category=bq.InferenceWarning):
-        ...     bq.conformalize(posterior, train)  # fitted rows guarantee nothing
+        ...     bq.conformalize(posterior, held_out[:5]).region(test)  # too few rows for an end
         Traceback (most recent call last):
         bayesuq._errors.InferenceWarning: ...
     """

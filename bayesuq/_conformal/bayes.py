@@ -16,7 +16,9 @@ from bayesuq._predictive.predictive import Predictive, component_log_probs, mixt
 from bayesuq._predictive.regions import LabelSets, Outcomes, Region
 
 _LEAST_DRAWS = 400
-_LEAST_EFFECTIVE_DRAWS = 50
+# Against exact full conformal, an interval's width is within about 5% from here on; below, it
+# shrinks to half and less.
+_LEAST_EFFECTIVE_DRAWS = 10
 _MOST_LIKELIHOODS = 100_000_000
 _CANDIDATES = (0.002, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 0.998)
 _HALVINGS = 12
@@ -81,7 +83,8 @@ class ConformalBayes(InSampleConformal):
             warnings.warn(
                 f"In {poor} of {len(sizes)} rows the importance weights have an effective sample "
                 f"size under {_LEAST_EFFECTIVE_DRAWS} (least: {sizes.min():.0f}, in row "
-                f"{sizes.argmin()}), so their regions are unreliable. Fit with more draws, or use "
+                f"{sizes.argmin()}). They cannot rule outcomes out there, so those intervals have "
+                "an infinite end, or those sets keep the label. Fit with more draws, or use "
                 "bq.conformalize with held-out rows.",
                 InferenceWarning,
                 3,
@@ -94,7 +97,8 @@ class ConformalBayes(InSampleConformal):
         judged = [self._judge(logs[..., label], rank) for label in range(logs.shape[-1])]
         margins, sizes = (np.stack(part, axis=1) for part in zip(*judged, strict=True))
         # A label that is far outside its set stays there, however rough its weights are.
-        return margins >= 0, np.where(margins > -np.log(2), sizes, np.inf).min(axis=1)
+        sizes = np.where((margins > -np.log(2)) & (margins < 0), sizes, np.inf)
+        return (margins >= 0) | (sizes < _LEAST_EFFECTIVE_DRAWS), sizes.min(axis=1)
 
     def _intervals(self, mixture: Any, rank: int, discrete: bool) -> tuple[np.ndarray, np.ndarray]:
         """The ends, (rows, 2), of the outcomes that conform, and the least ESS at them."""
@@ -117,7 +121,8 @@ class ConformalBayes(InSampleConformal):
             )
             step = np.where(following == start, side * (grid[-1] - grid[0]) / 4, following - start)
             step = side * np.ceil(abs(step)).clip(1) if discrete else step
-            ends.append(_edge(judge, start, step, discrete))
+            end, size = _edge(judge, start, step, discrete)
+            ends.append((np.where(size < _LEAST_EFFECTIVE_DRAWS, side * np.inf, end), size))
         return np.stack([end for end, _ in ends], axis=1), np.minimum(ends[0][1], ends[1][1])
 
 
@@ -149,12 +154,12 @@ def conformal_bayes(posterior: Posterior) -> ConformalBayes:
     its posterior, and the rows must be exchangeable. An interval spans all the outcomes kept.
 
     Raises:
-        InferenceError: The fit has fewer than 400 distinct draws.
+        InferenceError: The fit has fewer than 400 distinct draws, or its verdict is `"bad"`.
         UnsupportedModelError: The model or its weights treat rows unequally, or it is too large.
 
     Warns:
-        InferenceWarning: The fit's verdict is not `"ok"`; later, from `region`, the weights'
-            effective sample size is under 50.
+        InferenceWarning: The fit's verdict is `"unchecked"`; later, from `region`, the weights
+            are too uneven to find an interval's end, which is then infinite.
 
     Examples:
         >>> region = bq.conformal_bayes(posterior).region(test, level=0.8)
@@ -181,12 +186,14 @@ def conformal_bayes(posterior: Posterior) -> ConformalBayes:
         if is_present:
             raise UnsupportedModelError(f"conformal_bayes cannot handle {obstacle}. {_USE_SPLIT}")
     training_outcomes(posterior, "conformal_bayes")
-    if posterior.diagnostics.verdict != "ok":
-        warnings.warn(
-            "conformal_bayes guarantees coverage only if the draws follow the posterior, and this "
-            f"fit's verdict is {posterior.diagnostics.verdict!r}. Fit with nuts, or use "
-            "bq.conformalize with held-out rows.",
-            InferenceWarning,
-            2,
-        )
+    verdict = posterior.diagnostics.verdict
+    message = (
+        "conformal_bayes guarantees coverage only if the draws follow the posterior, and this "
+        f"fit's verdict is {verdict!r}. Use a fit whose verdict is 'ok', or bq.conformalize with "
+        "held-out rows."
+    )
+    if verdict == "bad":
+        raise InferenceError(" ".join([message, *posterior.diagnostics.reasons]))
+    if verdict != "ok":
+        warnings.warn(message, InferenceWarning, 2)
     return predictor

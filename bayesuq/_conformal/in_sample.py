@@ -1,6 +1,7 @@
 """What the conformal predictors that need no held-out rows have in common."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -71,7 +72,10 @@ class InSampleConformal(ABC):
 
     def _on_training_rows(self) -> tuple[Predictive, np.ndarray]:
         y = training_outcomes(self._posterior, self._kind)
-        return self._posterior.predict(training_data(self._posterior)), y
+        with warnings.catch_warnings():
+            # A training row must be scored as a new one is, with its own latents drawn afresh.
+            warnings.filterwarnings("ignore", "These are the training rows")
+            return self._posterior.predict(training_data(self._posterior)), y
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:

@@ -1,18 +1,21 @@
 """Tell rows that were used twice from rows that are equal by chance."""
 
+import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import bdtrc
 
 from bayesuq._analysis.rows import analysed_rows
-from bayesuq._errors import InferenceWarning
+from bayesuq._errors import DataError, InferenceWarning
+from bayesuq._families.censoring import is_missing
 from bayesuq._model.arguments import as_numbers, is_frame, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._posterior.call_cache import once
+from bayesuq._posterior.call_cache import observed_once, once
 from bayesuq._posterior.posterior import Posterior, fit_state
+from bayesuq._queries.matching import target_arguments
 
 Fingerprints = Mapping[str, np.ndarray]
 
@@ -30,7 +33,7 @@ def training_data(posterior: Posterior) -> dict[str, Any]:
 
 
 def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
-    """For each per-row argument in `data`, a hash of each row, (rows,)."""
+    """For each per-row argument in `data`, a hash of each row that has an outcome."""
     bound = fit_state(posterior).require_model()
     return once("fingerprints", (bound, data), lambda: _fingerprints(bound, data))
 
@@ -52,10 +55,19 @@ def _fingerprints(bound: BoundModel, data: Any) -> dict[str, np.ndarray]:
     arrays = {
         name: as_numbers(given[name]) for name in analysed_rows(bound).rows.arrays if name in given
     }
-    return {
+    arrays = {name: array for name, array in arrays.items() if is_numbers(array) and array.ndim}
+    hashes = {
         name: _hash(np.add(array.reshape(len(array), -1), 0.0, order="C").view(np.uint64))
         for name, array in arrays.items()
-        if is_numbers(array) and array.ndim
+    }
+    has_nan = any(np.isnan(arrays[name]).any() for name in target_arguments(bound) & arrays.keys())
+    if not (has_nan or bound.structure.sites[bound.target].masked):
+        return hashes
+    # Padding is the same in any data set, and is neither fitted nor scored.
+    missing = is_missing(observed_once(bound, data))
+    counted = ~missing.reshape(len(missing), -1).all(axis=1)
+    return {
+        name: each[counted] if len(each) == len(counted) else each for name, each in hashes.items()
     }
 
 
@@ -73,27 +85,58 @@ def overlap(earlier: Fingerprints, later: Fingerprints) -> Overlap:
     names = sorted(earlier.keys() & later.keys())
     if not names:
         return Overlap(0, False)
-    old, new = (_hash(np.stack([side[n] for n in names], axis=1)) for side in (earlier, later))
-    values, counts = np.unique(old, return_counts=True)
+    old, new = _joined(earlier, names), _joined(later, names)
+    values = np.unique(old)
     shared = int(np.isin(new, values).sum())
-    # By Good and Turing's argument, a fresh row hits a value seen once with probability
-    # 2 * pairs / len(old). Given hits + pairs, the hits are then binomial.
-    hits, pairs = int(np.isin(values[counts == 1], new).sum()), int((counts == 2).sum())
-    odds = 2 * len(new) / len(old)
-    surprising = hits > 0 and bdtrc(hits - 1, hits + pairs, odds / (1 + odds)) < 1e-4
+    # If the rows are exchangeable, a value that occurs twice falls on any two of them alike. So
+    # the number of such pairs that lie across the two sets is about binomial.
+    pooled, times = np.unique(np.concatenate([old, new]), return_counts=True)
+    pairs = pooled[times == 2]
+    hits = int((np.isin(pairs, old) & np.isin(pairs, new)).sum())
+    across = len(old) * len(new) / math.comb(len(old) + len(new), 2)
+    surprising = hits > 0 and bdtrc(hits - 1, len(pairs), across) < 1e-4
     distinct = len(values) == len(old)
     if surprising or np.array_equal(old, new) or (distinct and shared == len(new)):
         return Overlap(shared, True)
     return Overlap(shared if distinct else 0, False)
 
 
-def warn_of_training_rows(
+def _joined(rows: Fingerprints, names: Collection[str]) -> np.ndarray:
+    return _hash(np.stack([rows[name] for name in sorted(names)], axis=1))
+
+
+def _may_be_replicates(
+    earlier: Fingerprints, later: Fingerprints, targets: Collection[str]
+) -> bool:
+    """Whether a design seems to be run again: its outcomes can tie, and some differ this time."""
+    names = earlier.keys() & later.keys()
+    inputs, outcomes = names.difference(targets), names.intersection(targets)
+    if not inputs or not outcomes:
+        return False
+    values, counts = np.unique(_joined(earlier, inputs), return_counts=True)
+    revisited = np.isin(_joined(later, inputs), values[counts == 1])
+    repeated = np.isin(_joined(later, names), _joined(earlier, names))
+    can_tie = len(np.unique(_joined(earlier, outcomes))) < counts.sum()
+    return can_tie and bool((revisited & ~repeated).any())
+
+
+def refuse_training_rows(
     posterior: Posterior, held_out: Fingerprints, consequence: str, stacklevel: int
 ) -> None:
-    if rows := overlap(fingerprints(posterior, training_data(posterior)), held_out).rows:
+    """Refuse rows that trained the fit, or warn where chance could explain the likeness."""
+    training = fingerprints(posterior, training_data(posterior))
+    shared, targets = (
+        overlap(training, held_out),
+        target_arguments(fit_state(posterior).require_model()),
+    )
+    found = f"{shared.rows} of the calibration rows equal training rows"
+    if shared.certain and not _may_be_replicates(training, held_out, targets):
+        raise DataError(
+            f"{found}, so {consequence}. Calibrate on rows that were held out of the fit."
+        )
+    if shared.rows:
         warnings.warn(
-            f"{rows} of the calibration rows equal training rows. If they were used in the fit, "
-            f"{consequence}. Calibrate on held-out rows.",
+            f"{found}. If they were used in the fit, {consequence}. Calibrate on held-out rows.",
             InferenceWarning,
             stacklevel + 1,
         )

@@ -16,7 +16,7 @@ from bayesuq._conformal.overlap import (
     fingerprints,
     outside_fingerprints,
     overlap,
-    warn_of_training_rows,
+    refuse_training_rows,
 )
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
@@ -82,6 +82,10 @@ def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Re
             row's likeliest label (Guo et al. 2017). `"scale"` stretches an unbounded continuous
             predictive about its mean. `"auto"` takes the one that suits the target.
 
+    Raises:
+        DataError: The rows trained the fit.
+        InferenceError: They do not pin the factor down, as when every label is predicted right.
+
     Examples:
         >>> noisier = held_out.assign(y=np.random.default_rng(0).normal(1 + 2 * held_out["x"], 1.5))
         >>> round(bq.recalibrate(posterior, noisier, "scale").factor)  # the model's noise is 0.5
@@ -121,19 +125,23 @@ def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Re
         lambda log: loss(np.exp(log)), bounds=bounds, method="bounded", options={"xatol": 1e-6}
     )
     factor = float(np.exp(best.x))
-    if min(map(loss, _RANGES[suitable])) <= best.fun + 1e-9:
-        warnings.warn(
+    sharpest, flattest = map(loss, _RANGES[suitable])
+    if sharpest <= best.fun + 1e-9 or (suitable == "scale" and flattest <= best.fun + 1e-9):
+        raise InferenceError(
             f"The held-out rows do not pin the {suitable} down, as when every label is predicted "
-            f"right; the search ended at {factor:.3g}. Use more held-out rows.",
+            f"right; the search ended at {factor:.3g}. Use more held-out rows, or conformalize."
+        )
+    if flattest <= best.fun + 1e-9:
+        warnings.warn(
+            "On the held-out rows the fit is no better than a uniform guess, so the best "
+            "temperature is infinite, and all labels become about equally likely. Check the fit.",
             InferenceWarning,
             2,
         )
     if not isinstance(posterior, Posterior):
         return Recalibrated(posterior, suitable, factor, outside_fingerprints(posterior, held_out))
     rows = fingerprints(posterior, held_out)
-    warn_of_training_rows(
-        posterior, rows, f"the {suitable} is too small for new rows", stacklevel=2
-    )
+    refuse_training_rows(posterior, rows, f"the {suitable} is too small for new rows", stacklevel=2)
     return Recalibrated(posterior, suitable, factor, rows)
 
 
@@ -188,7 +196,7 @@ def require_unused(predictor: Predictor, held_out: Any) -> None:
             warnings.warn(message, InferenceWarning, 3)
     if isinstance(posterior, Posterior):
         rows = fingerprints(posterior, held_out)
-        warn_of_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
+        refuse_training_rows(posterior, rows, "the coverage guarantee is void", stacklevel=3)
 
 
 def fitted_tree(fitted: Any) -> "xarray.DataTree":

@@ -207,10 +207,10 @@ def conformalize(
         never_empty: Whether to give an empty label set its likeliest label, which adds coverage.
 
     Raises:
-        DataError: A setting does not suit the target, or `recalibrate` has used these rows.
+        DataError: A setting does not suit the target, or the fit or `recalibrate` used the rows.
 
     Warns:
-        InferenceWarning: Some of the rows were training rows, which voids the guarantee; or
+        InferenceWarning: A few rows equal training rows, perhaps by chance; or
             the scores trend or are autocorrelated in row order, as in a drifting series.
 
     Examples:

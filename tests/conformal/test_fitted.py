@@ -91,7 +91,7 @@ def bagged():
 
 
 def test_conformal_bayes_is_full_conformal_with_the_exact_posterior(exact):
-    data, new = rows(line, 0), np.array([-1.0, 0.0, 0.7])
+    data, new = rows(line, 0), np.array([-1.0, 0.0, 0.7, 3, 5, 8])
 
     def margin(candidate, x_new):
         x, y = np.append(data["x"], x_new), np.append(data["y"], candidate)
@@ -100,9 +100,24 @@ def test_conformal_bayes_is_full_conformal_with_the_exact_posterior(exact):
         density = stats.norm.logpdf(y, design(x) @ mean, spread)
         return density[-1] - np.sort(density[:-1])[40 - 33]  # 33 is ceil(41 * 0.8)
 
-    ends = [[optimize.brentq(margin, 1 + x, far, args=(x,)) for x in new] for far in (-20, 20)]
-    region = bq.conformal_bayes(exact).region({"x": new}, 0.8)
-    np.testing.assert_allclose([region.lower, region.upper], ends, atol=0.04)
+    centres = design(new) @ conjugate(**data)[0]
+    lower, upper = np.array(
+        [
+            [
+                optimize.brentq(margin, at, at + far, args=(x,))
+                for x, at in zip(new, centres, strict=True)
+            ]
+            for far in (-500, 500)
+        ]
+    )
+    with pytest.warns(bq.InferenceWarning, match="infinite end"):
+        region = bq.conformal_bayes(exact).region({"x": new}, 0.8)
+    np.testing.assert_allclose(
+        [region.lower[:3], region.upper[:3]], [lower[:3], upper[:3]], atol=0.04
+    )
+    # Far from the data the weights are too uneven, and no end may fall short for that.
+    slack = 0.05 * (upper - lower)
+    assert ((region.lower < lower + slack) & (region.upper > upper - slack)).all()
 
 
 @pytest.mark.parametrize(("model", "centre"), [(coin, [0, 1]), (tally, [1, 0.5])])
@@ -134,7 +149,12 @@ def test_conformal_bayes_says_when_it_cannot_be_trusted(exact, bagged):
     with pytest.raises(bq.InferenceError, match="this fit has 30"):
         bq.conformal_bayes(bagged)
     with pytest.warns(bq.InferenceWarning, match="effective sample size"):
-        bq.conformal_bayes(exact).region({"x": [60.0]})
+        far = bq.conformal_bayes(exact).region({"x": [0.0, 60.0]})
+    np.testing.assert_array_equal(np.isinf(far.sizes), [False, True])
+    with pytest.raises(bq.InferenceError, match="'bad'"):
+        bq.conformal_bayes(
+            replace(exact, diagnostics=bq.Diagnostics((bq.Check("a", 1, 0, False),)))
+        )
     with pytest.warns(bq.InferenceWarning, match="'unchecked'"):
         bq.conformal_bayes(replace(exact, diagnostics=bq.Diagnostics()))
     with pytest.warns(bq.InferenceWarning, match="at least 99"):
@@ -204,8 +224,11 @@ def test_recalibration_refuses_or_warns_where_a_factor_means_nothing(overconfide
         bq.recalibrate(overconfident, rows(coin, 1), "scale")
     with pytest.raises(bq.UnsupportedModelError, match="support"):
         bq.recalibrate(near(tally, [1, 0.5], 0.05), rows(tally, 1))
-    with pytest.warns(bq.InferenceWarning, match="do not pin"):
+    with pytest.raises(bq.InferenceError, match="do not pin"):
         bq.recalibrate(overconfident, {"x": [-1.0, 2.0], "y": [0, 1]})
+    with pytest.warns(bq.InferenceWarning, match="uniform guess"):
+        flat = bq.recalibrate(overconfident, {"x": [-1.0, 2.0], "y": [1, 0]})
+    np.testing.assert_allclose(flat.predict({"x": [1.0]}).probs, 0.5, atol=0.01)
 
 
 def test_count_intervals_are_whole_and_never_negative():
@@ -221,9 +244,58 @@ def test_rows_are_not_used_twice(exact):
     with pytest.warns(bq.InferenceWarning, match="3 of the calibration rows.*void") as caught:
         bq.conformalize(exact, mixed)
     assert caught[0].filename == __file__
+    half = {name: np.append(held_out[name], train[name][:25]) for name in train}
+    for calibrate in (bq.conformalize, bq.recalibrate):
+        for data, count in ((train, 40), (half, 25)):
+            with pytest.raises(bq.DataError, match=f"{count} of the calibration rows"):
+                calibrate(exact, data)
     scaled = bq.recalibrate(exact, held_out)
     with pytest.raises(bq.DataError, match="recalibrate"):
         bq.conformalize(scaled, {name: column[::-2] for name, column in held_out.items()})
+
+
+def test_new_labels_on_the_same_design_are_not_refused(overconfident):
+    train = rows(coin, 0)
+    again = train | {"y": (np.random.default_rng(1).random(40) < expit(train["x"])).astype(int)}
+    with pytest.warns(bq.InferenceWarning, match="If they were used in the fit"):
+        bq.conformalize(overconfident, again)
+    with pytest.raises(bq.DataError, match="30 of the calibration rows"):
+        bq.conformalize(overconfident, {name: column[:30] for name, column in train.items()})
+
+
+@pytest.mark.parametrize("placeholder", [0.0, np.nan])
+def test_masked_placeholders_are_no_shared_rows(placeholder):
+    def padded(x, seen, y=None):
+        w = numpyro.sample("w", dist.Normal().expand([2]))
+        numpyro.sample("y", dist.Normal(w[0] + w[1] * x).mask(seen), obs=y)
+
+    def pad(data):
+        x, y = np.append(data["x"], 0), np.append(data["y"], placeholder)
+        return {"x": x, "y": y, "seen": np.arange(41) < 40}
+
+    with warnings.catch_warnings(action="ignore"):
+        posterior = bq.fit(padded, pad(rows(line, 0)), Draws(np.ones((1, 2))))
+    new, unpadded = pad(rows(line, 2)), rows(line, 1) | {"seen": np.ones(40, bool)}
+    found, expected = (
+        bq.conformalize(posterior, d).region(new) for d in (pad(rows(line, 1)), unpadded)
+    )
+    np.testing.assert_allclose(found.upper, expected.upper)
+    bq.conformalize(bq.recalibrate(posterior, pad(rows(line, 1))), new)
+
+
+def test_jackknife_plus_on_a_mixture_has_nothing_to_warn_of():
+    def mixture(x, y=None):
+        w = numpyro.sample("w", dist.Normal().expand([2]))
+        with numpyro.plate("rows", len(x)):
+            wide = numpyro.sample("wide", dist.Bernoulli(0.5))
+            numpyro.sample("y", dist.Normal(w[0] + w[1] * x, 1 + 3 * wide), obs=y)
+
+    counts = np.random.default_rng(0).multinomial(40, np.full(40, 1 / 40), 30)
+    with warnings.catch_warnings(action="ignore"):
+        posterior = bq.fit(mixture, rows(line, 0), Draws(np.ones((30, 2)), counts))
+    errors = np.sort(abs(rows(line, 0)["y"] - 1 - rows(line, 0)["x"]))
+    region = bq.jackknife_plus(posterior).region({"x": [0.0]}, 0.8)
+    np.testing.assert_allclose(region.upper, 1 + errors[33 - 1])
 
 
 @pytest.mark.parametrize("values", [4, 300, 5000])

@@ -30,13 +30,14 @@ def run(path: Path, reading: Reading, *, out: Path, level: float, model: str | N
     if saved.target.refusal:
         raise UnsupportedModelError(saved.target.refusal)
     table = open_table(reading, [feature.name for feature in encoder.features])
-    columns = encoder.read(table)
+    columns, missing = encoder.read(table), reading.missing or saved.missing
     rows = complete_rows(
         table,
         [columns[feature.name] for feature in encoder.inputs],
         [columns[feature.name] for feature in encoder.named.values()],
-        reading.missing or saved.missing,
+        missing,
     )
+    rows = encoder.known_rows(table, columns, rows, missing)
     data = encoder.encode(table, columns, rows)
     show_notes(table)
 

@@ -269,8 +269,13 @@ def _days(table: Table, name: str, text: pd.Series) -> pd.Series:
             table.saw("date_order", order)
         short = year.str.len() == 2
         if short.any():
-            table.note(f"Read the two-digit years of {name!r} as 1969 to 2068.")
             year = year.mask(short, np.where(year >= "69", "19", "20") + year)
+            years = np.unique(year.astype(int))
+            # Births from 45 to 99 would be torn into 1969 to 1999 and 2045 to 2068.
+            if np.diff(years).max(initial=0) > 100 - np.ptp(years):
+                complaint = "could lie in either century. Write the years with four digits."
+                raise table.fault(name, short & (year == year[short].max()), complaint)
+            table.note(f"Read the two-digit years of {name!r} as 1969 to 2068.")
         day, month = (first, second) if order == "day-first" else (second, first)
         text = text.copy()
         text[parts.index] = year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + time

@@ -95,7 +95,7 @@ class Feature:
             table.note(
                 f"No training row has {listing(unseen.unique(), 4)} in {self.name!r}, so "
                 f"{len(unseen)} row(s), from {table.line(unseen.index[0])} on, count as the "
-                "average category. Their uncertainty is understated."
+                "average category."
             )
         centred = (codes[:, None] == self._contrasts) - np.array(self.shares)[self._contrasts]
         return centred / _INDICATOR_SD * (codes >= 0)[:, None]
@@ -189,6 +189,29 @@ class Encoder:
                     complaint = "is far outside the training rows. Check its unit."
                     table.note(str(table.fault(name, far, complaint)))
         return columns
+
+    def known_rows(
+        self, table: Table, columns: Mapping[str, Column], rows: pd.Index, missing: str
+    ) -> pd.Index:
+        """Those of a new file's `rows` that the policy `missing` allows, given their labels.
+
+        The fit knows nothing of a label that it never saw, so that counts as a missing value.
+        """
+        for feature in self.inputs:
+            if feature.kind != "text" or missing == "fill":
+                continue
+            column = columns[feature.name]
+            unseen = pd.Series(match_labels(column.values[rows], feature.labels) < 0, rows)
+            if not unseen.any():
+                continue
+            complaint = f"is none of the fitted labels, {listing(feature.labels, 6)}."
+            if missing == "refuse" or unseen.all():
+                drop = "" if unseen.all() else "--missing drop to leave such rows out, or "
+                remedy = f"Correct it, or pass {drop}--missing fill to take the average category."
+                raise table.fault(column.name, unseen, f"{complaint} {remedy}")
+            table.note(str(table.fault(column.name, unseen, f"{complaint} Left such rows out.")))
+            rows = rows[~unseen]
+        return rows
 
     def encode(self, table: Table, columns: Mapping[str, Column], rows: pd.Index) -> dict[str, Any]:
         """The model's arguments for `rows`; the target too, if `columns` holds it."""

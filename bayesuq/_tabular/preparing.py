@@ -13,9 +13,15 @@ from bayesuq._tabular.columns import Column, parse
 from bayesuq._tabular.encoder import Encoder, Feature, natural_order
 from bayesuq._tabular.glm import GLM, Likelihood, glm_for, holds_classes, numeric_likelihood
 from bayesuq._tabular.mlp import MLP
-from bayesuq._tabular.selection import check_target, complete_rows, input_columns, refuse_totals
+from bayesuq._tabular.selection import (
+    check_target,
+    complete_rows,
+    input_columns,
+    refuse_totals,
+    refuse_unsorted_dates,
+)
 from bayesuq._tabular.table import Table, listing
-from bayesuq._tabular.user_model import Roles, assign_roles, load_model
+from bayesuq._tabular.user_model import Roles, assign_roles, load_model, refuse_unranked_labels
 
 READY_MODELS = {"glm": GLM, "mlp": MLP}
 _CLASSES = ("bernoulli", "categorical")
@@ -92,6 +98,7 @@ def prepare(
     check_target(Column(target, outcome.kind, outcome.values[usable]))
     labelled = [column for column in required if column.kind == "text"]
     if in_order:
+        refuse_unsorted_dates(table, [name for name in table.cells if name not in ignored])
         rows = _split_series(table, usable, test_fraction)
     else:
         rows = _split(usable, labelled, test_fraction, calibration_fraction, seed)
@@ -109,6 +116,7 @@ def prepare(
     columns = {column.name: column for column in [*required, *inputs]}
     parts = {part: encoder.encode(table, columns, lines) for part, lines in rows.items()}
     if model not in READY_MODELS:
+        refuse_unranked_labels(function, parts["training"], encoder)
         recipe = {"name": model}
         return Prepared(function, recipe, encoder, parts, rows, _describe_arguments(encoder))
     ready, sentence = _ready_model(model, likelihood, table, outcome, parts["training"])

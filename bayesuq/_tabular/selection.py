@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -99,6 +100,28 @@ def refuse_totals(table: Table, columns: Iterable[Column]) -> None:
             if plausible and np.isclose(total, above.sum(), rtol=1e-4, atol=0):
                 marked = pd.Series([True], index=[last])
                 raise table.fault(column.name, marked, f"is the sum of the rows above. {remedy}")
+
+
+def refuse_unsorted_dates(table: Table, names: Iterable[str]) -> None:
+    """Refuse a series whose dates, in the columns `names`, show that it is out of order."""
+    faults = []
+    for name in names:
+        with suppress(DataError):  # The model may never read this column.
+            column = parse(table, name)
+            days = column.values.dropna()
+            if column.kind != "date" or days.nunique() < 2:
+                continue
+            # Dates that repeat may start again, for each series of a panel.
+            falls, rises = days.diff() < 0, days.diff() > 0
+            if not falls.any() or (not days.is_unique and falls.sum() < rises.sum()):
+                return
+            complaint = (
+                "is earlier than the date above it, and the model reads its rows as a series. "
+                "Sort them from oldest to newest, or --ignore this column if it is not their time."
+            )
+            faults.append(table.fault(name, falls, complaint))
+    if faults:
+        raise faults[0]
 
 
 def complete_rows(

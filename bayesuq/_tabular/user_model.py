@@ -10,8 +10,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from bayesuq._errors import DataError
+from bayesuq._errors import BayesuqError, DataError
+from bayesuq._jaxpr.origins import names
+from bayesuq._model.bound import bind
+from bayesuq._model.source import read_source
 from bayesuq._tabular.columns import parse
+from bayesuq._tabular.encoder import Encoder
 from bayesuq._tabular.table import Table, fold, listing
 
 _TARGETS = ("y", "Y", "obs", "target")
@@ -117,6 +121,27 @@ def assign_roles(
             )
     text.update(column for column in roles.counts.values() if column)
     return roles
+
+
+def refuse_unranked_labels(
+    model: Callable[..., Any], data: dict[str, Any], encoder: Encoder
+) -> None:
+    """Refuse words as an ordinal outcome: sorted, they give high, low, medium."""
+    labels = encoder.target.labels
+    if len(labels) < 3 or all(re.search(r"[0-9]|^.$", label) for label in labels):
+        return
+    try:
+        sites = bind(read_source(model, data)).structure.sites
+    except BayesuqError:  # The fit raises it again.
+        return
+    for name, site in sites.items():
+        if "Ordered" in site.family and encoder.target_argument in names(
+            site.value_from, "argument"
+        ):
+            raise DataError(
+                f"Site {name!r} ranks the labels of {encoder.target.name!r}, but "
+                f"{listing(labels, 6)} show no rank. Put a number before each, as in '1 low'."
+            )
 
 
 def _column_for(argument: str, table: Table) -> str | None:

@@ -185,3 +185,54 @@ def test_new_label_needs_a_model_that_counts_groups(table_of, model_with):
 def test_unusable_model_is_refused(arguments, message, table_of, model_with):
     with pytest.raises(DataError, match=message):
         prepare(table_of(FRAME), "level", model=model_with(arguments))
+
+
+def test_an_unseen_label_is_a_missing_value(table_of):
+    encoder = prepare(table_of(FRAME), "level").encoder
+    new = table_of(FRAME[:3].assign(county=["Cook", "Elm", "lake"]))
+    columns, rows = encoder.read(new), new.cells.index
+    with pytest.raises(DataError, match=r"line 3.*'Elm' is none of.*--missing drop"):
+        encoder.known_rows(new, columns, rows, "refuse")
+    assert list(encoder.known_rows(new, columns, rows, "drop")) == [2, 4]
+    assert list(encoder.known_rows(new, columns, rows, "fill")) == [2, 3, 4]
+
+
+@pytest.mark.parametrize(("first", "last"), [(1945, 1999), (1930, 1975), (1975, 2020)])
+def test_two_digit_years_keep_their_order_or_are_refused(table_of, first, last):
+    dates = pd.date_range(f"{first}-01-20", f"{last}-01-20", SIZE)
+    table = table_of(FRAME[["level"]].assign(born=dates.strftime("%d/%m/%y")))
+    if first < 1969:
+        with pytest.raises(DataError, match="four digits"):
+            prepare(table, "level")
+    else:
+        assert (np.diff(prepare(table, "level").parts["training"]["x"][:, 0]) > 0).all()
+
+
+def test_a_series_whose_dates_are_out_of_order_is_refused(table_of, model_with):
+    frame = FRAME.assign(day=pd.date_range("2020", periods=SIZE))
+    model = model_with("level")
+    for unsorted in (
+        frame[::-1],
+        pd.concat([frame, frame])[::-1],
+        frame.sample(frac=1, random_state=0),
+    ):
+        with pytest.raises(DataError, match=r"'day'.*oldest to newest"):
+            prepare(table_of(unsorted), "level", model=model, in_order=True)
+    prepare(table_of(unsorted), "level", model=model, in_order=True, ignore=["day"])
+    panel = prepare(table_of(pd.concat([frame, frame])), "level", model=model, in_order=True)
+    np.testing.assert_allclose(panel.parts["training"]["level"], np.tile(FRAME["level"], 2))
+
+
+def test_an_ordinal_outcome_needs_labels_that_show_their_rank(table_of, tmp_path):
+    (tmp_path / "ordinal.py").write_text(
+        "import numpy as np, numpyro, numpyro.distributions as dist\n"
+        "def model(level, y=None):\n"
+        "    slope = numpyro.sample('slope', dist.Normal())\n"
+        "    numpyro.sample('obs', dist.OrderedLogistic(slope * level, np.arange(2.0)), obs=y)\n"
+    )
+    model, ranks = str(tmp_path / "ordinal.py"), np.arange(SIZE) % 3
+    words, numbered = np.array([["low", "medium", "high"], ["1 low", "2 medium", "3 high"]])
+    with pytest.raises(DataError, match="show no rank"):
+        prepare(table_of(FRAME.assign(risk=words[ranks])), "risk", model=model)
+    prepared = prepare(table_of(FRAME.assign(risk=numbered[ranks])), "risk", model=model)
+    np.testing.assert_array_equal(prepared.parts["training"]["y"], ranks)

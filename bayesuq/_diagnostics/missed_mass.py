@@ -4,7 +4,8 @@ Space is divided among the modes. If a map T carries one mode's draws onto anoth
 of p(Tx) |T'| / p(x), over those that land there, is the ratio of their masses (targeted free
 energy perturbation; Jarzynski 2002). That needs no normalising constant and no Gaussian shape. It
 is exact for mirror images, and where the map fits badly it errs towards too little mass, so a
-funnel or a ridge that merely looks like a mode raises no alarm.
+funnel or a ridge that merely looks like a mode raises no alarm. Modes of unlike shapes are also
+weighed apart: the draws' own by bridge sampling, and the other by importance sampling.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_triangular
 
+from bayesuq._diagnostics.bridge import Normal, bridge
 from bayesuq._diagnostics.verdict import Check
 
 _MAX_MISSED = 0.05
@@ -22,6 +24,9 @@ _NEVER_MATTERS = 1e-4
 # What chains must be worth to be "ok", and so how well their shares can be known.
 _EFFECTIVE_DRAWS = 400
 _LEAST_SOURCE_SHARE = 0.05
+# A peak with a kink or heavy tails is wider than its curvature implies.
+_WIDENINGS = (1.0, 1.35)
+_LEAST_OVERLAP, _MAX_BRIDGED = 10, 500
 
 
 class Peak(NamedTuple):
@@ -32,12 +37,14 @@ class Peak(NamedTuple):
         height: The log density there.
         varied: (count,) the coordinates in which the modes differ most; the same for all.
         root: (count, count) a Cholesky factor of the covariance that its curvature implies in them.
+        widths: (size,) the sds that its curvature implies, were the coordinates independent.
     """
 
     position: np.ndarray
     height: float
     varied: np.ndarray
     root: np.ndarray
+    widths: np.ndarray
 
     def whiten(self, points: np.ndarray) -> np.ndarray:
         offsets = (points - self.position)[:, self.varied]
@@ -51,6 +58,7 @@ def missed_mass_check(
     log_densities: Callable[[np.ndarray], np.ndarray],
     count: int,
     site_at: Callable[[int], str],
+    random: np.random.Generator,
 ) -> Check:
     """Fails if `peaks` hold much more mass than `draws` (draws, size) give them.
 
@@ -65,8 +73,9 @@ def missed_mass_check(
         if shares[source] < _LEAST_SOURCE_SHARE:
             continue
         own = draws[owners == source]
-        own = own[np.linspace(0, len(own) - 1, min(count, len(own))).astype(int)]
-        due = shares[source] * _mass_ratios(own, source, peaks, log_densities)
+        carried = _mass_ratios(_spaced(own, count), source, peaks, log_densities)
+        apart = _ratios_apart(own, source, peaks, log_densities, count, random)
+        due = shares[source] * np.fmax(carried, apart)
         noise = np.sqrt((shares + due**2 / shares[source]) / min(len(draws), _EFFECTIVE_DRAWS))
         excess = np.maximum(due - shares - 3 * np.minimum(noise, due / 4), 0)
         missed = max(missed, excess / (1 + excess.sum()), key=np.sum)
@@ -102,12 +111,52 @@ def _mass_ratios(
         for carried, log_jacobian in _images(own, peaks[source], peaks[target]):
             log_weights = log_densities(carried) + log_jacobian - before
             landed = (_owners(carried, peaks) == target) & np.isfinite(before)
-            weights = np.where(landed, np.exp(np.minimum(log_weights, 50)), 0)
-            # A draw that an approximation put where the density is low would carry any weight.
-            weights = np.minimum(weights, np.quantile(weights, 0.95, method="lower"))
-            estimate = weights.mean() - 2 * weights.std() / np.sqrt(len(weights))
+            ratios[target] = max(ratios[target], _cautious_mean(log_weights, landed))
+    return ratios
+
+
+def _ratios_apart(
+    own: np.ndarray,
+    source: int,
+    peaks: list[Peak],
+    log_densities: Callable[[np.ndarray], np.ndarray],
+    count: int,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """The same ratios, each mass found alone; zeros if that of `source` cannot be found."""
+    ratios = np.zeros(len(peaks))
+    if own.shape[1] > _MAX_BRIDGED:
+        return ratios
+    normal, held = Normal.fitted(own[: len(own) // 2]), _spaced(own[len(own) // 2 :], count)
+    proposed = normal.draw(count, random)
+    at_draws, at_proposals = (log_densities(at) - normal.log_density(at) for at in (held, proposed))
+    found = bridge(at_draws, np.where(_owners(proposed, peaks) == source, at_proposals, -np.inf))
+    if found.overlap < _LEAST_OVERLAP:
+        return ratios
+    for target in set(range(len(peaks))) - {source}:
+        peak, white = peaks[target], random.standard_normal((count, own.shape[1]))
+        offsets, sds = peak.widths * white, peak.widths.copy()
+        offsets[:, peak.varied] = white[:, peak.varied] @ peak.root.T
+        sds[peak.varied] = np.diag(peak.root)
+        log_q = -np.sum(white**2 + np.log(2 * np.pi), axis=1) / 2 - np.log(sds).sum()
+        log_q += found.log_integral + 2 * found.se
+        for widening in _WIDENINGS:
+            points = peak.position + widening * offsets
+            log_weights = log_densities(points) - log_q + len(sds) * np.log(widening)
+            estimate = _cautious_mean(log_weights, _owners(points, peaks) == target)
             ratios[target] = max(ratios[target], estimate)
     return ratios
+
+
+def _spaced(draws: np.ndarray, count: int) -> np.ndarray:
+    return draws[np.linspace(0, len(draws) - 1, min(count, len(draws))).astype(int)]
+
+
+def _cautious_mean(log_weights: np.ndarray, counted: np.ndarray) -> float:
+    weights = np.where(counted, np.exp(np.minimum(log_weights, 50)), 0)
+    # A draw that an approximation put where the density is low would carry any weight.
+    weights = np.minimum(weights, np.quantile(weights, 0.95, method="lower"))
+    return float(weights.mean() - 2 * weights.std() / np.sqrt(len(weights)))
 
 
 def _images(own: np.ndarray, source: Peak, target: Peak) -> Iterator[tuple[np.ndarray, float]]:
@@ -118,4 +167,9 @@ def _images(own: np.ndarray, source: Peak, target: Peak) -> Iterator[tuple[np.nd
     yield np.where(moved, target.position - offsets, own), 0.0
     yield np.where(moved, -own, own), 0.0
     offsets[:, source.varied] = source.whiten(own) @ target.root.T
-    yield target.position + offsets, np.log(np.diag(target.root) / np.diag(source.root)).sum()
+    log_jacobian = np.log(np.diag(target.root) / np.diag(source.root)).sum()
+    yield target.position + offsets, log_jacobian
+    if len(source.varied) < own.shape[1]:
+        stretch = target.widths / source.widths
+        stretch[source.varied] = 1
+        yield target.position + stretch * offsets, log_jacobian + np.log(stretch).sum()

@@ -4,15 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from bayesuq._diagnostics.densities import density_and_latents, log_densities
+from bayesuq._diagnostics.densities import log_densities, scores_at, scoring_program
 from bayesuq._diagnostics.importance import importance_checks, wide_tail_checks
 from bayesuq._diagnostics.missed_mass import missed_mass_check
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.optimising.objective import site_at
+from bayesuq._methods.optimising.part_peaks import parts_program
 from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.evaluation import at_positions
 from bayesuq._seeds import generator
 
 _SEARCH_VALUES = 4_000_000
@@ -22,13 +22,19 @@ class Checked(Approximation):
     """An answer whose checks include both of these, so that `fit` need not pay for them again."""
 
 
+def compile_checks(bound: BoundModel) -> None:
+    """Start compiling what both checks will need."""
+    scoring_program(bound)
+    parts_program(bound)
+
+
 def check_importance(
     bound: BoundModel, positions: np.ndarray, log_q: np.ndarray
 ) -> tuple[tuple[Check, ...], np.ndarray]:
     """Checks on independent draws (draws, size) with a density, and their log weights."""
-    log_p, _, bounded = at_positions(bound, density_and_latents, positions)
+    log_p, _, bounded = scores_at(bound, positions)
     # A small error in the log of a scale is a large one in the scale, so both are checked.
-    checks = importance_checks(np.hstack([positions, *bounded]), log_p, log_q)
+    checks = importance_checks(np.hstack([positions, bounded]), log_p, log_q)
     if all(check.passed for check in checks):
         checks += wide_tail_checks(positions, log_q, partial(log_densities, bound))
     return checks, log_p - log_q
@@ -40,7 +46,8 @@ def check_modes(
     """Neither chains nor importance weights can show a mode that no draw comes near."""
     temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
     draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
-    peaks = find_peaks(bound, draws, generator(key), answer.abandoned)
+    random = generator(key)
+    peaks = find_peaks(bound, draws, random, answer.abandoned)
     count = min(points_affordable(bound) // 4, 250)
     sampled = partial(log_densities, bound, temperature=temperature)
-    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound))
+    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound), random)

@@ -11,13 +11,12 @@ import numpy as np
 
 from bayesuq._analysis.few_rows import few_rows
 from bayesuq._analysis.rough_prior import compile_rough_prior
-from bayesuq._diagnostics.densities import density_and_latents
 from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
 from bayesuq._methods.base import Approximation, Method, prepared
-from bayesuq._methods.density_checks import Checked, check_importance, check_modes
+from bayesuq._methods.density_checks import Checked, check_importance, check_modes, compile_checks
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.prior import without_target
@@ -125,7 +124,7 @@ def _compile_ahead(method: Method, bound: BoundModel) -> None:
         compile_rough_prior(bound)
     compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
     if bound.treatment.interpret_parameters and method._can_be_ok:  # noqa: SLF001
-        compile_at_positions(bound, density_and_latents)
+        compile_checks(bound)
 
 
 def fit_bound(

@@ -73,9 +73,15 @@ def test_a_light_mode_matters_only_if_it_would_change_the_spread():
 
 
 def test_a_place_that_the_method_abandoned_is_evidence():
-    hidden = {"weight": 0.5, "centre": 7.0, "width": 1e-6, "drawn": 0}
-    assert missed(fit_two_modes(**hidden)).passed
-    assert not missed(fit_two_modes(**hidden, abandoned=np.array([[1, 1, 7 + 1e-6]]))).passed
+    def model():
+        """Half of the mass is in a well that nothing outside it betrays."""
+        x = numpyro.sample("x", dist.Normal().expand([12]))
+        depth = 12 * np.log(1e3) + 6 - jnp.sum((x - 1) ** 2) / 2e-6
+        numpyro.factor("well", jnp.where(jnp.abs(x - 1).max() < 5e-3, depth, 0))
+
+    draws = np.random.default_rng(0).normal(size=(4000, 12))
+    assert missed(bq.fit(model, {}, Given(draws))).passed
+    assert not missed(bq.fit(model, {}, Given(draws, np.full((1, 12), 1.001)))).passed
 
 
 def test_a_hierarchy_with_no_finite_mode_is_weighed_too():

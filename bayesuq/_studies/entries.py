@@ -200,7 +200,9 @@ class TableData:
             )
         self.description = path.name
         self._target = entry.target or BUNDLED.get(name, "")
-        table = read_table(name, [self._target] if self._target else [], encoding=entry.encoding)
+        sheet = None if entry.sheet is None else str(entry.sheet)
+        expected = [self._target] if self._target else []
+        table = read_table(name, expected, encoding=entry.encoding, sheet=sheet)
         if not self._target:
             raise DataError(f"Name the column to predict with target: {listing(table.cells)}.")
         spelling = {"decimal": entry.decimal, "date_order": entry.date_order}

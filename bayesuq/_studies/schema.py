@@ -208,6 +208,7 @@ class DatasetEntry(_Section):
     categorical: Names = []
     missing: Word[Literal["refuse", "drop", "fill"]] = "refuse"
     encoding: str = "utf-8"
+    sheet: str | int | None = None
     decimal: Word[Literal["point", "comma"]] | None = None
     date_order: Word[Literal["day-first", "month-first"]] | None = None
 

@@ -4,7 +4,6 @@ import csv
 import io
 import statistics
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ import pandas as pd
 
 from bayesuq._errors import DataError
 from bayesuq._tabular.table import Table, as_text, fold, listing
+from bayesuq._tabular.workbooks import as_shown, read_sheets
 
 # Each of scikit-learn's bundled data sets, and the name that its target gets.
 BUNDLED = {
@@ -105,19 +105,9 @@ def _from_frame(source: str, frame: pd.DataFrame) -> Table:
 
 
 def _read_workbook(path: Path, expected: set[str], sheet: str | None) -> Table:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and drawings.
-            sheets = pd.read_excel(
-                path, None, header=None, dtype=object, na_filter=False, engine="openpyxl"
-            )
-    except (ImportError, OSError, MemoryError):
-        raise
-    except Exception as error:  # The zip and XML readers have many kinds.
-        raise DataError(
-            f"{path} cannot be read as a workbook ({error}). Save it again as .xlsx, with no "
-            "password."
-        ) from error
-    rows = {name: _sheet_rows(frame) for name, frame in sheets.items()}
+    sheets, visible = read_sheets(path)
+    visible = visible or list(sheets)
+    rows = {name: _sheet_rows(sheets[name]) for name in visible}
     if sheet is None:
 
         def fitness(name: str) -> tuple[int, ...]:
@@ -129,16 +119,17 @@ def _read_workbook(path: Path, expected: set[str], sheet: str | None) -> Table:
 
         name = max(rows, key=fitness)
     else:
-        numbered = {str(number): name for number, name in enumerate(sheets, 1)}
+        numbered = {str(number): name for number, name in enumerate(visible, 1)}
         name = (numbered | {fold(name): name for name in sheets}).get(fold(sheet), "")
         if not name:
             raise DataError(f"{path} has no sheet {sheet!r}; its sheets are {listing(sheets)}.")
-    table = _from_rows(f"{path}, sheet {name!r}", rows[name], expected, None)
+    shown = as_shown(path, name, sheets[name])
+    table = _from_rows(f"{path}, sheet {name!r}", _sheet_rows(shown), expected, None)
     if sheet is None and sum(map(bool, rows.values())) > 1:
-        table.note(f"Read the sheet {name!r} of {listing(sheets)}; --sheet chooses another.")
+        table.note(f"Read the sheet {name!r} of {listing(visible)}; --sheet chooses another.")
     # A cell that is stored as a number has no spelling to settle.
     for position, column in enumerate(table.cells):
-        cells = sheets[name].iloc[table.cells.index - 1, position].set_axis(table.cells.index)
+        cells = shown.iloc[table.cells.index - 1, position].set_axis(table.cells.index)
         stored = pd.to_numeric(cells[cells.map(_is_number).astype(bool)].dropna())
         if len(stored) == (table.cells[column] != "").sum() > 0:
             table.cells[column] = stored
@@ -187,6 +178,8 @@ def _from_rows(source: str, rows: list[Row], expected: set[str], separator: str 
     width = max(position for position, name in enumerate(header, 1) if name)
     end = _find_footer(rows, start, width)
     body = rows[start + 1 : end]
+    if not body:
+        raise DataError(f"{source} has a header but no rows of data.")
     for line, cells in body:
         if separator is None and any(cells[width:]):
             raise DataError(

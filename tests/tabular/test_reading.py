@@ -3,7 +3,10 @@
 import csv
 import datetime
 import io
+import re
 import unicodedata
+import zipfile
+from contextlib import contextmanager
 
 import numpy as np
 import openpyxl
@@ -284,6 +287,60 @@ def test_a_fault_in_a_workbook_is_named_by_its_row(row, message, workbook):
     path = workbook(Data=[[], ["a", "y"], [1, 1.5], [], [2, 2.5], [5, 3.5], row])
     with pytest.raises(DataError, match=message):
         prepare(read_table(path, ["y"]), "y")
+
+
+@contextmanager
+def editing(path):
+    book = openpyxl.load_workbook(path)
+    yield book
+    book.save(path)
+
+
+@pytest.mark.parametrize("state", ["hidden", "veryHidden"])
+def test_a_hidden_sheet_is_read_only_by_its_name(state, workbook):
+    path = workbook(Old=[["a", "y"], [1, 2]], New=[["a", "y"], [3, 4]])
+    with editing(path) as book:
+        book["Old"].sheet_state = state
+    for sheet, y in ((None, 4), ("1", 4), ("old", 2)):
+        table = read_table(path, ["y"], sheet=sheet)
+        assert (table.cells["y"].tolist(), table.notes) == ([y], [])
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(workbook):
+    rows = [["Ely", 1.088, 1], [None, None, 2], ["Ayr", None, 3], [None, 5, 4], [None, None, 5]]
+    path = workbook(Data=[["Yields"], [], ["town", "dose", "y"], *rows])
+    with editing(path) as book:
+        for area in ("A1:C2", "A4:A5", "A6:A8", "B4:B6", "F20:G21"):
+            book["Data"].merge_cells(area)
+    table = read_table(path, ["y"])
+    assert parse(table, "town").values.tolist() == ["Ely", "Ely", "Ayr", "Ayr", "Ayr"]
+    np.testing.assert_array_equal(parse(table, "dose").values, [1.088, 1.088, 1.088, 5, np.nan])
+
+
+@pytest.mark.parametrize(("rows", "message"), [([["a", "y"]], "no rows of data"), ([], "is empty")])
+def test_a_workbook_without_data_is_refused(rows, message, workbook):
+    with pytest.raises(DataError, match=message):
+        read_table(workbook(Data=rows), ["y"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "result", "expected"),
+    [("n", "", None), ("n", "0", None), ("n", "6", [1, 6]), ("str", "", [1, np.nan])],
+)
+def test_a_formula_needs_its_result(kind, result, expected, workbook, tmp_path):
+    source = workbook(Data=[["a", "y"], [1, 2], ["=2*B3", 3]])
+    path, cell = (
+        str(tmp_path / "saved.xlsx"),
+        f'<c r="A3" t="{kind}"><f>2*B3</f><v>{result}</v></c>',
+    )
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(path, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(r'<c r="A3".*?</c>', cell, old.read(name).decode()))
+    if expected is None:
+        with pytest.raises(DataError, match="formula in A3 was never calculated"):
+            read_table(path, ["y"])
+    else:
+        np.testing.assert_array_equal(parse(read_table(path, ["y"]), "a").values, expected)
 
 
 def test_only_a_workbook_is_read_as_one(tmp_path):

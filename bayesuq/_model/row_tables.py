@@ -41,9 +41,19 @@ def altered(value: Any, rows: slice, columns: Collection[Any] = ()) -> Any:
     changed = value.copy()
     if is_frame(value):
         for column in columns:
-            others = value[column][value[column] != value[column].iloc[rows.start]].dropna()
+            # Cells may be lists, which pandas would compare and assign item by item.
+            keys = (
+                value[column].astype(object).map(repr)
+                if value[column].dtype.kind == "O"
+                else value[column]
+            )
+            others = np.flatnonzero(
+                (keys != keys.iloc[rows.start]).fillna(False) & value[column].notna()
+            )
             if len(others):
-                changed.iloc[rows, value.columns.get_loc(column)] = others.iloc[0]
+                sources = np.arange(len(value))
+                sources[rows] = others[0]
+                changed[column] = value[column].array.take(sources)
         return changed
     complete = value[complete_rows([value])]
     differences = (complete != value[rows.start]).reshape(len(complete), -1).sum(axis=1)

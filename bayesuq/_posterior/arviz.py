@@ -29,7 +29,7 @@ from bayesuq._seeds import derive_key
 
 _STORED = ("posterior", "sample_stats", "observed_data", "log_likelihood")
 _SAMPLE_DIMS = ("chain", "draw")
-# Groups that are not saved are thinned to about this many numbers each.
+# Simulated groups that no other is paired with are thinned to about this many numbers each.
 _MAX_SIMULATED = 25_000_000
 _NUM_PRIOR_DRAWS = 1000
 _UNNAMED = Dimensions()
@@ -83,7 +83,7 @@ def to_arviz(state: FitState) -> xarray.DataTree:
     groups, bound = _fitted_groups(state, MAX_VALUES)
     if bound is not None:
         found = observations(bound, state.draws.positions[0])
-        groups |= _predictive_groups(state, bound, found)
+        groups |= _predictive_groups(state, bound, found, whole="log_likelihood" in groups)
         groups["log_prior"] = _by_draw(state, log_priors(bound, state.draws.positions))
         groups["constant_data"] = _constants(bound, found, state.dimensions)
     return _tree(state, groups)
@@ -119,13 +119,14 @@ def _fitted_groups(
 
 
 def _predictive_groups(
-    state: FitState, bound: BoundModel, found: Mapping[str, Observation]
+    state: FitState, bound: BoundModel, found: Mapping[str, Observation], *, whole: bool
 ) -> dict[str, xarray.Dataset]:
+    """`whole` keeps a replicate for every draw, which ArviZ pairs with its log likelihoods."""
     num_chains, dimensions = _num_chains(state), state.dimensions
     size = sum(math.prod(site.shape) for site in bound.structure.sites.values())
     most = max(1, _MAX_SIMULATED // size)
     indices = np.arange(len(state.draws.positions)).reshape(num_chains, -1)
-    indices = indices[:, :: math.ceil(indices.size / most)]
+    indices = indices[:, :: 1 if whole else math.ceil(indices.size / most)]
     key = derive_key(state.seed, "replicates")
     drawn = replicates(bound, state.draws.points(indices.ravel()), key)
     predictive = _by_row(drawn, found, num_chains, dimensions)

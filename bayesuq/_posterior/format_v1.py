@@ -129,6 +129,8 @@ def _verified(
         arrays = unpack(tree, "table_columns", record["table_columns"])
         values |= joined_tables(arrays, record["tables"])
     remedy = "Pass the model as it was, or load without one for the draws, or fit again."
+    if '["other", ' in json.dumps(record.get("tables")):
+        remedy += " A table's unusual objects were saved as text: fit on numbers in their place."
     if unsaved := [name for name in record["constant_data"] if name not in values]:
         remedy += (
             f" The file does not hold the argument {unsaved[0]!r}, which is neither numbers nor "

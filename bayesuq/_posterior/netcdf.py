@@ -1,9 +1,13 @@
 """Versioned netCDF files, written atomically. docs/saving.md describes the format."""
 
 import os
+import platform
+import re
+import time
 import uuid
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,13 +18,18 @@ if TYPE_CHECKING:
     import xarray
 
 FORMAT_VERSION = 1
+# The writer's machine and process, which tell a later save whether the file is still wanted.
+_TEMPORARY = re.compile(r"\.bayesuq-([0-9a-f]{8})-([0-9]{1,9})-[0-9a-f]{32}\.tmp")
+_LONGEST_SAVE_SECONDS = 24 * 3600
 
 
 @contextmanager
 def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` only once it is whole."""
     final = Path(path).expanduser().resolve()
-    temporary = final.with_name(f".{uuid.uuid4().hex}.tmp")
+    machine = f"{zlib.crc32(platform.node().encode()):08x}"
+    temporary = final.with_name(f".bayesuq-{machine}-{os.getpid()}-{uuid.uuid4().hex}.tmp")
+    _remove_abandoned(final.parent, machine)
     try:
         temporary.touch()
         try:
@@ -37,6 +46,26 @@ def writing(path: str | os.PathLike[str]) -> Iterator[Path]:
             f"Cannot write {path}: {error.strerror or error}. Choose a file in a folder that "
             "exists and has room."
         ) from error
+
+
+def _remove_abandoned(folder: Path, machine: str) -> None:
+    """Remove the temporary files of saves that were killed."""
+    for file in folder.glob(".bayesuq-*.tmp"):
+        if writer := _TEMPORARY.fullmatch(file.name):
+            with suppress(OSError):  # Another save has removed it, or it is another user's.
+                is_old = time.time() - file.stat().st_mtime > _LONGEST_SAVE_SECONDS
+                if is_old or (writer[1] == machine and _has_ended(int(writer[2]))):
+                    file.unlink()
+
+
+def _has_ended(process: int) -> bool:
+    if os.name != "posix":  # On Windows, signal 0 is no mere question.
+        return False
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 def save_tree(tree: "xarray.DataTree", path: str | os.PathLike[str], kind: str) -> None:

@@ -153,8 +153,8 @@ class Posterior:
         """The fit in ArviZ's layout, with prior, predictive and log density groups.
 
         Plates become labelled dimensions, and a `/` in a name becomes `.`. Independent draws form
-        one chain. Masked rows are left out, and the others keep their numbers. Predictive groups
-        are thinned where they would pass 25 million values.
+        one chain. Masked rows are left out, and the others keep their numbers. Past 100 million
+        values, log likelihoods are left out and replicates are thinned.
         """
         from bayesuq._posterior.arviz import to_arviz
 

@@ -7,24 +7,20 @@ from typing import Any
 import numpy as np
 
 from bayesuq._model.arguments import is_frame
-
-
-class _Unsavable(Exception):
-    """A column holds objects that only a pickle could keep."""
+from bayesuq._posterior.packing import pack_items, unpack_items
 
 
 def split_tables(values: Mapping[str, Any]) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    """The arrays in the tables among `values`, and a record of each table that a file can hold."""
+    """The arrays in the tables among `values`, and a record of each table."""
     arrays: dict[str, np.ndarray] = {}
     record = {}
     for name, table in values.items():
         if is_frame(table):
-            with suppress(_Unsavable):
-                record[name] = {
-                    "index": _split_index(table.index, arrays),
-                    "labels": _split_index(table.columns, arrays),
-                    "columns": [_split(column, arrays) for _, column in table.items()],
-                }
+            record[name] = {
+                "index": _split_index(table.index, arrays),
+                "labels": _split_index(table.columns, arrays),
+                "columns": [_split(column, arrays) for _, column in table.items()],
+            }
     return arrays, record
 
 
@@ -42,13 +38,14 @@ def joined_tables(arrays: Mapping[str, np.ndarray], record: Mapping[str, Any]) -
 
 def _split_index(index: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     levels = [index.get_level_values(level) for level in range(index.nlevels)]
-    return {"names": _plain(index.names), "levels": [_split(level, arrays) for level in levels]}
+    return {"names": pack_items(index.names), "levels": [_split(level, arrays) for level in levels]}
 
 
 def _joined_index(entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
     import pandas as pd
 
-    levels, names = [_joined(level, arrays) for level in entry["levels"]], entry["names"]
+    levels = [_joined(level, arrays) for level in entry["levels"]]
+    names = unpack_items(entry["names"])
     if len(levels) > 1:
         return pd.MultiIndex.from_arrays(levels, names=names)
     return pd.Index(levels[0]).rename(names[0])
@@ -68,18 +65,14 @@ def _split(column: Any, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     if isinstance(dtype, pd.IntervalDtype):
         ends = [_split(end, arrays) for end in (items.left, items.right)]
         return {"ends": ends, "closed": dtype.closed}
-    if isinstance(dtype, pd.PeriodDtype | pd.DatetimeTZDtype):
-        try:
-            pd.api.types.pandas_dtype(str(dtype))
-        except TypeError:  # Not every time zone has a name.
-            raise _Unsavable from None
+    if isinstance(dtype, pd.PeriodDtype | pd.DatetimeTZDtype) and _named_dtype(str(dtype)) == dtype:
         return {"dtype": str(dtype), "ticks": kept(items.asi8)}
     if isinstance(dtype, np.dtype) and dtype.kind in "mM":
         return {"dtype": str(dtype), "ticks": kept(items.asi8)}
     if isinstance(dtype, np.dtype) and dtype.kind in "biuf":
         return {"dtype": str(dtype), "numbers": kept(column.to_numpy())}
     present = [None if gap else item for item, gap in zip(items, pd.isna(items), strict=True)]
-    return {"dtype": str(dtype), "items": _plain(present)}
+    return {"dtype": str(dtype), "items": pack_items(present)}
 
 
 def _joined(entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
@@ -94,10 +87,10 @@ def _joined(entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
         left, right = (_joined(end, arrays) for end in entry["ends"])
         return pd.Series(pd.arrays.IntervalArray.from_arrays(left, right, entry["closed"]))
     # Only pandas 3 has a type of text named "str"; before it, the name turns gaps into words.
-    dtype = pd.api.types.pandas_dtype(entry["dtype"])
+    dtype = _named_dtype(entry["dtype"])
     dtype = object if dtype == np.dtype(str) else dtype
     if "items" in entry:
-        return pd.Series(entry["items"], dtype=dtype)
+        return pd.Series(unpack_items(entry["items"]), dtype=dtype)
     if isinstance(dtype, pd.PeriodDtype):
         return pd.Series(pd.arrays.PeriodArray(arrays[entry["ticks"]], dtype=dtype))
     if isinstance(dtype, pd.DatetimeTZDtype):
@@ -108,8 +101,10 @@ def _joined(entry: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> Any:
     return pd.Series(arrays[entry["numbers"]], dtype=dtype)
 
 
-def _plain(items: Any) -> list[Any]:
-    found = [item.item() if isinstance(item, np.generic) else item for item in items]
-    if not all(isinstance(item, int | float | str | None) for item in found):
-        raise _Unsavable
-    return found
+def _named_dtype(name: str) -> Any:
+    """The type of this name, or `object` where there is none, as for some time zones."""
+    import pandas as pd
+
+    with suppress(TypeError, NotImplementedError):
+        return pd.api.types.pandas_dtype(name)
+    return np.dtype(object)

@@ -71,3 +71,18 @@ def test_a_fit_outlives_a_change_in_a_global(dtype, tmp_path, monkeypatch):
     restored = bq.load(path, model).to_arviz()["log_likelihood"]["obs"][0]
     expected = stats.norm(posterior.draws["mean"][:, None]).logpdf(Y)
     np.testing.assert_allclose(restored, expected, rtol=1e-5)
+
+
+def test_every_log_likelihood_has_its_replicate(monkeypatch):
+    def model(y):
+        numpyro.sample("obs", dist.Normal(numpyro.sample("mean", dist.Normal())), obs=y)
+
+    posterior = bq.fit(model, {"y": Y}, Given())
+    monkeypatch.setattr("bayesuq._posterior.arviz._MAX_SIMULATED", 100 * len(Y))
+    # Each value is a share of 500 draws, so its standard error is at most 0.023.
+    pit = arviz_stats.loo_pit(posterior.to_arviz())["obs"]
+    np.testing.assert_allclose(pit, stats.norm.cdf(Y), atol=0.09)
+    monkeypatch.setattr("bayesuq._posterior.arviz.MAX_VALUES", 400 * len(Y))
+    tree = posterior.to_arviz()
+    assert "log_likelihood" not in tree
+    assert tree["posterior_predictive"].sizes["draw"] <= 100

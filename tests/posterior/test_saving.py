@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -136,3 +137,19 @@ def test_an_interrupted_save_leaves_the_old_file(posterior, path, monkeypatch):
 def test_a_missing_folder_is_named(posterior, tmp_path):
     with pytest.raises(bq.DataError, match=r"Cannot write .*absent"):
         posterior.save(tmp_path / "absent" / "fit.nc")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="elsewhere a temporary file is removed after a day")
+def test_the_next_save_removes_what_a_killed_one_left(posterior, tmp_path):
+    program = (
+        "import sys; from bayesuq._posterior.netcdf import writing\n"
+        "with writing(sys.argv[1]): print(flush=True); input()"
+    )
+    command, path = [sys.executable, "-c", program, tmp_path / "other.nc"], tmp_path / "fit.nc"
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        posterior.save(path)
+        assert len(list(tmp_path.iterdir())) == 2
+        writer.kill()
+    posterior.save(path)
+    assert list(tmp_path.iterdir()) == [path]

@@ -1,11 +1,15 @@
 """Statistics of the rows and DataFrames inside a model, on new rows and after loading."""
 
+import datetime
+import decimal
 import json
+import uuid
 
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
+import pyarrow
 import pytest
 
 import bayesuq as bq
@@ -59,7 +63,18 @@ def by_column(table):
     numpyro.sample("obs", dist.Normal(slope * table["x"].to_numpy(), 1), obs=table["y"].to_numpy())
 
 
-@pytest.mark.parametrize("extra", [{"note": "text"}, pytest.param({}, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {
+            "note": "text",
+            "day": datetime.date(2020, 1, 1),
+            "link": [np.tanh] * 12,
+            "tags": [[1], [2, 3]] * 6,
+        },
+        pytest.param({}, marks=pytest.mark.slow),
+    ],
+)
 def test_a_table_read_by_column_predicts_after_loading(extra, tmp_path):
     train = pd.DataFrame({"x": X, "y": Y, **extra}, pd.date_range("2020", periods=len(X)))
     bq.fit(by_column, {"table": train}, "map").save(tmp_path / "fit.nc")
@@ -82,11 +97,24 @@ def test_a_saved_table_keeps_its_types():
         "local": days.tz_localize("Europe/Paris"),
         "month": days.to_period("M"),
         "wait": days - days[0],
+        "date": [datetime.date(2020, 3, 1), None, datetime.date(1999, 1, 2)],
+        "clock": [datetime.time(9, 30), datetime.datetime(2020, 3, 1, 4), datetime.timedelta(1, 2)],
+        "price": [decimal.Decimal("1.10"), None, decimal.Decimal(2)],
+        "key": [uuid.UUID(int=7), b"\0a", 1j],
+        "nested": [[1, ("a", None)], {"b": datetime.date(2020, 3, 1)}, np.ones(2)],
     }
     table = pd.DataFrame(columns)
-    tables = {"flat": table.set_index("day"), "nested": table.set_index(["small", "flag"])}
-    arrays, record = split_tables({**tables, "code": table.assign(link=[np.tanh] * 3)})
+    tables = {"flat": table.set_index("day"), "nested": table.set_index(["small", "date"])}
+    arrays, record = split_tables(tables)
     found = joined_tables(arrays, json.loads(json.dumps(record)))
     assert found.keys() == tables.keys()
     for name, expected in tables.items():
         pd.testing.assert_frame_equal(found[name], expected)
+
+
+def test_a_column_whose_type_has_no_name_keeps_its_values():
+    zone = datetime.timezone(datetime.timedelta(hours=2), "Ours")
+    table = pd.DataFrame({"at": pd.date_range("2020", periods=2, tz=zone)})
+    table["lists"] = pd.array([[1], [2, 3]], pd.ArrowDtype(pyarrow.list_(pyarrow.int64())))
+    found = joined_tables(*split_tables({"table": table}))["table"]
+    assert [found[name].tolist() for name in table] == [table["at"].tolist(), [[1], [2, 3]]]

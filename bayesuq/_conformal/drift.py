@@ -12,8 +12,13 @@ _LIMIT = 3.3
 _LEAST_CORRELATION = 0.1
 
 
-def warn_of_drift(scores: np.ndarray, cells: np.ndarray) -> None:
+def warn_of_drift(scores: np.ndarray, cells: np.ndarray, classes: np.ndarray | None) -> None:
     """Test the ranks of scores (rows,), within their cells, for a trend and for autocorrelation."""
+    if classes is not None:
+        labels, codes = np.unique(np.asarray(classes), return_inverse=True)
+        # Many data sets list their rows class by class, and that order is no time.
+        if np.count_nonzero(np.diff(codes)) == len(labels) - 1:
+            cells = cells * len(labels) + codes
     order = np.unique(scores, return_inverse=True)[1] + cells * len(scores)
     ranks = (_midranks(order) - _midranks(cells)) / np.bincount(cells)[cells]
     if not ranks.any():

@@ -117,7 +117,7 @@ def _may_be_replicates(
     revisited = np.isin(_joined(later, inputs), values[counts == 1])
     repeated = np.isin(_joined(later, names), _joined(earlier, names))
     can_tie = len(np.unique(_joined(earlier, outcomes))) < counts.sum()
-    return can_tie and bool((revisited & ~repeated).any())
+    return bool(can_tie and (revisited & ~repeated).any())
 
 
 def refuse_training_rows(

@@ -250,9 +250,9 @@ def conformalize(
     follows_level = getattr(score, "level", 0.9) is None
     labels = y.filled(0).astype(int) if by_class else np.zeros(len(y), int)
     cells = Cells(codes[counted], names, labels[counted], ratios)
-    warn_of_drift(
-        found.reshape(len(found), -1).max(axis=1), cells.groups * (labels.max() + 1) + cells.labels
-    )
+    classes = y[counted] if predictive.kind == "categorical" and y.ndim == 1 else None
+    order_cells = cells.groups * (labels.max() + 1) + cells.labels
+    warn_of_drift(found.reshape(len(found), -1).max(axis=1), order_cells, classes)
     is_remade = follows_level and isinstance(posterior_of(predictor), Posterior)
     return SplitConformal(
         score=score,

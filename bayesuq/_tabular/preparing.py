@@ -102,6 +102,10 @@ def prepare(
         rows = _split_series(table, usable, test_fraction)
     else:
         rows = _split(usable, labelled, test_fraction, calibration_fraction, seed)
+        # Rows to come will be later than dated ones, so there a drift matters and must show.
+        dates = [column.values for column in (*inputs, *named.values()) if column.kind == "date"]
+        if dates and "calibration" in rows and "test" not in rows:
+            rows["calibration"] = dates[0][rows["calibration"]].sort_values(kind="stable").index
 
     training = rows["training"]
     encoder = Encoder(
@@ -175,7 +179,8 @@ def _split(
         )
     parts = {
         "training": rows.difference(held_out),
-        "calibration": held_out[num_test:].sort_values(),
+        # In random order, or a file that is merely sorted would pass for a drifting series.
+        "calibration": held_out[num_test:],
         "test": held_out[:num_test].sort_values(),
     }
     return {part: lines for part, lines in parts.items() if len(lines)}

@@ -362,3 +362,12 @@ def test_coverage_without_held_out_rows(make, noise):
         coverage.append(region.contains(y[39:]).mean())
     print(f"coverage {np.mean(coverage):.3f} +- {np.std(coverage) / 40**0.5:.3f}")
     assert np.mean(coverage) == pytest.approx(0.8, abs=4 * np.std(coverage) / 40**0.5)
+
+
+def test_rows_that_are_listed_by_class_are_no_drifting_series():
+    posterior, rng = near(coin, [2, 0], 0.01), np.random.default_rng(1)
+    y = np.repeat([1, 0], 100)
+    with warnings.catch_warnings(action="error", category=bq.InferenceWarning):
+        bq.conformalize(posterior, {"x": rng.normal(size=200), "y": y})
+    with pytest.warns(bq.InferenceWarning, match="in row order"):
+        bq.conformalize(posterior, {"x": rng.normal(size=200), "y": y ^ (rng.random(200) < 0.05)})

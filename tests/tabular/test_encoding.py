@@ -236,3 +236,13 @@ def test_an_ordinal_outcome_needs_labels_that_show_their_rank(table_of, tmp_path
         prepare(table_of(FRAME.assign(risk=words[ranks])), "risk", model=model)
     prepared = prepare(table_of(FRAME.assign(risk=numbered[ranks])), "risk", model=model)
     np.testing.assert_array_equal(prepared.parts["training"]["y"], ranks)
+
+
+def test_calibration_rows_are_in_order_only_of_dates_that_later_rows_will_follow(table_of):
+    plain = pd.DataFrame({"x": np.sin(range(400)), "y": np.linspace(0.5, 9.5, 400)})
+    dated = plain.assign(day=pd.date_range("2020", periods=400)[::-1])
+    for frame, test_fraction, trend in ((plain, 0, 0), (dated, 0.2, 0), (dated, 0, -1)):
+        options = {"test_fraction": test_fraction, "calibration_fraction": 0.5}
+        y = prepare(table_of(frame), "y", **options).parts["calibration"]["y"]
+        # Among 200 shuffled rows, the correlation has a standard error of 0.07.
+        assert np.corrcoef(y, range(200))[0, 1] == pytest.approx(trend, abs=0.25)

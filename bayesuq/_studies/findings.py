@@ -156,6 +156,5 @@ def _coverage(summary: Summary, dataset: str, test: str) -> Iterator[str]:
 
 def _row_noise(summary: Summary, entry: Entry) -> float:
     """The least standard error of a coverage: a few runs can agree by chance, or share rows."""
-    level, splits = summary.plan.file.level, summary.blocks[entry[:2]][entry]["runs"]
-    rows = summary.sizes(entry)["test"].get(entry[1], 1)
-    return np.sqrt(level * (1 - level) / (rows * (splits if summary.plan.unit == "split" else 1)))
+    level, rows = summary.plan.file.level, summary.sizes(entry)["test"].get(entry[1], 1)
+    return np.sqrt(level * (1 - level) / (rows * summary.count_test_sets(entry)))

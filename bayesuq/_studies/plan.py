@@ -67,6 +67,10 @@ class Group:
         return int(derive_key(self.file.seed, "run", self.run)[0])
 
     @cached_property
+    def test_digest(self) -> str:
+        return digest(self.split.test)
+
+    @cached_property
     def bench(self) -> tuple[Analysis, Scorer]:
         """The model analysed on these rows, and how to score it. Raises what is wrong."""
         split, file = self.split, self.file

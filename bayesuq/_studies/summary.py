@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
-from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, of_kind, with_errors
+from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT, of_kind, with_errors
 from bayesuq._report.results import in_units, influence, mean_and_error
 from bayesuq._report.tolerances import matches_reference, worst_standing
 from bayesuq._studies.plan import Group, StudyPlan
@@ -73,6 +73,10 @@ class Summary:
                 mean, error = mean_and_error(values) if len(values) else (np.nan, np.nan)
                 if len(runs) == 1 and f"{name}_se" in runs:
                     error = runs[f"{name}_se"].iloc[0]
+                elif self.plan.unit == "split" and self._rests_on_same_rows(entry, name):
+                    # Such splits cannot show how other rows would score.
+                    over_rows = runs[f"{name}_se"].mean() if f"{name}_se" in runs else np.nan
+                    error = np.hypot(error, over_rows)
                 # Ratios of 1/2 and 2 are both wrong, and must not average to about 1.
                 if name == "sd_ratio" and len(values):
                     with np.errstate(divide="ignore"):
@@ -117,6 +121,10 @@ class Summary:
     def sizes(self, entry: Entry) -> dict[str, Any]:
         """The numbers of rows in an entry's first run."""
         return self.records[self._groups[entry[0], entry[2]][0], entry[3]]["sizes"]
+
+    def count_test_sets(self, entry: Entry) -> int:
+        """Among an entry's runs. Seeds share one, as do the splits of a series."""
+        return len({group.test_digest for group in self._groups[entry[0], entry[2]]})
 
     def label(self, entry: Entry) -> str:
         """The method and the model, or just the one in which a data set's entries differ."""
@@ -194,6 +202,9 @@ class Summary:
                 rows.append(row)
         return in_units(pd.DataFrame(rows), group.split.target_scale)
 
+    def _rests_on_same_rows(self, entry: Entry, name: str) -> bool:
+        return name not in OF_THE_FIT and self.count_test_sets(entry) == 1
+
     def _beats(self, best: Entry, other: Entry, name: str) -> bool:
         """Whether a paired t test finds `best` better: over runs, and over rows of a lone split."""
         gaps = COLUMNS[name].sign * (self._runs[other][name] - self._runs[best][name])
@@ -201,7 +212,11 @@ class Summary:
         # Pairing can resolve even the Monte Carlo noise between two fits of one method.
         if not len(gaps) or gaps.mean() < self.blocks[best[:2]][best][f"{name}_se"] / 10:
             return False
-        if self.plan.unit == "split" and len(groups) > 1:
+        if (
+            self.plan.unit == "split"
+            and len(groups) > 1
+            and not self._rests_on_same_rows(best, name)
+        ):
             # Splits share rows, so their scores are correlated (Nadeau and Bengio 2003).
             sizes = self.sizes(best)
             return _is_positive(gaps, sizes["test"].get(best[1], 0) / (sizes["train"] or np.inf))
@@ -212,7 +227,8 @@ class Summary:
         if ours is not None and theirs is not None:
             return _is_positive(COLUMNS[behind].sign * (theirs - ours))
         if f"{name}_se" not in self.cells:
-            return len(groups) > 1
+            # Without a test over rows, as in a series, seeds alone do not show a score is better.
+            return len(groups) > 1 and name in OF_THE_FIT
         # The rows are not kept, but a paired error is at most the sum of the two errors.
         bound = sum(self._runs[entry][f"{name}_se"].mean() for entry in (best, other))
         rows = self.sizes(best)["test"].get(best[1], 0)

@@ -1,6 +1,7 @@
 """The numbers, tables and files of a finished study."""
 
 import json
+import runpy
 import shutil
 import subprocess
 from xml.etree import ElementTree
@@ -105,6 +106,23 @@ def test_equal_methods_get_no_bold(example, runs, caption):
     page = (example.out / "README.md").read_text("utf-8")
     assert "**" not in page
     assert caption in page
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_splits_that_repeat_their_test_rows_do_not_pass_for_independent(example):
+    example.edit("default_rng(split)", "default_rng(0)", "data.py")
+    example.edit("splits = 2", "splits = 4\ncolumns = ['nll']")
+    # Fixed draws differ by the same amount in every split, however little that is for the rows.
+    example.edit("default_rng(key)", "default_rng(0)", "method.py")
+    train, test = runpy.run_path(example.folder / "data.py")["load"](0).values()
+    errors = test["y"] - test["x"] - np.mean(train["y"] - train["x"])
+    example.edit("shift = 1.5", f"shift = {0.25 * -np.sign(errors.mean())}")
+    result = bq.study(example.path)
+    assert result.table["nll_se"].iloc[0] == pytest.approx(stats.sem(errors**2 / 2), rel=0.1)
+    gaps = (errors + 0.25 * np.sign(errors.mean())) ** 2 - errors**2
+    assert ("**" in (example.out / "README.md").read_text("utf-8")) == (
+        stats.ttest_1samp(gaps, 0).pvalue < 0.05
+    )
 
 
 @pytest.mark.usefixtures("no_figures")

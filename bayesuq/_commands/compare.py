@@ -1,16 +1,18 @@
 """`bayesuq compare`."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bayesuq._commands.inputs import check_output, prepare_table
 from bayesuq._commands.runtime import connected, keep_compiled_code
 from bayesuq._commands.settings import Cluster, Modelling, Reading
-from bayesuq._commands.target import inspect_target, parameter_names
+from bayesuq._commands.target import inspect_target, parameter_names, with_group_labels
 from bayesuq._commands.terminal import say, show_table
+from bayesuq._conformal.recalibration import posterior_of
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.registry import resolve_method
+from bayesuq._posterior.posterior import fit_state
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
 from bayesuq._workbench.compare import compare
@@ -70,12 +72,16 @@ def run(
         settings["Parameters"] = (
             "For standardised inputs, and a standardised target if it is normal."
         )
+    names_by_site: Mapping[str, Sequence[str]] = {}
+    if result.posteriors:
+        state = fit_state(posterior_of(next(iter(result.posteriors.values()))))
+        names_by_site = parameter_names(prepared, with_group_labels(prepared, state))
     result = presented(
         result,
         Presentation(
             title=f"Predicting {target.name} in {source.name}",
             settings=settings,
-            parameter_names=parameter_names(prepared),
+            parameter_names=names_by_site,
             class_names=target.class_names,
             target_name=target.name,
         ),

@@ -1,6 +1,6 @@
 """`bayesuq fit`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from bayesuq._commands.inputs import check_output, prepare_table
 from bayesuq._commands.saved_fit import save_fit
 from bayesuq._commands.settings import Modelling, Reading
-from bayesuq._commands.target import inspect_target, parameter_names
+from bayesuq._commands.target import inspect_target, parameter_names, with_group_labels
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._methods.registry import resolve_method
 from bayesuq._posterior.fit import fit
@@ -46,9 +46,10 @@ def run(
         seed=modelling.seed,
         target=target.site,
     )
-    save_fit(out, posterior, prepared, target, reading.missing or "refuse")
+    state = with_group_labels(prepared, fit_state(posterior))
+    save_fit(out, state, prepared, target, reading.missing or "refuse")
 
-    state, names, remark = fit_state(posterior), parameter_names(prepared), ""
+    names, remark = parameter_names(prepared, state), ""
     draws = {site: posterior.draws[site] for site in state.latent_sites}
     if isinstance(prepared.model, GLM):
         draws = prepared.model.in_own_units(draws, prepared.encoder.steps)
@@ -74,7 +75,7 @@ def run(
 
 
 def _elements(
-    sites: dict[str, np.ndarray], names: dict[str, list[str]]
+    sites: dict[str, np.ndarray], names: Mapping[str, Sequence[str]]
 ) -> Iterator[tuple[str, np.ndarray]]:
     for site, draws in sites.items():
         for position, index in enumerate(np.ndindex(draws.shape[1:])):
@@ -83,7 +84,9 @@ def _elements(
             yield (f"{name} ({site})" if name in sites.keys() - {site} else name), draws[:, *index]
 
 
-def _summary(sites: dict[str, np.ndarray], names: dict[str, list[str]]) -> Iterator[list[str]]:
+def _summary(
+    sites: dict[str, np.ndarray], names: Mapping[str, Sequence[str]]
+) -> Iterator[list[str]]:
     for site, draws in sites.items():
         for name, values in islice(_elements({site: draws}, names), _MAX_PER_SITE):
             figures = (values.mean(), values.std(), *np.quantile(values, (0.05, 0.95)))

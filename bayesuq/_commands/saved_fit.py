@@ -11,7 +11,8 @@ from bayesuq._commands.target import Target
 from bayesuq._errors import DataError
 from bayesuq._posterior.format_v1 import from_tree, to_tree
 from bayesuq._posterior.netcdf import open_tree, save_tree
-from bayesuq._posterior.posterior import Posterior, fit_state, read_posterior
+from bayesuq._posterior.posterior import Posterior, read_posterior
+from bayesuq._posterior.record import FitState
 from bayesuq._tabular.encoder import Encoder
 from bayesuq._tabular.preparing import Prepared, rebuild_model
 
@@ -27,16 +28,14 @@ class SavedFit:
     missing: str
 
 
-def save_fit(
-    path: Path, posterior: Posterior, prepared: Prepared, target: Target, missing: str
-) -> None:
+def save_fit(path: Path, state: FitState, prepared: Prepared, target: Target, missing: str) -> None:
     record = {
         "model": prepared.recipe,
         "encoder": prepared.encoder.to_json(),
         "target": asdict(target),
         "missing": missing,
     }
-    tree = to_tree(replace(fit_state(posterior), extras={"table": record}))
+    tree = to_tree(replace(state, extras={"table": record}))
     tree["calibration_data"] = xarray.Dataset(
         {
             name: (("calibration_row", "encoded_column")[: np.ndim(value)], value)

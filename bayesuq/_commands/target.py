@@ -1,5 +1,6 @@
 """What a table's names say about a model's target and parameters."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,10 @@ from bayesuq._jaxpr.origins import names
 from bayesuq._methods.problem import bind_checked
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
+from bayesuq._posterior.dimensions import dimensions_of
+from bayesuq._posterior.record import FitState
 from bayesuq._queries.new_data import observed, read_new_rows
+from bayesuq._report.presentation import labelled_elements
 from bayesuq._tabular.glm import GLM
 from bayesuq._tabular.preparing import READY_MODELS, Prepared
 
@@ -80,11 +84,21 @@ def _bind_to_target(prepared: Prepared) -> tuple[BoundModel, str | None]:
     return bound, site
 
 
-def parameter_names(prepared: Prepared) -> dict[str, list[str]]:
-    """For each site of the ready GLM, a name per element."""
+def with_group_labels(prepared: Prepared, state: FitState) -> FitState:
+    """A fit whose plates carry the labels of the columns that index them, where it saw codes."""
+    labels = {name: each.labels for name, each in prepared.encoder.named.items() if each.labels}
+    if not labels:
+        return state
+    bound = bind_checked(replace(state.require_model().source, categories=labels))
+    return replace(state, dimensions=dimensions_of(bound, state.draws.positions[0]))
+
+
+def parameter_names(prepared: Prepared, labelled: FitState) -> Mapping[str, Sequence[str]]:
+    """A name per element, for the ready GLM's sites, or for those of `with_group_labels`."""
     encoder = prepared.encoder
     if not isinstance(prepared.model, GLM):
-        return {}
+        shapes = {site: labelled.values[site].shape[1:] for site in labelled.latent_sites}
+        return labelled_elements(labelled.dimensions, shapes)
     if prepared.model.likelihood != "categorical":
         return {"coefficients": encoder.headings}
     classes = encoder.target.labels

@@ -18,6 +18,7 @@ from bayesuq.plots._style import Style, styles
 _MAX_MARGINALS = 6
 _MAX_LINES = 5
 _MAX_TESTS = 4
+_CAPTIONS = {"mean_error": "Means and sds"}
 _STAMPS = {
     "svg": ("Date", "Creator", "Format", "Type"),
     "pdf": ("CreationDate", "Creator", "Producer"),
@@ -82,9 +83,10 @@ def cost_galleries(results: Results) -> list[Gallery]:
         if name != "nll":
             rows.loc[results.reference, f"{name}_floor"] = np.nan
         if np.isfinite(rows[name]).any():
-            panels.append(
-                _panel(partial(plots.error_against_cost, rows, name), f"{name} against seconds")
-            )
+            # By its means alone, a fit that is far too narrow would look best.
+            shown = "parameter_error" if name == "mean_error" else name
+            plot = partial(plots.error_against_cost, rows, shown)
+            panels.append(_panel(plot, f"{_CAPTIONS.get(name, name)} against seconds"))
     labels = table.index[table[names].notna().any(axis=1)]
     return [Gallery(panels, styles(labels))] if panels else []
 

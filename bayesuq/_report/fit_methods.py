@@ -9,8 +9,8 @@ from bayesuq._checking.predictive_checks import THRESHOLD
 from bayesuq._posterior.record import FitState
 from bayesuq._report.findings import listed
 from bayesuq._report.formatting import number
+from bayesuq._report.model_statement import model_sentences
 
-_MAX_PRIORS = 8
 _METHODS = {
     "nuts": "the No-U-Turn sampler (Hoffman and Gelman, 2014)",
     "hmc": "Hamiltonian Monte Carlo (Neal, 2011)",
@@ -52,7 +52,8 @@ def methods_paragraph(
     sensitivity: pandas.DataFrame | None,
     scores: HeldOutScores | None,
 ) -> str:
-    sentences = [*_model(state), _fit(state)]
+    bound = state.unchanged_model() if state.bound else None
+    sentences = [*(model_sentences(bound, state.draws.positions[0]) if bound else ()), _fit(state)]
     figures = [
         _FIGURES[check.name].format(check.value)
         for check in state.diagnostics.checks
@@ -79,20 +80,6 @@ def methods_paragraph(
             f"density of {scores.elpd:,.1f} (standard error {number(scores.se, 2)})."
         )
     return " ".join(sentences)
-
-
-def _model(state: FitState) -> list[str]:
-    if (bound := state.bound) is None:
-        return []
-    sites, target = bound.structure.sites, bound.structure.target
-    priors = [f"{name} ({sites[name].family})" for name in bound.layout]
-    more = len(priors) - _MAX_PRIORS
-    priors = priors[:_MAX_PRIORS] + [f"{more} more sites"] * (more > 0)
-    sentences = [f"The model has priors on {listed(priors)}."]
-    if target is not None:
-        rows = "" if bound.source.placeholders else f" for {sites[target].shape[0]:,} rows"
-        sentences.append(f"Its likelihood{rows} is {sites[target].family}.")
-    return sentences
 
 
 def _fit(state: FitState) -> str:

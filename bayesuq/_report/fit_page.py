@@ -13,9 +13,11 @@ from bayesuq._checking.loo import loo
 from bayesuq._checking.predictive_checks import check_predictions
 from bayesuq._checking.sensitivity import sensitivity
 from bayesuq._errors import BayesuqError, InferenceWarning
+from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._posterior.call_cache import call_cache
 from bayesuq._posterior.estimates import elements, estimate
 from bayesuq._posterior.netcdf import writing
+from bayesuq._posterior.observations import target_outcomes
 from bayesuq._posterior.record import FitState
 from bayesuq._report.diagnostics import trace_plot
 from bayesuq._report.fit_figures import histograms, replicate_curves
@@ -56,6 +58,8 @@ def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remar
             return None
 
     checks = attempt("checks", check_predictions, None)
+    position = state.draws.positions[0]
+    outcomes = None if checks is None else target_outcomes(state.require_model(), position)[0]
     priors = attempt("priors", sensitivity)
     scores = attempt("scores", loo, None, None)
     is_network = state.bound is not None and not state.bound.treatment.interpret_parameters
@@ -75,7 +79,8 @@ def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remar
         histograms=histograms(dict(islice(estimates.items(), _MAX_HISTOGRAMS))),
         trace=traced and trace_plot(traced),
         own_checks=_own_checks(state),
-        checks=None if checks is None else _frame(checks),
+        checks=None if checks is None else _check_table(checks, outcomes),
+        is_censored=outcomes is not None and is_censored(outcomes).any(),
         misfits=_findings(checks),
         curves=[] if checks is None else replicate_curves(state),
         priors=None if priors is None else _frame(priors.nlargest(_MAX_SENSITIVITIES, "prior")),
@@ -109,12 +114,31 @@ def _own_checks(state: FitState) -> TextTable:
     return plain(("Check", "Value", "Threshold", "Result"), rows)
 
 
-def _frame(table: pandas.DataFrame) -> TextTable:
+def _check_table(checks: pandas.DataFrame, y: Any) -> TextTable:
+    """Censored values were imputed for the checks, so their extremes are known only by bounds."""
+    if not is_censored(y).any():
+        return _frame(checks)
+    lower, upper = (bounds[~is_missing(y)] for bounds in bounds_of(y))
+    extremes = {"minimum": (lower.min(), upper.min()), "maximum": (lower.max(), upper.max())}
+    bounded = {name: _between(*ends) for name, ends in extremes.items() if ends[0] < ends[1]}
+    return _frame(checks.rename(columns={"observed": "completed_data"}), bounded)
+
+
+def _between(low: float, high: float) -> str:
+    if np.isinf(high):
+        return f"over {number(low)}"
+    return f"at most {number(high)}" if np.isinf(low) else f"{number(low)} to {number(high)}"
+
+
+def _frame(table: pandas.DataFrame, texts: dict[str, str] | None = None) -> TextTable:
+    """`texts` take the place of the first figure in their rows."""
     figures = table.select_dtypes(float)
     rows = [
         [str(name), *map(number, row), "failed" if flagged else "passed"]
         for (name, row), flagged in zip(figures.iterrows(), table["flagged"], strict=True)
     ]
+    for row in rows:
+        row[1] = (texts or {}).get(row[0], row[1])
     names = (name.replace("_", " ").capitalize() for name in (table.index.name, *figures))
     return plain([*names, "Result"], rows)
 

@@ -3,6 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from bayesuq._posterior.dimensions import Dimensions
+
 
 @dataclass(frozen=True, kw_only=True)
 class Presentation:
@@ -23,3 +27,14 @@ class Presentation:
     class_names: Sequence[str] = ()
     target_name: str = ""
     target_scale: float = 1.0
+
+
+def labelled_elements(
+    dimensions: Dimensions, shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, Sequence[str]]:
+    """`Presentation.parameter_names` for those of these sites that have labels."""
+    return {
+        site: [dimensions.element(site, index) for index in np.ndindex(shape)]
+        for site, shape in shapes.items()
+        if any(dimensions.labels_of(site, axis) for axis in range(len(shape)))
+    }

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT
 from bayesuq._report.figures import saved
 from bayesuq._studies.summary import Entry, Summary
+from bayesuq.plots._cost import PARAMETER_ERROR, parameter_error
 from bayesuq.plots._style import BAND, GUIDE, document_style, name_axes, panels, styles
 
 _MOST_COLUMNS = 6
@@ -127,13 +128,21 @@ def _by_method(summary: Summary, dataset: str, name: str, ax: Axes) -> None:
 
 
 def _against_cost(summary: Summary, dataset: str, name: str, cost: str, ax: Axes) -> None:
-    block = summary.first_block(dataset)
+    block, heading = summary.first_block(dataset), COLUMNS[name].heading
+    if name in ("mean_error", "sd_ratio"):  # Either alone can flatter a fit that is far off.
+        name, heading = "mean_error", PARAMETER_ERROR
+        block = {
+            entry: row
+            | {name + part: parameter_error(row, part) for part in ("", "_floor")}
+            | {f"{name}_se": np.nan}
+            for entry, row in block.items()
+        }
     for entry, row in block.items():
         ax.errorbar(row[cost], row[name], row[f"{name}_se"], **_mark(summary, entry))
         ax.plot(row[cost], row.get(f"{name}_floor", np.nan), "_", color=GUIDE, ms=9)
     _scale(ax, "x", [row[cost] for row in block.values()], cost)
     _scale(ax, "y", [row[name] for row in block.values()], name)
-    _name(ax, summary, dataset, COLUMNS[cost].heading, COLUMNS[name].heading)
+    _name(ax, summary, dataset, COLUMNS[cost].heading, heading)
 
 
 def _across_tests(summary: Summary, dataset: str, name: str, ax: Axes) -> None:

@@ -14,10 +14,10 @@ import numpy as np
 from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, posterior_of, read_fitted
 from bayesuq._errors import DataError
 from bayesuq._posterior.netcdf import save_tree, writing
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._report.findings import find
 from bayesuq._report.formatting import display_table
-from bayesuq._report.presentation import Presentation
+from bayesuq._report.presentation import Presentation, labelled_elements
 from bayesuq._report.results import PAIRED, Element, FitRecord, Results, paired_difference
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class Comparison:
     def __init__(
         self, results: Results, posteriors: Mapping[str, Fitted], foreign: frozenset[str]
     ) -> None:
-        self._results = results
+        own = [item for label, item in posteriors.items() if label not in foreign]
+        self._results = _with_labels(results, own)
         # Labels whose posterior was fitted with another model than the comparison's.
         self._foreign = foreign
         self.posteriors = dict(posteriors)
@@ -192,6 +193,16 @@ class Comparison:
                 recalibrated=recalibrated,
             )
         return cls(results, posteriors, frozenset(record["foreign"]))
+
+
+def _with_labels(results: Results, fits: list[Fitted]) -> Results:
+    """The results with each labelled site's elements named as the fits name them."""
+    names = dict(results.presentation.parameter_names)
+    for state in (fit_state(posterior_of(item)) for item in fits):
+        if state.dimensions.labels and results.describes(state.values):
+            names = labelled_elements(state.dimensions, results.shapes) | names
+            break
+    return replace(results, presentation=replace(results.presentation, parameter_names=names))
 
 
 def presented(comparison: Comparison, presentation: Presentation) -> Comparison:

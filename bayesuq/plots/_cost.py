@@ -12,7 +12,10 @@ from bayesuq.plots._style import GUIDE, legend, name_axes, panels, styles
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+PARAMETER_ERROR = "Worst mean or sd error (sds)"
 _AXIS_NAMES = {
+    "parameter_error": PARAMETER_ERROR,
+    "sd_ratio": "Worst factor on an sd",
     "mean_error": "Largest mean error (sds)",
     "nll": "Test NLL (nats per row)",
     "predictive_w1": "Predictive W1",
@@ -20,13 +23,22 @@ _AXIS_NAMES = {
 }
 
 
-def error_against_cost(comparison: Any, error: str = "nll", *, ax: Axes | None = None) -> Axes:
+def parameter_error(columns: Any, suffix: str = "") -> Any:
+    """The larger error, of a mean or of an sd, in the reference's sds; by "_floor", its floor."""
+    means, ratios = (columns.get(name + suffix, np.nan) for name in ("mean_error", "sd_ratio"))
+    return np.maximum(means, abs(ratios - 1))
+
+
+def error_against_cost(
+    comparison: Any, error: str | None = None, *, ax: Axes | None = None
+) -> Axes:
     """One column of a comparison against seconds, with its standard error and noise floor.
 
     Args:
         comparison: A `Comparison`, or its table. With several test sets pick one first:
             `result.table.xs("noisy", level="test")`.
-        error: The column.
+        error: The column; or `"parameter_error"`, the largest error of any posterior mean or sd,
+            in the reference's sds. The default is `"nll"`, or that one without test rows.
         ax: Where to draw.
 
     Examples:
@@ -38,6 +50,14 @@ def error_against_cost(comparison: Any, error: str = "nll", *, ax: Axes | None =
     table = comparison if hasattr(comparison, "columns") else comparison.table
     if table.index.nlevels > 1:
         raise DataError('Pick one test set first: result.table.xs(name, level="test").')
+    if "sd_ratio" in table:
+        # Half the sd is as wrong as twice, and must not be drawn as the lower error.
+        table = table.assign(
+            parameter_error=parameter_error(table),
+            parameter_error_floor=parameter_error(table, "_floor"),
+            sd_ratio=np.maximum(table["sd_ratio"], 1 / table["sd_ratio"]),
+        )
+    error = error or ("parameter_error" if "nll" not in table and "sd_ratio" in table else "nll")
     numeric = list(table.select_dtypes("number").columns)
     if error not in numeric:
         raise DataError(f"error must be one of the columns {', '.join(numeric)}; got {error!r}.")

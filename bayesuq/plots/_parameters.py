@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, islice
 from typing import TYPE_CHECKING, Any
 
@@ -132,7 +132,8 @@ def _columns(
     draws = {label: getattr(item, "draws", item) for label, item in given.items()}
     if not all(isinstance(item, Mapping) for item in draws.values()):
         raise DataError("posteriors must be a Posterior, or {label: Posterior or {site: draws}}.")
-    sites = draws[next(iter(draws)) if reference is None else reference]
+    first = next(iter(draws)) if reference is None else reference
+    sites, name_of = draws[first], _naming([given[first], *given.values()])
     elements = ((site, index) for site in sites for index in np.ndindex(np.shape(sites[site])[1:]))
     if parameters is None:
         # Constant entries, such as those above a Cholesky factor's diagonal, show nothing.
@@ -143,7 +144,8 @@ def _columns(
         )
         chosen = list(islice(varying, default))
     else:
-        chosen = _named(list(elements), [parameters] if isinstance(parameters, str) else parameters)
+        names = [parameters] if isinstance(parameters, str) else parameters
+        chosen = _named(list(elements), names, name_of)
     if not 1 <= len(chosen) <= _MAX_PANELS:
         raise DataError(f"Name 1 to {_MAX_PANELS} elements in parameters; got {len(chosen)}.")
     columns: dict[str, dict[str, np.ndarray]] = {}
@@ -152,24 +154,38 @@ def _columns(
             if site not in item or np.shape(item[site])[1:] != np.shape(sites[site])[1:]:
                 raise DataError(f"{label!r} has no site {site!r} of the same shape as the others.")
             values = _inputs.numbers(site, np.asarray(item[site])[:, *index])
-            columns.setdefault(element_name(site, index), {})[label] = values
+            columns.setdefault(name_of(site, index), {})[label] = values
     return columns, reference
 
 
+def _naming(given: list[Any]) -> Callable[[str, tuple[int, ...]], str]:
+    """How the first of these that is a fit names its elements."""
+    if all(isinstance(item, Mapping) for item in given):
+        return element_name
+    from bayesuq._posterior.posterior import Posterior, fit_state
+
+    fits = [item for item in given if isinstance(item, Posterior)]
+    return fit_state(fits[0]).dimensions.element if fits else element_name
+
+
 def _named(
-    elements: list[tuple[str, tuple[int, ...]]], names: Sequence[str]
+    elements: list[tuple[str, tuple[int, ...]]],
+    names: Sequence[str],
+    name_of: Callable[[str, tuple[int, ...]], str],
 ) -> list[tuple[str, tuple[int, ...]]]:
     chosen = []
     for name in names:
         found = [
             (site, index)
             for site, index in elements
-            if name == site
-            or name.replace(", ", ",") == element_name(site, index).replace(", ", ",")
+            if name == site or name.replace(", ", ",") == name_of(site, index).replace(", ", ",")
         ]
         if not found:
             sites = list(dict.fromkeys(site for site, _ in elements))
-            raise DataError(f"No parameter is named {name!r}. The sites are {sites}.")
+            alike = [name_of(*each) for each in elements if each[0] == name.partition("[")[0]]
+            hint = f"That site has {', '.join(alike[:4])}{', ...' * (len(alike) > 4)}"
+            hint = hint if alike else f"The sites are {sites}"
+            raise DataError(f"No parameter is named {name!r}. {hint}.")
         chosen += found
     return chosen
 

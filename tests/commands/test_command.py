@@ -152,7 +152,11 @@ def one_row():
 def test_own_model_meets_a_new_group(run, tmp_path):
     (tmp_path / "own.py").write_text(HIERARCHY)
     options = "--method laplace --calibration-fraction 0 --model own.py:model"
-    assert "that site's units" in run(f"fit houses.csv --target price {options}")
+    printed = run(f"fit houses.csv --target price {options}")
+    assert "that site's units" in printed
+    assert "effect[=1+1]" in printed
+    run("compare houses.csv --target price --model own.py --reference laplace --methods map")
+    assert "Posterior of effect[=1+1]" in (tmp_path / "report.html").read_text("utf-8")
     (tmp_path / "new.csv").write_text("town\n=1+1\nElsewhere\n")
     assert "--model own.py:model" in run("predict fit.nc new.csv", 1)
     assert "'Elsewhere' count as new groups" in run("predict fit.nc new.csv --model own.py:model")

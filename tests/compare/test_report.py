@@ -9,6 +9,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import bayesuq as bq
 from bayesuq._report.formatting import number, with_error
@@ -147,3 +148,30 @@ def test_numbers_show_the_digits_that_their_errors_support():
     assert with_error(175.2, 1e-15) == "175"
     assert with_error(np.inf, np.nan) == "∞"
     assert [number(value) for value in (0.012345, 3e-7, 0)] == ["0.0123", "3.00e-07", "0"]
+
+
+def test_a_fit_that_is_too_narrow_is_not_drawn_as_the_better():
+    table = pd.DataFrame(
+        {"seconds": [1, 1], "mean_error": [0.01, 0.05], "sd_ratio": [1 / 6, 1.02]},
+        ["narrow", "right"],
+    )
+    for error, expected in ((None, [5 / 6, 0.05]), ("sd_ratio", [6, 1.02])):
+        ax = bq.plots.error_against_cost(table, error, ax=Figure().add_subplot())
+        assert [line.get_ydata()[0] for line in ax.lines[:2]] == pytest.approx(expected)
+
+
+def test_effects_have_the_fits_labels_in_the_report_and_the_plots(tmp_path):
+    def grouped(group, y=None):
+        with numpyro.plate("groups", 3):
+            b = numpyro.sample("b", dist.Normal())
+        numpyro.sample("obs", dist.Normal(b[group]), obs=y)
+
+    data = {"group": np.tile(["1", "2", "3"], 4), "y": np.arange(12.0)}
+    result = bq.compare(grouped, data, None, {"other": Ball()}, reference=Ball())
+    page = Page(result, tmp_path)
+    assert set(re.findall(r"b\[.\]", page.source)) == {"b[1]", "b[2]", "b[3]"}
+    assert "Means and sds against seconds" in page.images
+    (ax,) = bq.plots.marginals(result.posteriors, parameters=["b[3]"], ax=Figure().add_subplot())
+    assert "b[3]" in (ax.get_title(), ax.get_xlabel())
+    with pytest.raises(bq.DataError, match=r"has b\[1\], b\[2\], b\[3\]"):
+        bq.plots.marginals(result.posteriors, parameters=["b[0]"])

@@ -86,7 +86,6 @@ nav:
       - reports/fashion/README.md
       - reports/uci/README.md
       - reports/failures/README.md
-      - reports/failures/generated/README.md
       - reports/conformal/README.md
       - reports/series/README.md
   - API reference:

@@ -32,6 +32,9 @@ def main() -> None:
                 rows.append(row)
                 pd.DataFrame(rows).to_csv(path, index=False, float_format="%.5g")
         print(f"\n## {name}\n")
+        if not path.exists():
+            print("No results are saved.")
+            continue
         for table in suite.summarise(pd.read_csv(path)):
             print(table.to_markdown(floatfmt=".3g"), end="\n\n", flush=True)
 

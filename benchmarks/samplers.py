@@ -1,5 +1,6 @@
 """NUTS by bayesuq and by its peers. Each gives {site: (chains, draws, ...)}, in float64."""
 
+from collections.abc import Iterator
 from functools import cache
 
 import jax
@@ -10,8 +11,21 @@ from numpyro.infer import MCMC, NUTS
 from numpyro.infer.util import initialize_model
 
 import bayesuq as bq
+from benchmarks.harness import timed
 
 CHAINS, DRAWS = 4, 1000
+# No one setting serves a peer on every model, so each is tried. NumPyro's regularisation, which
+# is its default, swamps the small variances of unscaled data.
+SETTINGS = {
+    "bayesuq": [{}],
+    "numpyro": [
+        {"dense_mass": dense, "regularize_mass_matrix": regularize}
+        for dense in (True, False)
+        for regularize in (True, False)
+    ],
+    "nutpie": [{"adaptation": "low_rank"}, {"adaptation": "diag"}],
+    "cmdstan": [{"metric": "dense_e"}, {"metric": "diag_e"}],
+}
 _nutpie_functions: dict = {}
 
 
@@ -39,9 +53,9 @@ def _bayesuq(model, data, seed):
 
 
 @cache
-def _numpyro_chains(model, constants: tuple, dense_mass: bool, num_warmup: int):
+def _numpyro_chains(model, constants: tuple, settings: tuple, num_warmup: int):
     def chain(key, data):
-        kernel = NUTS(model, dense_mass=dense_mass)
+        kernel = NUTS(model, **dict(settings))
         mcmc = MCMC(kernel, num_warmup=num_warmup, num_samples=DRAWS, progress_bar=False)
         mcmc.run(key, **data, **dict(constants))
         return mcmc.get_samples()
@@ -49,16 +63,16 @@ def _numpyro_chains(model, constants: tuple, dense_mass: bool, num_warmup: int):
     return jax.pmap(chain, in_axes=(0, None))
 
 
-def run_numpyro(model, data, seed, chains=CHAINS, dense_mass=True, num_warmup=500):
-    """NumPyro at its best: `MCMC.run` compiled once, a CPU device a chain, and a short warm-up."""
+def run_numpyro(model, data, seed, chains=CHAINS, num_warmup=500, **settings):
+    """`MCMC.run` compiled once, a CPU device a chain, and a short warm-up."""
     arrays = {name: value for name, value in data.items() if isinstance(value, np.ndarray)}
     constants = tuple((name, data[name]) for name in data if name not in arrays)
-    run = _numpyro_chains(model, constants, dense_mass, num_warmup)
+    run = _numpyro_chains(model, constants, tuple(settings.items()), num_warmup)
     return jax.device_get(run(jax.random.split(jax.random.key(seed), chains), arrays))
 
 
-def run_nutpie(model, data, seed, chains=CHAINS):
-    """Its low-rank adaptation on NumPyro's density, which is compiled once for a model."""
+def run_nutpie(model, data, seed, chains=CHAINS, adaptation="low_rank"):
+    """nutpie on NumPyro's density, which is compiled once for a model."""
     import nutpie
     from nutpie.compiled_pyfunc import from_pyfunc
 
@@ -86,12 +100,38 @@ def run_nutpie(model, data, seed, chains=CHAINS):
         make_initial_point_fn=lambda seed: np.random.default_rng(seed).uniform(-2, 2, len(start)),
     )
     trace = nutpie.sample(
-        compiled, draws=DRAWS, chains=chains, seed=seed, adaptation="low_rank", progress_bar=False
+        compiled, draws=DRAWS, chains=chains, seed=seed, adaptation=adaptation, progress_bar=False
     )
     return jax.device_get(constrain(trace.posterior["flat"].values))
 
 
 CONTESTANTS = {"bayesuq": _bayesuq, "numpyro": run_numpyro, "nutpie": run_nutpie}
+
+
+def first_and_compiled(contestant: str, model, data, sites=None, **settings) -> list[dict]:
+    """Two seeds in one process: the first compiles, and the second need not."""
+    sample, runs = prepare(contestant), []
+    for seed, call in enumerate(("first", "compiled")):
+        with timed() as times:
+            draws = sample(model, data, seed, **settings)
+            draws = {site: draws[site] for site in sites or draws}
+            if contestant != "bayesuq":
+                smallest_ess(draws, diagnose=True)
+        runs.append({"call": call, **times, **summary(draws)})
+    return runs
+
+
+def summary(draws: dict[str, np.ndarray]) -> dict:
+    return {"ess": smallest_ess(draws, diagnose=False), "moments": moments(draws, (0, 1))}
+
+
+def judged(name: str, contestant: str, settings: dict, found: dict, truth: dict) -> Iterator[dict]:
+    """A row for each run that `measure` found, with its errors."""
+    listed = ", ".join(f"{key}={value}" for key, value in settings.items())
+    heading = {"model": name, "contestant": contestant, "settings": listed}
+    for row in found.get("runs", [found]):
+        off = errors(row.pop("moments"), truth) if "moments" in row else {}
+        yield {**heading, "status": found["status"], **row, **off}
 
 
 def smallest_ess(draws: dict[str, np.ndarray], *, diagnose: bool) -> float:

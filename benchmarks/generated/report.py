@@ -52,11 +52,12 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def write_report(fits: pd.DataFrame, folder: Path) -> None:
+def write_report(fits: pd.DataFrame, folder: Path, seed: int) -> None:
     fits = judge(fits)
     counts = fits.select_dtypes(bool).assign(fits=True)
     template = Path(__file__).with_name("README.md.jinja").read_text()
     page = jinja2.Template(template, trim_blocks=True, keep_trailing_newline=True).render(
+        seed=seed,
         models=fits["model"].nunique(),
         structures=fits["structure"].nunique(),
         total=counts.sum(),

@@ -30,9 +30,9 @@ OTHER_METHODS = (
 _ERRORS = (bq.DataError, bq.InferenceError, bq.UnsupportedModelError)
 
 
-def draw_structure(index: int) -> Curve | Hierarchy:
-    """Three in five are curves."""
-    random, (lap, place) = np.random.default_rng([0, index]), divmod(index, 5)
+def draw_structure(index: int, seed: int = 0) -> Curve | Hierarchy:
+    """Three in five are curves. The checks were developed on seed 0, which the tests use."""
+    random, (lap, place) = np.random.default_rng([2 * seed, index]), divmod(index, 5)
     if place % 2:
         return Hierarchy.draw(random, 2 * lap + place // 2)
     return Curve.draw(random, 3 * lap + place // 2)
@@ -46,9 +46,9 @@ def model_numbers() -> list[int]:
     ]
 
 
-def draw_model(number: int) -> tuple[Curve | Hierarchy, Case]:
-    structure = draw_structure(number // _STRIDE)
-    return structure, structure.case(np.random.default_rng([1, number]))
+def draw_model(number: int, seed: int = 0) -> tuple[Curve | Hierarchy, Case]:
+    structure = draw_structure(number // _STRIDE, seed)
+    return structure, structure.case(np.random.default_rng([2 * seed + 1, number]))
 
 
 def plan(number: int) -> tuple[str, bool]:
@@ -58,9 +58,11 @@ def plan(number: int) -> tuple[str, bool]:
     return ("nuts", *others)[place % 3], place % 3 == index % 3 and place < _THOROUGH
 
 
-def run_trial(number: int, method: str, both_spellings: bool) -> list[dict[str, Any]]:
+def run_trial(
+    number: int, method: str, both_spellings: bool, seed: int = 0
+) -> list[dict[str, Any]]:
     """A record for each spelling."""
-    structure, case = draw_model(number)
+    structure, case = draw_model(number, seed)
     records, answers = [], []
     for respelt in (False, True)[: 1 + both_spellings]:
         started = time.process_time()

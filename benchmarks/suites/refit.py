@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterator
+from functools import partial
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from benchmarks.harness import measure, timed
 from benchmarks.posteriors import load
 
 REFITS = {"bayesuq": 200, "numpyro": 40}
+SETTINGS = {"bayesuq": {}, "numpyro": {"dense_mass": True, "regularize_mass_matrix": False}}
 
 
 def _is_right(draws: dict, data: dict) -> bool:
@@ -25,7 +27,7 @@ def _is_right(draws: dict, data: dict) -> bool:
 
 def refit(contestant: str) -> dict:
     model, data = load("kidiq")
-    sample = samplers.prepare(contestant)
+    sample = partial(samplers.prepare(contestant), **SETTINGS[contestant])
     sample(model, data, 0)
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))

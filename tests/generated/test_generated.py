@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from benchmarks.generated import __main__ as command
 from benchmarks.generated.quadrature import integrate
 from benchmarks.generated.report import judge, write_report
-from benchmarks.generated.trials import plan, run_trial
+from benchmarks.generated.trials import draw_model, plan, run_trial
 
 
 def test_quadrature_finds_two_narrow_modes_and_a_skewed_scale():
@@ -39,8 +40,27 @@ def test_each_kind_of_fault_is_counted(tmp_path):
     fits = pd.DataFrame([right | {"batch_gap": 0.0} | change for change in changes])
     counts = judge(fits)[["false_ok", "false_alarm", "batch_matters", "spelling_matters"]].sum()
     assert counts.tolist() == [2, 1, 1, 1]
-    write_report(fits, tmp_path)
+    write_report(fits, tmp_path, 0)
     assert "2 of 4: 50.0%" in (tmp_path / "README.md").read_text()
+
+
+def test_changed_code_is_measured_on_other_models(tmp_path, monkeypatch):
+    tried, code = [], {"HEAD:bayesuq": "00000a1"}
+
+    def trial(number, method, both_spellings, seed):
+        tried.append(draw_model(number, seed)[1].data["y"])
+        record = {"model": number, "structure": "", "method": method, "respelt": False}
+        return [record | {"verdict": "bad", "mean_error": 1.0, "sd_factor": 1.0}]
+
+    monkeypatch.setattr(command, "git", lambda *words: code.get(words[-1], ""))
+    monkeypatch.setattr(command, "FOLDER", tmp_path)
+    monkeypatch.setattr(command, "model_numbers", lambda: [100])
+    monkeypatch.setattr(command, "run_trial", trial)
+    for code["HEAD:bayesuq"] in ("00000a1", "00000a1", "00000b2"):
+        command.measure_blind()
+    assert len(tried) == 2
+    assert not np.array_equal(*tried)
+    assert pd.read_csv(tmp_path / "fits.csv")["seed"].tolist() == [0xB2]
 
 
 def assert_properties(trials):

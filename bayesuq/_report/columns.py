@@ -30,6 +30,12 @@ def _regions(prefix: str, name: str) -> dict[str, Metric]:
     size = "Size is an interval's width, or the number of labels in a set."
     return {
         f"{prefix}coverage": Metric(f"{name} coverage", "region"),
+        f"{prefix}worst_group_coverage": Metric(
+            f"{name} worst group",
+            "region",
+            is_main=False,
+            meaning="The worst group's coverage has as its floor what exact regions would show.",
+        ),
         f"{prefix}region_size": Metric(f"{name} size", "region", scales=True, meaning=size),
         f"{prefix}empty_rate": Metric(f"{name} sets empty", "region", is_main=False),
     }
@@ -45,6 +51,22 @@ COLUMNS = {
     "brier": Metric("Brier", "score", 1),
     "ece": Metric(
         "ECE", "score", 1, meaning="ECE's floor is that of a calibrated forecaster on as many rows."
+    ),
+    "aurc": Metric(
+        "AURC",
+        "score",
+        1,
+        scales=True,
+        is_main=False,
+        meaning="AURC is the error rate, or absolute error, on the most certain rows, averaged "
+        "over how many are kept.",
+    ),
+    "joint_nll": Metric(
+        "Joint NLL",
+        "score",
+        1,
+        is_main=False,
+        meaning="Joint NLL scores ten rows at a time, in nats per row.",
     ),
     "overconfidence": Metric("Overconfidence", "score", is_main=False),
     "calibration_p": Metric(

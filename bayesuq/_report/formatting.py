@@ -56,7 +56,7 @@ def cell(row: Mapping[str, Any], name: str) -> tuple[str, str]:
     text = with_error(value, row[f"{name}_se"]) if f"{name}_se" in row else number(value, digits)
     if math.isnan(floor) or math.isnan(value):
         return text, ""
-    return text, number(floor, 3 if name in ("sd_ratio", "agreement") else 2)
+    return text, number(floor, 3 if name.endswith(("sd_ratio", "agreement", "coverage")) else 2)
 
 
 def filled(table: pd.DataFrame, names: Sequence[str]) -> list[str]:

@@ -113,7 +113,7 @@ def in_units(table: pd.DataFrame, scale: float) -> pd.DataFrame:
     table = table.copy()
     scaled = tuple(name for name, column in COLUMNS.items() if column.scales)
     for name in table.columns:
-        if name == "nll":
+        if name in ("nll", "joint_nll"):
             table[name] += np.log(scale)
         elif name.startswith(scaled):
             table[name] *= scale

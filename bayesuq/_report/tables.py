@@ -14,6 +14,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LEFT_OUT = ("overconfidence", "ood_auroc", "ood_auroc_total", "interval_score", "empty_rate")
+_POOLED = [
+    "aurc",
+    "joint_nll",
+    *(name for name in COLUMNS if name.endswith("worst_group_coverage")),
+]
 
 
 class Text(NamedTuple):
@@ -50,7 +55,8 @@ def result_tables(results: Results) -> list[TextTable]:
     everything = results.in_units(results.table)
     if len(results.tests) == 1:
         everything = everything.droplevel("test")
-    scores, regions = ([n for n in of_kind(k) if n not in _LEFT_OUT] for k in ("score", "region"))
+    elsewhere = {*_LEFT_OUT, *_POOLED}
+    scores, regions = ([n for n in of_kind(k) if n not in elsewhere] for k in ("score", "region"))
     target = results.presentation.target_name
     caption = (
         "± is one standard error over test rows. Differences are from "
@@ -65,6 +71,8 @@ def result_tables(results: Results) -> list[TextTable]:
         ),
         _table(everything, regions, f"Regions at {100 * results.level:g}%"),
     ]
+    if filled(everything, _POOLED):
+        tables.append(_table(everything, _POOLED, "Rankings, batches and groups of rows"))
     if len(results.tests) > 1:
         names = [
             "matches_reference",

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._report.results import PAIRED
 from bayesuq._runtime.threads import count_cores
+from bayesuq._seeds import derive_key
 from bayesuq._studies.digests import digest
 from bayesuq._studies.store import CellFile
-from bayesuq._workbench.analysis import Analysis, failure_reason
+from bayesuq._studies.trainer import Trainer
+from bayesuq._workbench.analysis import Analysis, Cost, failure_reason
 from bayesuq._workbench.compare import versions
 from bayesuq._workbench.distances import Likeness, Yardstick
 from bayesuq._workbench.scorer import Scorer
@@ -32,11 +35,17 @@ _warnings_lock = threading.Lock()
 
 
 def run_cell(
-    analysis: Analysis, scorer: Scorer, label: str, method: Method, keep: Sequence[str]
+    analysis: Analysis,
+    scorer: Scorer,
+    label: str,
+    method: Method | Trainer,
+    keep: Sequence[str],
+    train: Any,
 ) -> CellFile:
     """Fit and score. `keep` names further arrays to return: `positions`, and `draws/<site>`.
 
-    A failure that would recur is a result. One that the machine caused is raised.
+    `train` is the data for a `Trainer`. A failure that would recur is a result, and one that
+    the machine caused is raised.
     """
     bound, held_out = analysis.fresh(), scorer.held_out
     record: dict[str, Any] = {
@@ -48,15 +57,22 @@ def run_cell(
         "environment": _environment() | {"dtype": bound.dtype.name},
     }
     try:
-        state, cpu_seconds = analysis.fit(method, seed=scorer.seed, label=label, progress=False)
-        posterior = as_posterior(replace(state, bound=prepared(method, bound)))
-        record |= {
-            "seconds": state.seconds,
-            "cpu_seconds": cpu_seconds,
-            "verdict": state.diagnostics.verdict,
-            "reason": " ".join(state.diagnostics.reasons),
-            "num_draws": len(state.draws.positions),
-        }
+        if isinstance(method, Trainer):
+            state, seed = None, int(derive_key(scorer.seed, label)[0])
+            posterior, cost = Cost().after(partial(method.train, train, seed))
+            held_out.check(label, posterior)
+            record |= {"seconds": cost.seconds, "cpu_seconds": cost.cpu_seconds}
+            record |= {"verdict": "unchecked", "reason": "It is another library's predictor."}
+        else:
+            state, cpu_seconds = analysis.fit(method, seed=scorer.seed, label=label, progress=False)
+            posterior = as_posterior(replace(state, bound=prepared(method, bound)))
+            record |= {
+                "seconds": state.seconds,
+                "cpu_seconds": cpu_seconds,
+                "verdict": state.diagnostics.verdict,
+                "reason": " ".join(state.diagnostics.reasons),
+                "num_draws": len(state.draws.positions),
+            }
         with _warnings_lock, call_cache(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InferenceWarning)
             card = scorer.score(label, posterior)
@@ -70,10 +86,14 @@ def run_cell(
     record["notes"] += card.notes + reuses
     record["notes"] += [str(w.message) for w in caught if w.category is InferenceWarning]
     record["tests"] |= card.unlabelled
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for name, scores in card.tests.items():
-        record["tests"][name], arrays[f"outline/{name}"] = scores.columns, scores.outline
+        record["tests"][name] = scores.columns
+        # A distance needs its floor, which needs draws.
+        arrays |= {f"outline/{name}": scores.outline} if state else {}
         arrays |= {f"rows/{c}/{name}": scores.rows[c] for c in PAIRED if c in scores.rows}
+    if state is None:
+        return CellFile(record, arrays)
     for site, draws in state.values.items():
         is_compared = site in bound.layout and bound.treatment.interpret_parameters
         if is_compared or f"draws/{site}" in keep:

@@ -31,6 +31,7 @@ from bayesuq._studies.schema import (
     respell,
     under,
 )
+from bayesuq._studies.trainer import Trainer
 from bayesuq._studies.user_code import UserCode, importing, load_code, locate, names_code
 from bayesuq._tabular.glm import GLM, glm_for
 from bayesuq._tabular.mlp import MLP
@@ -47,7 +48,7 @@ _PARTS = ("train", "test", "calibration", "reference", "target_scale")
 class StudyMethod:
     """A method, its settings as text, and the user's code that it holds."""
 
-    method: Method
+    method: Method | Trainer
     description: str
     sources: list[UserCode]
 
@@ -75,17 +76,18 @@ class Split:
     notes: list[str] = field(default_factory=list)
 
 
+def method_kind(label: str, entry: MethodEntry, folder: Path) -> tuple[Any, list[UserCode]]:
+    """The entry's subclass of `Method`, or a `Trainer`'s function; and the user's code for it."""
+    with under(f"methods.{label}"):
+        if not names_code(entry.method):
+            return _named_method(entry.method, is_label=entry.method == label), []
+        source = load_code(entry.method, folder)
+        return source.value, [source]
+
+
 def read_method(label: str, entry: MethodEntry, folder: Path) -> StudyMethod:
-    key, sources = f"methods.{label}", []
-    with under(key):
-        if names_code(entry.method):
-            sources.append(load_code(entry.method, folder))
-            kind = sources[0].value
-            if not (isinstance(kind, type) and issubclass(kind, Method)):
-                raise DataError(f"{entry.method} must be a subclass of bq.Method.")
-        else:
-            kind = _named_method(entry.method, is_label=entry.method == label)
-    given = _typed_settings(kind, entry.settings, key)
+    key, (kind, sources) = f"methods.{label}", method_kind(label, entry, folder)
+    given = typed_settings(kind, entry.settings, key)
     settings = dict(given)
     for name in (name for name, value in given.items() if names_code(value)):
         with under(f"{key}.{name}"):
@@ -93,7 +95,8 @@ def read_method(label: str, entry: MethodEntry, folder: Path) -> StudyMethod:
         settings[name], given[name] = sources[-1].value, Path(given[name]).name
     with under(key):
         try:
-            method = kind(**settings)
+            is_method = isinstance(kind, type) and issubclass(kind, Method)
+            method = kind(**settings) if is_method else Trainer(kind, settings)
         except (TypeError, ValueError) as error:
             raise DataError(str(error)) from error
     defaults = {
@@ -130,7 +133,7 @@ def read_model(label: str, entry: ModelEntry, folder: Path) -> StudyModel:
             given = respell(given, ["likelihood"], "setting")
             settings = given and {"likelihood": _likelihood(given["likelihood"])}
     if kind == "mlp":
-        settings = _typed_settings(MLP, given, key)
+        settings = typed_settings(MLP, given, key)
         with under(key):
             MLP(**settings)
     return StudyModel(kind, settings, None, options)
@@ -141,12 +144,13 @@ def _likelihood(name: Any) -> str:
     return choose(str(name), choices, "likelihood")
 
 
-def _typed_settings(kind: type, given: Mapping[str, Any], key: str) -> dict[str, Any]:
-    """Settings checked against a class's annotations. TOML has lists, but no tuples."""
+def typed_settings(kind: Any, given: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Settings checked against their annotations. TOML has lists, but no tuples."""
     with under(key):
         settings = respell(given, inspect.signature(kind).parameters, "setting")
+    is_typed = dataclasses.is_dataclass(kind) or inspect.isfunction(kind)
     try:
-        hints = typing.get_type_hints(kind) if dataclasses.is_dataclass(kind) else {}
+        hints = typing.get_type_hints(kind) if is_typed else {}
     except NameError:  # The user's class may name types that only a type checker imports.
         hints = {}
     config = ConfigDict(arbitrary_types_allowed=True)

@@ -34,10 +34,13 @@ from bayesuq._studies.schema import (
     respell,
     under,
 )
+from bayesuq._studies.sweeps import expanded
+from bayesuq._studies.trainer import Trainer
 from bayesuq._studies.user_code import own_code
 from bayesuq._workbench.analysis import Analysis
 from bayesuq._workbench.distances import MIN_DRAWS
 from bayesuq._workbench.held_out import read_held_out
+from bayesuq._workbench.pooled_scores import read_test_groups
 from bayesuq._workbench.scorer import Scorer
 
 
@@ -78,9 +81,10 @@ class Group:
             analysis = Analysis.of(source)
             bound = analysis.fresh()
             held_out = read_held_out(bound, split.test, split.calibration, file.level)
+            groups = read_test_groups(held_out, file.datasets[self.dataset].groups)
             for site, draws in (split.reference or {}).items():
                 _check_reference(bound, site, np.asarray(draws))
-        return analysis, Scorer(held_out, file.level, self.seed, file.conformal_bayes)
+        return analysis, Scorer(held_out, file.level, self.seed, file.conformal_bayes, groups)
 
     def fingerprint(self) -> str:
         """Of the traced model, which shows whatever it reads from a file or another package."""
@@ -131,6 +135,7 @@ class StudyPlan:
 
 def read_plan(path: Path) -> StudyPlan:
     (text, file), folder = read_study_file(path), path.parent
+    file = expanded(file, folder)
     entries, reference = dict(file.methods), None
     if file.reference and plain(file.reference) != "none":
         with under("reference"):
@@ -140,6 +145,8 @@ def read_plan(path: Path) -> StudyPlan:
         columns = file.columns and [choose(name, COLUMNS, "column") for name in file.columns]
     published = list(_published(file))
     methods = {label: read_method(label, entry, folder) for label, entry in entries.items()}
+    if reference and isinstance(methods[reference].method, Trainer):
+        raise DataError(f"reference: It needs draws, and {reference!r} has none. Name a sampler.")
     models = {label: read_model(label, entry, folder) for label, entry in file.models.items()}
     plan = StudyPlan(path, text, file, models, methods, {}, reference, columns, published)
     for label, entry in file.datasets.items():
@@ -174,7 +181,7 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
             shared = digest(
                 code,
                 [model.source.digest, group.fingerprint()] if model.source else repr(split.model),
-                [options, data, file.seed, run, file.level, file.conformal_bayes],
+                [options, data, file.seed, run, file.level, file.conformal_bayes, entry.groups],
             )
             for name in labels:
                 method = plan.methods[name]

@@ -12,6 +12,7 @@ from bayesuq._errors import BayesuqError, InferenceError
 from bayesuq._studies.cell import measure_distances, run_cell
 from bayesuq._studies.plan import Group, StudyPlan
 from bayesuq._studies.store import CellFile, Store
+from bayesuq._studies.trainer import Trainer
 from bayesuq._workbench.executors import as_finished
 
 Jobs = Iterable[tuple[Any, Callable[[], Any]]]
@@ -48,7 +49,8 @@ def run_cells(
 
     def job(cell: Cell) -> Callable[[], CellFile]:
         method, kept = plan.methods[cell.method].method, _kept(plan, cell.group, cell.method)
-        return partial(run_cell, *cell.group.bench, cell.method, method, kept)
+        train = cell.group.split.train if isinstance(method, Trainer) else None
+        return partial(run_cell, *cell.group.bench, cell.method, method, kept, train)
 
     for cell, outcome in _finished(((cell, job(cell)) for cell in cells), executor):
         store.write(cell.key, outcome)
@@ -74,6 +76,7 @@ def run_distances(plan: StudyPlan, store: Store, executor: Executor | None) -> N
                 draws = {f"draws/{site}": np.asarray(values) for site, values in stored}
                 reference = CellFile({"num_draws": min(map(len, draws.values()))}, draws)
             fitter = plan.methods[plan.reference].method if plan.reference else None
+            assert not isinstance(fitter, Trainer)
             yield group, partial(measure_distances, *group.bench, fitter, reference, cells)
 
     for _, outcomes in _finished(jobs(), executor):
@@ -83,6 +86,8 @@ def run_distances(plan: StudyPlan, store: Store, executor: Executor | None) -> N
 
 def _kept(plan: StudyPlan, group: Group, method: str) -> list[str]:
     """The arrays that distances need of a cell, beyond those that every cell keeps."""
+    if isinstance(plan.methods[method].method, Trainer):
+        return []
     if plan.reference:
         return ["positions"] if method == plan.reference else []
     return [f"draws/{site}" for site in group.split.reference or ()]

@@ -201,6 +201,7 @@ class DatasetEntry(_Section):
     methods: Annotated[Names, Field(min_length=1)] | None = None
     splits: Runs | None = None
     likelihood: Word[Likelihood] | None = None
+    groups: str | None = None
     target: str | None = None
     test_fraction: Fraction | None = None
     calibration_fraction: Fraction | None = None
@@ -214,7 +215,7 @@ class DatasetEntry(_Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> "DatasetEntry":
-        shared = {"models", "methods", "splits", "likelihood"}
+        shared = {"models", "methods", "splits", "likelihood", "groups"}
         for_loader = {"loader", "arguments"}
         given = self.model_fields_set - shared
         if misplaced := sorted(given - for_loader if self.loader else given & for_loader):

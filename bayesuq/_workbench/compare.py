@@ -28,6 +28,7 @@ from bayesuq._workbench.candidates import Candidate, is_outside, read_candidates
 from bayesuq._workbench.comparison import Comparison, Fitted
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.held_out import read_held_out
+from bayesuq._workbench.pooled_scores import read_test_groups
 from bayesuq._workbench.results_table import tabulate
 from bayesuq._workbench.same_posterior import has_same_posterior
 from bayesuq._workbench.scorer import Scorer
@@ -50,6 +51,7 @@ def compare(
     reference: Given | Mapping[str, Given] | None = "nuts",
     calibration_data: Any = None,
     conformal_bayes: bool = False,
+    groups: str | None = None,
     level: float = 0.9,
     seed: int = 0,
     executor: Executor | None = None,
@@ -77,6 +79,8 @@ def compare(
         reference: One of those, a label in `methods`, one `{label: method}`, or `None`.
         calibration_data: Further held-out rows, for the conformal columns.
         conformal_bayes: Whether to add the columns of `bq.conformal_bayes`, which needs none.
+        groups: The column of `test` whose groups `worst_group_coverage` is over. By default they
+            are the classes, or fifths of the rows by predicted mean.
         level: Of the credible and conformal regions.
         seed: With each label, this decides that label's results.
         executor: Runs the fits. The model is sent to its workers, even from a notebook.
@@ -107,6 +111,7 @@ def compare(
     with call_cache():
         once("unchanged", (bound,), lambda: bound)  # It has only just been analysed.
         held_out = read_held_out(bound, test, calibration_data, level)
+        codes = read_test_groups(held_out, groups)
         for label, fitted in given.items():
             held_out.check(label, fitted)
         records = {label: _record(bound, item) for label, item in candidates.items()}
@@ -118,7 +123,7 @@ def compare(
             )
         found = given | dict(_fit_all(analysis, bound, pending, seed, executor, progress))
         fits = {label: found[label] for label in candidates}
-        scorer = Scorer(held_out, float(level), seed, conformal_bayes)
+        scorer = Scorer(held_out, float(level), seed, conformal_bayes, codes)
         with showing(progress, "compare"):
             results = tabulate(bound, scorer, fits, base, records, _settings(bound, scorer))
     if message := doubt(results):

@@ -14,6 +14,7 @@ from bayesuq._seeds import derive_key
 from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.held_out import HeldOut
+from bayesuq._workbench.pooled_scores import area_under_risk, joint_log_loss, worst_group_coverage
 from bayesuq._workbench.scores import Scores, score, score_conformal, uncertainties, without_errors
 
 
@@ -36,12 +37,16 @@ class Scorecard:
 
 @dataclass(frozen=True)
 class Scorer:
-    """The rows and settings by which every fit of a model is scored."""
+    """The rows and settings by which every fit of a model is scored.
+
+    `groups` holds, by test set, each row's group for the worst group's coverage.
+    """
 
     held_out: HeldOut
     level: float
     seed: int
     conformal_bayes: bool
+    groups: dict[str, Any] = field(default_factory=dict)
 
     def score(self, label: str, fitted: Fitted) -> Scorecard:
         """Every column that needs no reference."""
@@ -76,6 +81,12 @@ class Scorer:
             if full:
                 with _optional("conformal Bayes", card.notes):
                     scores.add_region("conformal_bayes_", full.region(data, level), y)
+            if not held_out.is_series:
+                scores.columns |= area_under_risk(scores, predictive)
+                scores.columns |= joint_log_loss(scores, predictive, y)
+                scores.columns |= worst_group_coverage(
+                    scores, predictive, self.groups.get(name), level
+                )
             if len(held_out.names) > 1:
                 doubts = uncertainties(predictive, scores.keep)
                 if name == held_out.names[0]:

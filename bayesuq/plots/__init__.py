@@ -7,7 +7,7 @@ Each function draws on `ax`, or on a new pyplot figure, and returns the axes. Wh
 from bayesuq.plots._calibration import coverage, pit, reliability, set_sizes
 from bayesuq.plots._cost import error_against_cost
 from bayesuq.plots._parameters import marginals, pairs
-from bayesuq.plots._uncertainty import predictive_band, uncertainty_map
+from bayesuq.plots._uncertainty import predictive_band, risk_coverage, uncertainty_map
 
 __all__ = [
     "coverage",
@@ -17,6 +17,7 @@ __all__ = [
     "pit",
     "predictive_band",
     "reliability",
+    "risk_coverage",
     "set_sizes",
     "uncertainty_map",
 ]

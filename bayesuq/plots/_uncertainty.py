@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bayesuq import metrics
 from bayesuq._errors import DataError
 from bayesuq.metrics import _inputs
+from bayesuq.metrics._calibration import top_label
 from bayesuq.plots._style import legend, name_axes, panels, series, styles
 
 if TYPE_CHECKING:
@@ -65,6 +67,7 @@ def uncertainty_map(
     predictive: Predictive,
     *,
     kind: Literal["epistemic", "aleatoric", "total"] = "epistemic",
+    limits: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Uncertainty over two inputs: entropy for classes, otherwise a standard deviation.
@@ -73,6 +76,7 @@ def uncertainty_map(
         points: (rows, 2) the inputs at which the predictions were made; a grid or scattered.
         predictive: The predictions there.
         kind: Which part of the uncertainty to show.
+        limits: The colour bar's two ends. Give several maps the same, to compare them.
         ax: Where to draw.
 
     Examples:
@@ -92,11 +96,59 @@ def uncertainty_map(
     _inputs.require_same_shape(points=points.shape[:1], predictive=values.shape)
     if measure == "variance":
         values = np.sqrt(values)
+    scale: dict[str, Any] = {"levels": 16}
+    if limits is not None:
+        ends = _inputs.numbers("limits", limits)
+        if ends.shape != (2,) or ends[0] >= ends[1]:
+            raise DataError(f"limits must be (low, high), with low under high; got {limits!r}.")
+        # Without the extension, values past the limits would be left white.
+        scale = {"levels": np.linspace(ends[0], ends[1], 21), "extend": "both"}
     (ax,) = panels(ax, 1)
-    filled = ax.tricontourf(points[:, 0], points[:, 1], values, levels=16, cmap="cividis")
+    filled = ax.tricontourf(points[:, 0], points[:, 1], values, cmap="cividis", **scale)
     bar = ax.figure.colorbar(filled, ax=ax)
     unit = "entropy (nats)" if measure == "entropy" else "standard deviation"
     bar.set_label(f"{kind.capitalize()} {unit}", fontsize=10)
     bar.ax.tick_params(labelsize=9)
     name_axes(ax, "First input", "Second input")
     return ax
+
+
+def risk_coverage(predictive: Any, y: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
+    """The error on the most certain rows, against the share of rows that is kept.
+
+    Classes are ranked by their top probability, and numbers by their sd. The mean height of a
+    curve is `compare`'s `aurc`.
+
+    Args:
+        predictive: A `Predictive`, (rows, classes) probabilities or a `metrics.RiskCoverage`; or
+            `{label: any of those}`.
+        y: (rows,) the outcomes, which a ready curve does not need.
+        ax: Where to draw.
+
+    Examples:
+        >>> ax = bq.plots.risk_coverage(classifier.predict(test), test["label"])
+    """
+    curves = {label: _risks(item, y) for label, item in series("predictive", predictive).items()}
+    (ax,) = panels(ax, 1)
+    entries = []
+    for label, style in styles(curves).items():
+        curve, loss = curves[label]
+        entries.append((ax.plot(curve.coverage, curve.risk, **style.line())[0], label))
+    ax.set_xlim(0, 1)
+    name_axes(ax, "Share of rows kept, the most certain first", loss)
+    legend(ax, entries)
+    return ax
+
+
+def _risks(item: Any, y: Any) -> tuple[metrics.RiskCoverage, str]:
+    """A curve, and the name of its loss."""
+    if isinstance(item, metrics.RiskCoverage):
+        return item, "Mean loss"
+    if y is None:
+        raise DataError("risk_coverage needs the outcomes. Pass y.")
+    if getattr(item, "kind", "categorical") == "categorical":
+        probs, labels = _inputs.classified(getattr(item, "probs", item), y)
+        confidence, hits = top_label(probs, labels)
+        return metrics.risk_coverage(-confidence, 1.0 - hits), "Error rate"
+    sds, means, y = _inputs.aligned(std=item.std, mean=item.mean, y=y, infinite=("std",))
+    return metrics.risk_coverage(sds, abs(means - y)), "Mean absolute error"

@@ -22,6 +22,7 @@ PLOTS = {
     "reliability": lambda label, ax: plots.reliability({label: PROBS}, LABELS, ax=ax),
     "pit": lambda label, ax: plots.pit({label: PROBS[:, 0]}, ax=ax),
     "coverage": lambda label, ax: plots.coverage([0.5, 0.9], {label: PROBS.T[:2] > 0.2}, ax=ax),
+    "risk_coverage": lambda label, ax: plots.risk_coverage({label: PROBS}, LABELS, ax=ax),
     "set_sizes": lambda label, ax: plots.set_sizes({label: PROBS[:, 0]}, ax=ax),
     "marginals": lambda label, ax: plots.marginals({label: DRAWS}, parameters=["beta[0]"], ax=ax)[
         0
@@ -95,6 +96,15 @@ def test_the_inner_band_is_the_uncertainty_of_the_mean(predictive, ax):
 def test_the_map_spans_the_chosen_uncertainty(predictive, ax):
     plots.uncertainty_map(np.column_stack([TEST["x"], TEST["y"]]), predictive, ax=ax)
     assert ax.collections[0].zmax == pytest.approx(np.sqrt(predictive.epistemic_variance.max()))
+
+
+def test_maps_with_the_same_limits_give_a_value_the_same_colour(predictive, ax):
+    points = np.column_stack([TEST["x"], TEST["y"]])
+    for kind in ("epistemic", "total"):
+        plots.uncertainty_map(points, predictive, kind=kind, limits=(0, 0.4), ax=ax)
+    first, second = ax.collections
+    np.testing.assert_array_equal(first.to_rgba([0.1, 0.3]), second.to_rgba([0.1, 0.3]))
+    assert (second.levels[0], second.levels[-1], second.extend) == (0, 0.4, "both")
 
 
 def test_censored_rows_stay_in_the_pit_and_are_refused_by_scores(predictive, ax):

@@ -33,7 +33,7 @@ LOADER = 'loader = "data.py:load"'
         ("shift = 1.5", 'shift = "far"', "methods.shifted.shift: Input should be a valid number"),
         ("shift = 1.5", "num_draws = 0", "methods.shifted: Exact's num_draws must be"),
         ('"method.py:Exact"\n', '"nutz"\n', "methods.exact: There is no method 'nutz'"),
-        ('"method.py:Exact"\n', '"model.py"\n', "methods.exact: model.py must be a subclass"),
+        ('"method.py:Exact"\n', '"model.py"\n', "methods.exact: model must be a subclass"),
         (LOADER, f"{LOADER}\nlevel = 0.8", "goes above the first [table]"),
         (LOADER, f'{LOADER}\ntarget = "y"', "datasets.toy: 'target' is for a file"),
         (LOADER, f'{LOADER}\nmodels = ["m"]', "datasets.toy.models: There is no model 'm'"),

@@ -186,3 +186,59 @@ def test_a_table_with_a_ready_model_and_ones_own(example):
     for kind in ("", "conformal_", "conformal_bayes_"):
         inside = errors <= cells[[f"{kind}region_size"]].to_numpy() / 2
         assert cells[f"{kind}coverage"].to_numpy() == pytest.approx(inside.mean(axis=1), abs=0.08)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_list_of_settings_is_an_entry_for_each(example):
+    example.edit("shift = 1.5", "shift = [0.5, 1.5], num_draws = [32]")
+    example.edit('load"', 'load"\nmethods = ["shifted"]\nmodels = ["model"]')
+    example.edit('models = ["model.py"]', "")
+    example.add("[models]\nmodel = 'model.py'\nmlp = { hidden_sizes = [[5], [5, 5]] }")
+    example.add("one = { model = 'mlp', hidden_sizes = [5, 5] }")
+    assert [model.settings for model in read_plan(example.path).models.values()][1:] == [
+        {"hidden_sizes": sizes} for sizes in ((5,), (5, 5), (5, 5))
+    ]
+    scores = bq.study(example.path).table["nll"].droplevel([0, 1, 2])
+    assert list(scores.index) == [f"shifted, shift={shift}, num_draws=32" for shift in (0.5, 1.5)]
+    assert scores.is_monotonic_increasing
+    example.edit("splits = 2", "reference = 'shifted'")
+    with pytest.raises(bq.DataError, match="reference: 'shifted' has a list"):
+        read_plan(example.path)
+
+
+OUTSIDE = """
+from types import SimpleNamespace
+import numpy as np
+from scipy import stats
+
+def train(data, seed, sd: float = 1.0):
+    offset = np.mean(data["y"] - data["x"])
+    data["y"] *= 0
+
+    def predict(new):
+        law = stats.norm(new["x"] + offset, sd)
+        sample = lambda count, seed: law.rvs((count, len(new["x"])), seed)
+        return SimpleNamespace(
+            kind="continuous", mean=law.mean(), log_prob=law.logpdf, quantile=law.ppf, sample=sample
+        )
+
+    return SimpleNamespace(predict=predict, observed=lambda new: new["y"])
+"""
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_another_librarys_predictor_is_trained_and_scored_on_each_split(example):
+    (example.folder / "outside.py").write_text(OUTSIDE)
+    example.edit("splits = 2", "splits = 2\nreference = 'exact'")
+    example.add("theirs = { method = 'outside.py:train', sd = [1.0, 2.0] }")
+    cells = bq.study(example.path).cells.set_index(["method", "split"])
+    for split in range(2):
+        train, test = runpy.run_path(example.folder / "data.py")["load"](split).values()
+        law = stats.norm(test["x"] + np.mean(train["y"] - train["x"]), 2)
+        row = cells.loc["theirs, sd=2.0", split]
+        assert row["nll"] == pytest.approx(-law.logpdf(test["y"]).mean())
+        assert (row["verdict"], row["matches_reference"]) == ("unchecked", "undecided")
+    example.edit("sd = [1.0, 2.0]", "sd = 1.0")
+    example.edit("'exact'", "'theirs'")
+    with pytest.raises(bq.DataError, match="reference: It needs draws"):
+        read_plan(example.path)

@@ -1,5 +1,6 @@
 from . import metrics as metrics
 from . import plots as plots
+from ._checking.evidence import Evidence as Evidence
 from ._checking.held_out import HeldOutScores as HeldOutScores
 from ._conformal.bayes import ConformalBayes as ConformalBayes
 from ._conformal.bayes import conformal_bayes as conformal_bayes
@@ -46,6 +47,7 @@ from ._methods.problem import Problem as Problem
 from ._methods.sample_then_optimize import SampleThenOptimize as SampleThenOptimize
 from ._methods.sghmc import SGHMC as SGHMC
 from ._methods.sgld import SGLD as SGLD
+from ._methods.smc import SMC as SMC
 from ._methods.svi import SVI as SVI
 from ._methods.swag import SWAG as SWAG
 from ._networks.network import Network as Network

@@ -1,7 +1,8 @@
 """Positions to start from, which cover the prior, and exact draws from it."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from bayesuq._analysis.few_rows import few_rows
 from bayesuq._analysis.rough_prior import rough_prior_positions
 from bayesuq._analysis.validation import explain_no_start
 from bayesuq._model.bound import BoundModel, carried_mask
-from bayesuq._model.coordinates import flatten
+from bayesuq._model.coordinates import Coordinates, flatten, sites_at
+from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Message, bijection_of, run_model
 from bayesuq._model.source import Batch
 from bayesuq._model.unsampled import STATE_TAG
@@ -22,6 +24,32 @@ _SHRINKING = (2.0, 2.0, 0.5, 0.5, 0.1, 0.1, 1e-2, 1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 
 _GROWING = (2.0,) * 30 + (5.0, 10.0, 20.0) * 20
 _REASONABLE = 1e15
 _TRIES_PER_SITE = 3
+_earlier: ContextVar[np.ndarray | None] = ContextVar("earlier_draws", default=None)
+
+
+@contextmanager
+def starting_from(draws: np.ndarray | None) -> Iterator[None]:
+    """Have methods start from `draws`, (count, size) in the model's own coordinates."""
+    token = _earlier.set(draws)
+    try:
+        yield
+    finally:
+        _earlier.reset(token)
+
+
+def earlier_draws() -> np.ndarray | None:
+    return _earlier.get()
+
+
+def located(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
+    """Positions in the model's own coordinates, (count, any), in those of `bound`."""
+    is_rewritten = type(bound.coordinates) is not Coordinates
+    return (at_positions(bound, _locate, positions) if is_rewritten else positions).astype(float)
+
+
+def _locate(bound: BoundModel, position: Any, data: Batch) -> Any:
+    sites = sites_at(bound.source.function, bound.structure.layout, position, data.arguments)
+    return bound.coordinates.locate(sites, data)
 
 
 def initial_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:
@@ -29,6 +57,12 @@ def initial_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndar
 
     They are spread over the prior as far as the data allow. A network's stay near the origin.
     """
+    if (earlier := earlier_draws()) is not None and earlier.shape[1] == bound.structure.size:
+        chosen = located(
+            bound, np.resize(generator(key).permutation(earlier), (count, earlier.shape[1]))
+        )
+        if all(np.isfinite(np.hstack(bound.value_and_grad(each))).all() for each in chosen):
+            return chosen.astype(bound.dtype)
     keys = split_key(key, count)
     starts = np.stack([_start(bound, one) for one in keys])
     if bound.treatment.train_stochastically:

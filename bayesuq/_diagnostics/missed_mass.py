@@ -87,9 +87,8 @@ def missed_mass_check(
     reason = (
         f"The posterior has a mode away from the draws, at other values of "
         f"{site_at(int(added.argmax()))!r}, and they miss at least {100 * total:.3g}% of the mass. "
-        "Use laplace_mixture, which "
-        "weighs the modes, or rule out those that you do not mean (order components, fix a sign, "
-        "narrow a prior)."
+        "Use smc, which weighs the modes, or rule out those that you do not mean (order "
+        "components, fix a sign, narrow a prior)."
     )
     return Check.at_most("missed_mass", total, allowed, reason)
 

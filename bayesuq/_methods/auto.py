@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from bayesuq._analysis.starts import initial_positions
+from bayesuq._analysis.proper_priors import improper_priors
+from bayesuq._analysis.starts import earlier_draws, initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS, FEWEST_TO_CERTIFY
+from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
-from bayesuq._errors import InferenceError
+from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.curvature.gaussians import Dense
 from bayesuq._methods.density_checks import Checked, check_importance, check_modes
@@ -22,6 +24,7 @@ from bayesuq._methods.optimising.modes import is_positive_definite
 from bayesuq._methods.optimising.newton import Status, newton
 from bayesuq._methods.optimising.objective import DifferencedObjective
 from bayesuq._methods.problem import Problem, as_problem, bound_model
+from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
 from bayesuq._seeds import generator, split_key
 
@@ -35,14 +38,18 @@ _ROWS_PER_PARAMETER = 30
 _SHIFT_TO_CORRECT = 0.1
 _LEAST_SHARE_TO_CORRECT = 0.1
 _SMALL_NETWORK = 100
+_SIGNS_OF_MODES = ("missed_mass", "mass_elsewhere", "r_hat")
+# SMC takes some tens of times the gradients that NUTS does.
+_SMC_WORK, _SMC_WORK_FOR_MODES, _MAX_SMC_PARAMETERS = 1e5, 1e6, 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Method):
     """The cheapest method that earns the verdict `"ok"`, and otherwise a sampler.
 
-    It tries `laplace`, with its means and sds corrected by importance weights, then
-    `laplace_mixture` if another mode was found, and ends with `nuts` (`mclmc` on a network).
+    It tries `laplace`, with its means and sds corrected by importance weights, and then `nuts`
+    (`mclmc` on a network). It turns to `smc` when either finds several modes, and on a small model
+    whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead.
     `diagnostics.notes` says what ran and why, and `posterior.info["method"]` what gave the draws.
 
     Attributes:
@@ -68,24 +75,74 @@ class Auto(Method):
         return NUTS(num_draws=self.num_draws)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound, (quick_key, sampler_key) = bound_model(problem), split_key(key, 2)
-        notes, visited = [], []
+        bound, (quick_key, sampler_key, check_key, smc_key) = (
+            bound_model(problem),
+            split_key(key, 4),
+        )
+        notes: list[str] = []
+        visited, has_modes = [np.empty((0, bound.size))], False
+
+        def earns_ok(name: str, answer: Approximation, checks: tuple[Check, ...] = ()) -> bool:
+            nonlocal has_modes
+            checks = (*answer.checks, *checks)
+            if Diagnostics(checks).verdict == "ok":
+                notes.append(f"The draws are from {name}, the cheapest method that earned ok.")
+                return True
+            failed = [check for check in checks if not check.passed]
+            listing = ", ".join(f"{check.name} {check.value:.3g}" for check in failed)
+            notes.append(f"{name} did not earn ok ({listing or 'nothing vouched for it'}).")
+            has_modes |= any(check.name in _SIGNS_OF_MODES for check in failed)
+            visited.append(answer.positions[:, -1:].reshape(-1, bound.size))
+            visited.extend([] if answer.abandoned is None else [*answer.abandoned[:, None]])
+            return False
+
+        def by_smc() -> Approximation | None:
+            try:
+                settings = SMC(num_draws=self.num_draws)
+                answer = sample(settings, bound, smc_key, earlier_draws(), np.vstack(visited))
+            except (InferenceError, UnsupportedModelError) as error:
+                notes.append(f"smc found no posterior. {error}")
+                return None
+            answer = _with_mode_check(bound, answer, (), check_key)
+            return _labelled(answer, "smc", notes) if earns_ok("smc", answer) else None
+
         if reason := _why_not_laplace(bound):
             notes.append(f"laplace was not tried: {reason}.")
         for name, answer in () if reason else _attempts(bound, quick_key, 2 * self.num_draws):
-            if Diagnostics(answer.checks).verdict == "ok":
-                notes.append(f"The draws are from {name}, the cheapest method that earned ok.")
+            if earns_ok(name, answer):
                 return _labelled(answer, name, notes)
-            failed = [f"{c.name} {c.value:.3g}" for c in answer.checks if not c.passed]
-            notes.append(
-                f"{name} did not earn ok ({', '.join(failed) or 'nothing vouched for it'})."
-            )
-            visited += [*answer.positions[0, :1]]
+        has_tried_smc = has_modes and _affords_smc(bound, _SMC_WORK_FOR_MODES)
+        if has_tried_smc and (particles := by_smc()):
+            return particles
         sampler = self._sampler(bound)
         answer = sampler.run(problem, sampler_key)
-        visited += [] if answer.abandoned is None else [*answer.abandoned]
-        answer = replace(answer, abandoned=np.array(visited))
+        left = np.empty((0, bound.size)) if answer.abandoned is None else answer.abandoned
+        answer = replace(answer, abandoned=np.vstack([*visited, *left]))
+        if not has_tried_smc and _affords_smc(bound, _SMC_WORK_FOR_MODES):
+            mixing = mixing_checks({"position": answer.positions}, on_predictions=False)
+            answer = _with_mode_check(bound, answer, mixing, check_key)
+            if earns_ok(sampler.name, answer, mixing):
+                return _labelled(answer, sampler.name, notes)
+            # Without proper priors, the chains may have failed for want of a posterior.
+            may_help = has_modes or (_affords_smc(bound, _SMC_WORK) and not improper_priors(bound))
+            if may_help and (particles := by_smc()):
+                return particles
         return _labelled(answer, sampler.name, [*notes, f"The draws are from {sampler.name}."])
+
+
+def _affords_smc(bound: BoundModel, work: float) -> bool:
+    is_small = bound.size <= _MAX_SMC_PARAMETERS and bound.structure.work <= work
+    return is_small and bound.treatment.interpret_parameters
+
+
+def _with_mode_check(
+    bound: BoundModel, answer: Approximation, others: tuple[Check, ...], key: np.ndarray
+) -> Approximation:
+    """With the search for modes that `fit` would make, if its checks and `others` pass."""
+    if Diagnostics((*answer.checks, *others)).verdict != "ok":
+        return answer
+    check = check_modes(bound, np.vstack([*answer.positions]), answer, key)
+    return Checked(**{**vars(answer), "checks": (*answer.checks, check)})
 
 
 def _labelled(answer: Approximation, name: str, notes: list[str]) -> Approximation:
@@ -116,7 +173,8 @@ def _attempts(
         no_mode = Check.at_least("converged", 0, 1, "")
         answer = Approximation(np.empty((1, 0, bound.size)), checks=(no_mode,))
     yield "laplace", answer
-    if any(c.name in ("missed_mass", "mass_elsewhere") and not c.passed for c in answer.checks):
+    has_modes = any(c.name in _SIGNS_OF_MODES and not c.passed for c in answer.checks)
+    if has_modes and not _affords_smc(bound, _SMC_WORK_FOR_MODES):
         with suppress(InferenceError):
             mixture = LaplaceMixture(num_draws=num_draws).run(as_problem(bound), second_key)
             yield "laplace_mixture", _checked(bound, mixture, check_key)

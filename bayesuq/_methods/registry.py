@@ -11,6 +11,7 @@ METHODS = {
     "nuts": "NUTS",
     "hmc": "HMC",
     "mclmc": "MCLMC",
+    "smc": "SMC",
     "sgld": "SGLD",
     "sghmc": "SGHMC",
     "cyclical_sghmc": "CyclicalSGHMC",

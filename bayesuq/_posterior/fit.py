@@ -11,6 +11,7 @@ import numpy as np
 
 from bayesuq._analysis.few_rows import few_rows
 from bayesuq._analysis.rough_prior import compile_rough_prior
+from bayesuq._analysis.starts import starting_from
 from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
@@ -29,6 +30,7 @@ from bayesuq._model.gaps import gap_notes
 from bayesuq._model.source import read_source
 from bayesuq._posterior.discrete_draws import with_discrete_draws
 from bayesuq._posterior.draws import Draws, kept_sites, site_draws, site_values
+from bayesuq._posterior.earlier_fit import start_positions
 from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
@@ -46,6 +48,7 @@ def fit(
     method: str | Method = "nuts",
     *,
     seed: int = 0,
+    start: Posterior | None = None,
     target: str | None = None,
     rows: str | Sequence[str] | None = None,
     weights: Any = None,
@@ -62,6 +65,8 @@ def fit(
             A target that is `None` asks for the method `"prior"`.
         method: A method's name, or its settings, such as `bq.NUTS(num_draws=2000)`.
         seed: The same seed gives the same result.
+        start: An earlier fit with the same latent sites, on any data. `"smc"` carries its draws to
+            this posterior, and other methods take their starting points from them.
         target: The observed site to predict; needed only if the model has several.
         rows: The arguments that have an entry per row; found by probing the model if not given.
         weights: (rows,) multipliers of each row's log likelihood, or the name of such a column.
@@ -108,7 +113,8 @@ def fit(
     if method.name != "prior":
         _compile_ahead(method, summed_out(bound))
     validate(bound)
-    state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
+    with starting_from(None if start is None else start_positions(start, bound, method)):
+        state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
     posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))
     if posterior.diagnostics.verdict == "bad":
         reasons = " ".join(posterior.diagnostics.reasons)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import pandas
     import xarray
 
+    from bayesuq._checking.evidence import Evidence
     from bayesuq._checking.held_out import HeldOutScores
 
 
@@ -137,6 +138,16 @@ class Posterior:
         from bayesuq._checking.loo import loo
 
         return loo(fit_state(self), max_refits, progress)
+
+    def evidence(self) -> "Evidence":
+        """The log marginal likelihood, with its standard error and whether it is reliable.
+
+        Raises:
+            UnsupportedModelError: A prior is improper, or the draws do not stand for the posterior.
+        """
+        from bayesuq._checking.evidence import evidence
+
+        return evidence(fit_state(self))
 
     def sensitivity(self) -> "pandas.DataFrame":
         """How far each parameter moves when the prior, or the likelihood, is raised to a power.

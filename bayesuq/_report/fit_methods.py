@@ -15,6 +15,7 @@ _METHODS = {
     "nuts": "the No-U-Turn sampler (Hoffman and Gelman, 2014)",
     "hmc": "Hamiltonian Monte Carlo (Neal, 2011)",
     "mclmc": "microcanonical Langevin Monte Carlo (Robnik et al., 2023)",
+    "smc": "adaptive tempered sequential Monte Carlo (Del Moral et al., 2006)",
     "sgld": "stochastic gradient Langevin dynamics (Welling and Teh, 2011)",
     "sghmc": "stochastic gradient Hamiltonian Monte Carlo (Chen et al., 2014)",
     "cyclical_sghmc": "cyclical stochastic gradient MCMC (Zhang et al., 2020)",

@@ -30,7 +30,7 @@ class Style(NamedTuple):
         return {"color": self.color, "linestyle": self.linestyle, "linewidth": 1.5}
 
 
-# Okabe and Ito's and Paul Tol's colours. Seventeen cannot all be told apart, with any eyes, so
+# Okabe and Ito's and Paul Tol's colours. So many cannot all be told apart, with any eyes, so
 # markers and dashes differ too.
 _METHODS = {
     "laplace": Style("#0072B2", "s", "-"),
@@ -48,6 +48,7 @@ _METHODS = {
     "cyclical_sghmc": Style("#44AA99", "H", "-."),
     "map": Style("#664400", "o", ":"),
     "mle": Style("#6699CC", "o", ":"),
+    "smc": Style("#661100", "8", "-."),
     "hmc": Style("#666666", "o", "--"),
     "nuts": Style("#000000", "o", "-"),
 }

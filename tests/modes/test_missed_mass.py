@@ -123,7 +123,7 @@ def test_ok_implies_right(case, method):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_the_remedy_for_a_missed_mode_works(case):
+def test_a_mixture_of_laplace_approximations_weighs_the_modes(case):
     model, data, truth = CASES[case]
     assert is_right(bq.fit(model, data, "laplace_mixture"), *truth)
 

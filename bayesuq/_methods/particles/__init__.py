@@ -1,0 +1,1 @@
+"""Sequential Monte Carlo: particles carried from a known distribution to the posterior."""

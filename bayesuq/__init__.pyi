@@ -66,6 +66,8 @@ from ._workbench.backtest import backtest as backtest
 from ._workbench.compare import compare as compare
 from ._workbench.comparison import Comparison as Comparison
 from ._workbench.cross_validation import cross_validate as cross_validate
+from ._workbench.explain import Explanation as Explanation
+from ._workbench.explain import explain as explain
 from ._workbench.loading import load as load
 from ._workbench.model_comparison import ModelComparison as ModelComparison
 from ._workbench.model_comparison import compare_models as compare_models

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from bayesuq._analysis.row_traces import RowAnalysis, row_analysis
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
 from bayesuq._runtime.programs import precision
@@ -40,15 +40,13 @@ def few_rows(bound: BoundModel) -> BoundModel:
 
 
 def _thinned(bound: BoundModel) -> BoundModel | None:
-    analysis = row_analysis(bound)
-    if not isinstance(analysis, RowAnalysis) or analysis.latents or analysis.kinds:
-        return None
-    if not set(analysis.rows.arrays) <= set(bound.arguments.arrays):
+    analysis = rows_of(bound)
+    if analysis.latents or not analysis.is_proved:
         return None
     count = rows_at_once(bound)
     indices = np.linspace(0, analysis.size - 1, count).astype(int)
     weights = np.full(count, analysis.size / count)
     weights *= 1 if bound.source.weights is None else bound.source.weights[indices]
     with precision(bound.dtype):
-        data = jax.device_put(Batch(analysis.rows.take(bound.arguments, indices), weights))
+        data = jax.device_put(Batch(analysis.arguments.take(bound.arguments, indices), weights))
     return replace(bound, data=data)

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._analysis.few_rows import few_rows
@@ -24,6 +25,7 @@ _SHRINKING = (2.0, 2.0, 0.5, 0.5, 0.1, 0.1, 1e-2, 1e-2, 1e-3, 1e-4, 1e-5, 1e-7, 
 _GROWING = (2.0,) * 30 + (5.0, 10.0, 20.0) * 20
 _REASONABLE = 1e15
 _TRIES_PER_SITE = 3
+_MENDING_STEPS = 2000
 _earlier: ContextVar[np.ndarray | None] = ContextVar("earlier_draws", default=None)
 
 
@@ -125,6 +127,32 @@ def _proposals(bound: BoundModel, key: np.ndarray) -> Iterator[np.ndarray]:
     for radius in _SHRINKING + _GROWING:
         yield rng.uniform(-radius, radius, bound.size).astype(bound.dtype)
     yield from prior_positions(bound, key, 64)
+    # Many scales with unbounded priors are all positive in hardly any of those.
+    for radius in _SHRINKING[:6]:
+        yield rng.uniform(0, radius, bound.size).astype(bound.dtype)
+    yield _mended(bound, rng)
+
+
+def _mended(bound: BoundModel, rng: np.random.Generator) -> np.ndarray:
+    """A position with few invalid terms, found by changing one site or element at a time."""
+    few, position = few_rows(bound), rng.uniform(0, 1, bound.size).astype(bound.dtype)
+    program = few.compile(_count_invalid, position, few.data, quick=True)
+    least, blocks = program.numpy(position, few.data), list(bound.layout.values())
+    for attempt in range(_MENDING_STEPS):
+        block, trial = blocks[attempt % len(blocks)], position.copy()
+        span = np.arange(block.start, block.stop)
+        span = span if rng.random() < 0.5 or not len(span) else rng.choice(span, 1)
+        trial[span] = rng.choice([-1, 1]) * rng.uniform(0, rng.choice([0.1, 2, 20]), len(span))
+        if (count := program.numpy(trial, few.data)) <= least:
+            position, least = trial, count
+        if not least:
+            break
+    return position
+
+
+def _count_invalid(bound: BoundModel, position: Any, data: Batch) -> Any:
+    terms = [s.log_prob for s in bound.sites(position, data).values() if s.role != "deterministic"]
+    return sum(jnp.sum(~jnp.isfinite(each)) for each in terms)
 
 
 def _prior_position(bound: BoundModel, key: Any, data: Batch) -> Any:

@@ -11,18 +11,39 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify
 
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._errors import BayesuqError, DataError, InferenceError
 from bayesuq._families.wrappers import with_trailing_axes
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments, is_frame, is_numbers, refuse_non_finite
 from bayesuq._model.bound import BoundModel, as_written
 from bayesuq._model.gaps import nan_arguments
+from bayesuq._model.indexes import Dates
 from bayesuq._model.missing import without_nan
 from bayesuq._model.source import Batch
 
 # Far enough below zero to be out of bounds even after JAX has wrapped it around.
 _FAR = 2**30
 _WITH_TOTALS = ("Binomial", "BetaBinomial", "Multinomial", "DirichletMultinomial")
+
+
+def require_order(
+    bound: BoundModel, future: Dates | None = None, *, is_series: bool = False
+) -> None:
+    """Refuse a series whose dates show that its rows, or its `future`, are out of order."""
+    fitted = bound.source.dates
+    for dates in filter(None, (fitted, future)):
+        if dates.disorder and (is_series or rows_of(bound).kind == "series"):
+            raise DataError(
+                f"The model reads its rows in order, but the dates in {dates.name} "
+                f"{dates.disorder}. Sort the rows from oldest to newest; if those dates are not "
+                "the rows' times, leave them out."
+            )
+    if fitted and future and future.name == fitted.name and future.first < fitted.last:
+        raise DataError(
+            f"A forecast follows the fit's rows, which end at {fitted.last[:10]}; but "
+            f"{future.name} starts at {future.first[:10]}. Pass the later rows alone."
+        )
 
 
 def refuse_unhandled_nan(bound: BoundModel) -> None:
@@ -45,6 +66,7 @@ def _left_out(bound: BoundModel) -> frozenset[str]:
 def _value_and_mask(bound: BoundModel, position: Any, data: Batch, *, name: str) -> Any:
     site = without_nan(replace(bound.sites(position, data)[name], mask=True))
     mask = with_trailing_axes(site.mask, site.distribution.event_dim)
+    mask = mask if site.known is None else site.known
     return site.value, jnp.broadcast_to(mask, jnp.shape(site.value))
 
 
@@ -57,14 +79,32 @@ def _require_gaps_to_match(bound: BoundModel, name: str) -> None:
     if np.isnan(value).all():
         problem = "nothing would be left to observe"
     elif (np.isnan(value) == kept).any():
-        problem = "it scores values jointly, of which only some are missing"
-    elif (~kept).reshape(len(kept), -1).any(axis=1).sum() != count:
+        problem = (
+            "it scores values jointly, of which only some are missing, and has no known margin"
+        )
+    elif (~kept).reshape(len(kept), -1).any(axis=1).sum() != count and not _is_moved(
+        bound, name, value
+    ):
         problem = "its own value is NaN in other rows. Check how it is computed"
     else:
         return
     raise DataError(
         f"Argument {min(given)!r} is nan in row {np.argmax(given[min(given)])} (counting from 0). "
-        f"Site {name!r} cannot leave such rows out, since {problem}. Drop or impute them."
+        f"Site {name!r} cannot leave such rows out, since {problem}. Impute them in the model."
+    )
+
+
+def _is_moved(bound: BoundModel, name: str, value: np.ndarray) -> bool:
+    """Whether a site that reshapes or splits its argument can hold the same NaN elsewhere."""
+    given = [
+        bound.arguments.values[n] for n in nan_arguments(bound.arguments, bound.structure, name)
+    ]
+    count = sum(np.isnan(each).sum() for each in given)
+    if all(each.shape != value.shape and each.size == value.size for each in given):
+        return np.isnan(value).sum() == count
+    return (
+        name in bound.structure.targets[1:] + bound.structure.targets[:-1]
+        and np.isnan(value).sum() <= count
     )
 
 
@@ -117,7 +157,7 @@ def refuse_outside_support(bound: BoundModel) -> None:
 
 def explain_no_start(bound: BoundModel) -> BayesuqError:
     """Why no position has a finite density and gradient."""
-    left_out = _left_out(bound)
+    left_out = _left_out(bound) | bound.structure.dataflow.nan_tested
     refuse_non_finite({n: v for n, v in bound.arguments.values.items() if n not in left_out})
     refuse_rounded_counts(bound)
     inputs = (np.full(bound.size, 1e-3, bound.dtype), bound.data)

@@ -6,19 +6,21 @@ carries the mixture to the posterior. Effects are integrated out or centred, as 
 """
 
 import warnings
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 
 from bayesuq._analysis.proper_priors import improper_priors
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
 from bayesuq._jaxpr.origins import names
-from bayesuq._methods.particles.coordinates import centred_on, with_rewrites
+from bayesuq._methods.particles.coordinates import centred_on
 from bayesuq._methods.particles.integral import Integral, annealed, bridged, weighted
 from bayesuq._model.bound import BoundModel
 from bayesuq._posterior.record import FitState
 from bayesuq._rewriting.discrete import continuous_part, summed_out
+from bayesuq._rewriting.pipeline import Pipeline, with_rewrites
+from bayesuq._rewriting.rewrite import Loss
 from bayesuq._seeds import derive_key, generator
 
 _FEWEST_DRAWS, _MAX_DRAWS = 100, 8000
@@ -64,7 +66,16 @@ def evidence(state: FitState) -> Evidence:
     _require_evidence(state, bound)
     draws, inner = continuous_part(bound, state.draws.positions), summed_out(bound)
     key = derive_key(state.seed, "evidence")
-    found = with_rewrites(inner, partial(_estimate, state, draws, generator(key)), key)[1]
+
+    def audited(pipeline: Pipeline) -> Integral | None:
+        moved, positions, best = _estimate(state, draws, generator(key), pipeline.bound)
+        pipeline = replace(pipeline, bound=moved)
+        is_exact = not pipeline.applied or pipeline.keeps_density(
+            positions, *pipeline.lift(positions, key)
+        )
+        return best if is_exact else None
+
+    found = with_rewrites(inner, get_args(Loss), audited)
     doubts: tuple[str, ...] = ()
     if found.failed:
         doubts += (f"The estimate failed {', '.join(found.failed)}. Fit with nuts and more draws.",)

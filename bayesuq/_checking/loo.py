@@ -4,53 +4,50 @@ An approximation's draws are also weighted towards the posterior (Magnusson et a
 """
 
 from contextlib import suppress
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bayesuq._analysis.rows import row_structure
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._checking.held_out import HeldOutScores
-from bayesuq._checking.refits import is_cheap, refit, refitted_score
-from bayesuq._checking.row_likelihoods import row_latents, row_likelihoods
+from bayesuq._checking.refits import USUAL_REFITS, can_weigh, is_cheap, refit, refitted_score
+from bayesuq._checking.row_likelihoods import row_likelihoods, scored_outcomes
+from bayesuq._checking.schemes import ONE_STEP, Scheme, scheme_of
 from bayesuq._diagnostics.importance import effective_size, pareto_smoothed
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.targets import CoupledRows, why_no_rows
-from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
-from bayesuq._posterior.posterior import as_posterior
 from bayesuq._posterior.record import FitState
-from bayesuq._posterior.replicates import row_factor
 from bayesuq._progress import bar, showing
 from bayesuq._seeds import derive_key
 
 FEWEST_DRAWS = 100
-_USUAL_REFITS = 25
 _MAX_ERROR = 0.1
 _MAX_K = 0.7
 # A tail whose true shape is over `_MAX_K` is hardly ever fitted one under this.
 _LOW_K = 0.3
 # These checks fail when weighting moves the draws, which is what is done here.
 _MENDED = ("importance_mean_shift", "importance_sd_factor")
-_REMEDY = "Use bq.cross_validate"
 
 
-def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldOutScores:
-    bound = state.require_model()
-    _require_rows(bound)
-    require_posterior_draws(state, "leave rows out", f"{_REMEDY}, or fit with nuts")
+def loo(
+    state: FitState, max_refits: int | None, progress: bool | None, target: str | None = None
+) -> HeldOutScores:
+    bound = state.require_model().aimed_at(target)
+    scheme = scheme_of(bound, state.draws.positions)
+    remedy = "Use bq.backtest" if scheme.name.startswith(ONE_STEP) else "Use bq.cross_validate"
+    require_posterior_draws(state, "leave rows out", f"{remedy}, or fit with nuts")
     if max_refits is None:
-        max_refits = _USUAL_REFITS if is_cheap(bound) else 0
+        max_refits = USUAL_REFITS if is_cheap(bound) else 0
     elif isinstance(max_refits, bool) or not isinstance(max_refits, Integral) or max_refits < 0:
         raise DataError(f"max_refits must be a whole number of at least 0; got {max_refits!r}.")
-    observed, is_discrete = target_outcomes(bound, state.draws.positions[0])
-    counted = ~is_missing(observed).reshape(len(observed), -1).all(axis=1)
-    fit, notes = state, []
-    pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
+    observed, is_discrete = scored_outcomes(scheme, state.draws.positions[0])
+    has_outcome = ~is_missing(observed).reshape(len(observed), -1).all(axis=1)
+    fit, notes = state, list(scheme.notes)
+    pointwise, k, reliable, is_plain = _by_importance(fit, scheme, has_outcome)
     if fit.draws.log_q is not None and max_refits and not (reliable.all() and _is_sound(fit)):
         failure = (
             f"The draws of {fit.method} do not reach far enough to leave out "
@@ -60,48 +57,47 @@ def loo(state: FitState, max_refits: int | None, progress: bool | None) -> HeldO
         )
         notes.append(f"{failure}, so nuts was run in its place.")
         fit = refit(state, bound)
-        pointwise, k, reliable, is_plain = _by_importance(fit, bound, counted)
+        scheme = scheme_of(bound, fit.draws.positions)
+        pointwise, k, reliable, is_plain = _by_importance(fit, scheme, has_outcome)
     elif fit.draws.log_q is not None:
         notes.append(f"The draws of {fit.method} were weighted towards the exact posterior.")
-    if latents := row_latents(bound):
-        notes.append(f"Each row's {' and '.join(repr(n) for n, _ in latents)} was integrated out.")
-    doubtful = np.flatnonzero(~reliable)
+    counted, doubtful = has_outcome | (pointwise != 0), np.flatnonzero(~reliable)
     if not _is_sound(fit):
         reliable = ~counted
         notes.append(
             f"No row is reliable, since the verdict on the draws of {fit.method} is "
-            f"{fit.diagnostics.verdict!r}. Mend the fit, or use bq.cross_validate."
+            f"{fit.diagnostics.verdict!r}. Mend the fit, or {remedy.lower()}."
         )
     elif len(doubtful):
-        can_refit = is_plain and len(bound.structure.row_sites) == 1
+        can_refit = is_plain and can_weigh(scheme)
         if can_refit and len(doubtful) <= max_refits:
             with showing(progress, "loo"), bar("refits", len(doubtful)) as advance:
                 for row in doubtful:
                     # Some models cannot weigh their rows, and a refit may find no posterior.
                     with suppress(BayesuqError):
-                        pointwise[row], reliable[row] = refitted_score(fit, bound, int(row))
+                        pointwise[row], reliable[row] = refitted_score(fit, scheme, int(row))
                     advance(1)
             if len(mended := doubtful[reliable[doubtful]]):
                 notes.append(f"Weights failed on {named_rows(mended)}, so nuts refitted the model.")
         if not reliable.all():
-            more = can_refit and len(doubtful) > max_refits
-            remedy = _REMEDY + f", or pass max_refits={len(doubtful)}" * more
-            if isinstance(row_structure(bound), CoupledRows):
-                remedy = f"{_REMEDY}, or bq.backtest for a series"
+            more = f", or pass max_refits={len(doubtful)}" * (
+                can_refit and len(doubtful) > max_refits
+            )
+            if rows_of(bound).kind == "series":
+                remedy = "Use bq.backtest"
             notes.append(
                 f"The scores of {named_rows(np.flatnonzero(~reliable))} cannot be trusted, and are "
-                f"likely too high. {remedy}."
+                f"likely too high. {remedy}{more}."
             )
     return HeldOutScores(
         pointwise=pointwise if counted.all() else np.ma.MaskedArray(pointwise, ~counted),
         reliable=reliable,
         observed=observed,
-        target=bound.target,
+        target=", ".join(scheme.sites),
         is_discrete=is_discrete,
-        scheme="leave-one-out",
+        scheme=scheme.name,
         notes=tuple(notes),
         pareto_k=k,
-        get_posterior=partial(as_posterior, state),
     )
 
 
@@ -123,24 +119,6 @@ def require_posterior_draws(state: FitState, purpose: str, remedy: str) -> None:
         )
 
 
-def _require_rows(bound: BoundModel) -> None:
-    structure = bound.structure
-    reason = None
-    if structure.target is None and len(structure.row_sites) > 1:
-        bound.target  # noqa: B018 (it asks for target=)
-    if structure.target not in structure.row_sites:
-        reason = why_no_rows(structure).reason
-    elif reads_own_target(bound):
-        reason = "the model reads its target elsewhere too, so a row left out would still be seen"
-    elif factor := row_factor(bound):
-        reason = f"the factor {factor!r} may be part of each row's likelihood"
-    if reason:
-        raise UnsupportedModelError(
-            f"Cannot leave single rows out, since {reason}. {_REMEDY}, or bq.backtest for a series."
-        )
-    require_target(bound)
-
-
 def _is_sound(fit: FitState) -> bool:
     if fit.draws.log_q is None:
         return fit.diagnostics.verdict == "ok"
@@ -152,20 +130,25 @@ def _log_density(bound: BoundModel, position: Any, data: Any) -> Any:
 
 
 def _by_importance(
-    fit: FitState, bound: BoundModel, counted: np.ndarray
+    fit: FitState, scheme: Scheme, counted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
     """Each row's score, Pareto k and reliability; and whether only weights scale the rows."""
+    bound = scheme.bound
     positions, correction = fit.draws.positions, np.zeros(len(fit.draws.positions))
     if fit.draws.log_q is not None:
         correction = at_positions(bound, _log_density, positions) - fit.draws.log_q
     possible = correction > -np.inf
-    weights = np.ones(len(counted)) if bound.source.weights is None else bound.source.weights
+    weights = (
+        bound.source.weights
+        if np.shape(bound.source.weights) == counted.shape
+        else np.ones(len(counted))
+    )
     scores, ks, reliable, is_plain = np.zeros(len(counted)), np.zeros(len(counted)), ~counted, True
     shares = softmax(np.where(possible, correction, -np.inf))
     points = np.vstack([positions, shares.astype(positions.dtype) @ positions])
-    rows = row_likelihoods(bound, points, row_latents(bound), derive_key(fit.seed, "loo"))
+    rows = row_likelihoods(scheme, points, derive_key(fit.seed, "loo"))
     for row, (plains, terms) in enumerate(rows):
-        if not counted[row]:
+        if not (counted[row] or plains.any()):
             continue
         plain, term = plains[:-1], terms[:-1]
         is_plain &= weights[row] == 0 or bool(np.isclose(term[0], weights[row] * plain[0], 1e-4))

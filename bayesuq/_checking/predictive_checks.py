@@ -15,6 +15,8 @@ from scipy import stats
 
 from bayesuq._checking.discrepancies import BY_KIND, OF_VALUES, DataSets, Discrepancy, by_group
 from bayesuq._checking.loo import FEWEST_DRAWS, without_row
+from bayesuq._checking.row_likelihoods import target_outcomes
+from bayesuq._checking.schemes import is_lagged, observed_sites
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._families.censoring import is_censored, is_missing
 from bayesuq._families.wrappers import core
@@ -23,11 +25,10 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions, data_size
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch, is_text
-from bayesuq._model.targets import series_site
 from bayesuq._posterior.draws import sites_at_draw
-from bayesuq._posterior.observations import reads_own_target, require_target, target_outcomes
 from bayesuq._posterior.record import FitState
-from bayesuq._posterior.replicates import replicable_sites, replicate, row_factor
+from bayesuq._posterior.replicates import replicable_sites, replicate, reshaping_factor, stepwise
+from bayesuq._queries.row_factors import Censoring, with_row_factors
 from bayesuq._seeds import derive_key, generator, split_key
 
 # For each of about twenty tails, so that a right model is seldom flagged on any.
@@ -45,13 +46,27 @@ _PIT = Discrepancy(
 )
 
 
-def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
-    bound = state.require_model()
-    if bound.structure.target is None and series_site(bound.structure):
-        raise UnsupportedModelError("Cannot replicate what scan observes. Use bq.backtest.")
-    target = require_target(bound)
+def check_predictions(state: FitState, groups: Any, target: str | None = None) -> pandas.DataFrame:
+    bound = state.require_model().aimed_at(target)
+    if len(sites := observed_sites(bound)) == 1:
+        return _check_site(state, bound.aimed_at(sites[0]), groups)
+    if not (sites := tuple(name for name in sites if bound.structure.sites[name].shape[:1] > (1,))):
+        raise UnsupportedModelError(
+            "Predictive checks need a site that observes two rows or more. Observe the rows in one "
+            "statement, or with scan."
+        )
+    tables = {name: _check_site(state, bound.aimed_at(name), groups) for name in sites}
+    table = pandas.concat([each.rename(f"{name}: ".__add__) for name, each in tables.items()])
+    table.attrs = {
+        "notes": [f"{n}: {note}" for n, each in tables.items() for note in each.attrs["notes"]]
+    }
+    return table
+
+
+def _check_site(state: FitState, bound: BoundModel, groups: Any) -> pandas.DataFrame:
+    target, facts = bound.target, bound.structure.sites[bound.target]
     if target not in bound.derived(replicable_sites):
-        factor = row_factor(bound)
+        factor = reshaping_factor(bound)
         reason = (
             f"the factor {factor!r} may be part of its" if factor else "it has no sampler for its"
         )
@@ -59,7 +74,9 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
             f"Cannot replicate site {target!r}, since {reason} likelihood. Write the likelihood as "
             "one distribution that can be sampled."
         )
-    observed, is_discrete = target_outcomes(bound, state.draws.positions[0])
+    is_series = is_lagged(bound, target)
+    observed, is_discrete = target_outcomes(bound, state.draws.positions)
+    bound = with_row_factors(bound, state.draws.positions)[0]
     rows = np.flatnonzero(~is_missing(observed).reshape(len(observed), -1).any(axis=1))
     if len(rows) < 2:
         raise DataError(f"Predictive checks need at least two whole rows of {target!r}.")
@@ -67,7 +84,7 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
     is_class = bound.structure.sites[target].family.startswith(("Bern", "Categ", "OrderedLog"))
     kind = "categorical" if is_class else "count" if is_discrete else "continuous"
     chosen = dict(BY_KIND[kind])
-    if reads_own_target(bound):  # Replicates then follow the real past, not each other.
+    if is_series:  # Replicates then follow the real past, not each other.
         chosen = {name: each for name, each in chosen.items() if name not in OF_VALUES}
     for name, labels in _groupings(bound, groups, len(observed)).items():
         chosen |= by_group(name, pandas.factorize(labels[rows], use_na_sentinel=False)[0], kind)
@@ -95,7 +112,7 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
             extreme = rows[np.argmax((sign * real).max(axis=(0, 2)))]
             found[name] = (*found[name][:-1], found[name][-1].format(row=extreme))
     is_number = observed.ndim == 1 and not (is_class or censored)
-    if not (obstacle := _why_no_loo_pit(state, bound, is_number)):
+    if not (obstacle := _why_no_loo_pit(state, bound, is_number, is_series)):
         once = np.unique(draws, return_index=True)[1]
         found["loo_pit"] = _loo_pit(np.vstack(below)[once], np.vstack(terms)[once], random)
         if not found["loo_pit"]:
@@ -109,6 +126,13 @@ def check_predictions(state: FitState, groups: Any) -> pandas.DataFrame:
         table.loc[table["flagged"], "finding"] += " First mend the fit, whose verdict is bad."
     table = table.rename_axis("statistic")
     table.attrs["notes"] = [f"loo_pit is left out, since {obstacle}."] if obstacle else []
+    if is_series or facts.scanned:
+        how = (
+            "one step ahead, given the real past"
+            if is_series
+            else "step by step, given the draw's states"
+        )
+        table.attrs["notes"].append(f"Each row is replicated {how}.")
     return table
 
 
@@ -144,9 +168,9 @@ def _groupings(bound: BoundModel, groups: Any, num_rows: int) -> dict[str, np.nd
 def _beside_replicate(bound: BoundModel, inputs: Any, data: Batch, *, censored: bool) -> list[Any]:
     """The data, a replicate, and their mean and sd, (rows, coordinates); and each row's term."""
     point, key = inputs
-    site = sites_at_draw(bound, point, data)[bound.target]
+    site = stepwise(sites_at_draw(bound, point, data)[bound.target])
     distribution = site.outcome[0]
-    real = _completed(site, key) if censored else site.bounded_value[0]
+    real = _completed(site, key, data.state(Censoring)) if censored else site.bounded_value[0]
     pair = [real, replicate(bound.target, site, key)]
     if isinstance(base := core(distribution), _CLASSES):
         pair = [jax.nn.one_hot(values, base.probs.shape[-1]) for values in pair]
@@ -156,7 +180,7 @@ def _beside_replicate(bound: BoundModel, inputs: Any, data: Batch, *, censored: 
     arrays = jnp.broadcast_arrays(*pair, mean, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)))
     term = jnp.atleast_1d(site.log_prob)
     term = term.reshape(len(term), -1).sum(axis=1)
-    term = term if data.weights is None else term * data.weights
+    term = term if jnp.shape(data.weights) != term.shape else term * data.weights
     return [*(array.reshape(len(array), -1).astype(float) for array in arrays), term]
 
 
@@ -174,9 +198,12 @@ def _moments(distribution: Any) -> tuple[Any, Any]:
     return centre, variance
 
 
-def _completed(site: Site, key: Any) -> Any:
+def _completed(site: Site, key: Any, censoring: Censoring | None) -> Any:
     """The data with each censored value drawn within its bounds; at a bound if that is too rare."""
     value, lower, upper = site.bounded_value
+    if censoring is not None:
+        lower, upper = censoring
+        value = jnp.where(site.mask, value, jnp.where(jnp.isfinite(lower), lower, upper))
 
     def attempt(found: Any, key: Any) -> tuple[Any, None]:
         drawn = site.outcome[0].sample(key).astype(float)
@@ -201,10 +228,10 @@ def _row(real: float, expected: float, p_value: float, discrepancy: Discrepancy)
     return real, expected, p_value, bool(finding), finding
 
 
-def _why_no_loo_pit(state: FitState, bound: BoundModel, is_number: bool) -> str:
+def _why_no_loo_pit(state: FitState, bound: BoundModel, is_number: bool, is_series: bool) -> str:
     if not is_number:
         return "it needs one uncensored number in each row"
-    if bound.target not in bound.structure.row_sites or reads_own_target(bound):
+    if bound.target not in bound.structure.row_sites or is_series:
         return "the model's rows cannot be left out one by one"
     if state.method == "prior" or len(state.draws.positions) < FEWEST_DRAWS:
         return f"it needs at least {FEWEST_DRAWS} draws from the posterior"

@@ -2,6 +2,7 @@
 
 import ast
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -9,7 +10,10 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
+from bayesuq._analysis.minibatches import weighing_only
 from bayesuq._checking.row_likelihoods import row_likelihoods
+from bayesuq._checking.schemes import Scheme
+from bayesuq._conditioning.weighted import Weighted
 from bayesuq._errors import BayesuqError
 from bayesuq._methods.nuts import NUTS
 from bayesuq._model.bound import BoundModel
@@ -18,6 +22,7 @@ from bayesuq._posterior.fit import fit_bound
 from bayesuq._posterior.record import FitState
 from bayesuq._seeds import derive_key
 
+USUAL_REFITS = 25
 _MOST_DATA = 100_000
 _MAX_FITS_PER_ROW = 8
 _MAX_STEP_ERROR = 0.05
@@ -43,24 +48,43 @@ def _sampler(state: FitState) -> NUTS:
     return NUTS()
 
 
-def refitted_score(state: FitState, bound: BoundModel, row: int) -> tuple[float, bool]:
+def can_weigh(scheme: Scheme) -> bool:
+    """Whether a weight on a row can reach just the terms that its score is made of."""
+    bound, (part, *others) = scheme.bound, scheme.parts
+    facts = [bound.structure.sites[name] for name in part.sites]
+    if others or any(each.batch_shape[:1] != (part.size,) for each in facts):
+        return False
+    if set(part.sites) == set(bound.structure.row_sites):
+        return not part.factors or (
+            bound.source.weighs_factors and bool(bound.structure.row_factors)
+        )
+    return (
+        not (part.solver or part.factors or bound.structure.discrete)
+        and bound.source.weights is None
+    )
+
+
+def refitted_score(state: FitState, scheme: Scheme, row: int) -> tuple[float, bool]:
     """A row's log density under a fit without it, and whether that can be trusted.
 
     An outlier's density comes from far in that fit's tails, so a mean over its draws falls short.
     The density is also the ratio of the evidence with the row to that without, which is found
     by bridge sampling (Meng and Wong, 1996), through fits at weights in between where needed.
     """
-    given = bound.source.weights
-    weights = np.ones(bound.num_rows or 0) if given is None else given
+    bound, data = scheme.bound, scheme.bound.data
+    weights = np.ones(scheme.size) if bound.source.weights is None else bound.source.weights
+    # A row's own latents are fitted with the rest, so nothing is integrated out.
+    states = tuple(each for each in data.states if not isinstance(each, Weighted))
+    scheme = scheme._replace(bound=replace(bound, data=replace(data, states=states)))
     scores, verdicts = {}, []
 
     def add(weight: float) -> None:
         fit = state
-        if weight != weights[row]:
+        if weight != weights[row] or not state.draws.markov:
             changed = np.where(np.arange(len(weights)) == row, weight, weights)
-            fit = refit(state, bound.with_data({}, changed), row, weight)
+            fit = refit(state, weighing_only(bound, scheme.sites, changed), row, weight)
         verdicts.append(fit.diagnostics.verdict)
-        rows = row_likelihoods(bound, fit.draws.positions, (), derive_key(0))
+        rows = row_likelihoods(scheme, fit.draws.positions, derive_key(0))
         scores[weight] = next(plain for index, (plain, _) in enumerate(rows) if index == row)
 
     add(0.0)

@@ -12,12 +12,12 @@ from scipy.special import softmax
 
 from bayesuq._checking.loo import require_posterior_draws
 from bayesuq._checking.refits import is_cheap, refit
-from bayesuq._checking.row_likelihoods import row_latents
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch
+from bayesuq._posterior.draws import constrained_draws
 from bayesuq._posterior.estimates import elements
 from bayesuq._posterior.record import FitState
 from bayesuq._rewriting.discrete import continuous_part, summed_out
@@ -102,23 +102,30 @@ def _effects(bound: BoundModel, position: np.ndarray, data: list[str]) -> set[st
     in_likelihood = frozenset().union(*(sites[name].parents for name in data))
     vectors = [name for name, size in sizes.items() if size > 1]
     found = {name for name in vectors if sites[name].parents - in_likelihood}
-    found |= dict(row_latents(bound)).keys()
     # An effect is non-centred if halving it is undone by doubling a scale, variance or precision.
-    pairs = [(z, s) for z, s in product(vectors, sizes) if z not in found and sizes[s] < sizes[z]]
+    values = constrained_draws(bound, position[None])[0]
+    real = [
+        n for n, block in bound.layout.items() if np.array_equal(values[n][0], block.read(position))
+    ]
+    effects = [name for name in vectors if name in real and name not in found]
+    pairs = [(z, s) for z, s in product(effects, sizes) if s != z and sizes[s] <= sizes[z]]
     trials, points = [], [position]
-    for (effect, scale), power, is_log in product(pairs, (1, 2, -2), (False, True)):
+    for (effect, scale), power in product(pairs, (0, 1, 2, -2)):
         halved = position.copy()
-        block = bound.layout[effect].read(halved)
-        block[...] = block - np.log(2) if is_log else block / 2
+        bound.layout[effect].read(halved)[...] /= 2
         undone = halved.copy()
-        bound.layout[scale].read(undone)[...] += power * np.log(2)
-        trials.append(effect)
+        block = bound.layout[scale].read(undone)
+        block[...] = block + power * np.log(2) if power else 2 * block
+        trials.append((effect, scale))
         points += [halved, undone]
     if not (trials and data):
         return found
     terms = at_positions(bound, _site_terms, np.array(points))
     total = np.sum([terms[name] for name in data], axis=0)
     alone, together = np.abs(total[1:] - total[0]).reshape(-1, 2).T
+    scaled = [pair for pair, same in zip(trials, together < 1e-3 * alone, strict=True) if same]
+    found |= {effect for effect, scale in scaled if sizes[scale] < sizes[effect]}
+    # So are the local scales of a horseshoe, which a global one multiplies.
     return found | {
-        name for name, same in zip(trials, together < 1e-3 * alone, strict=True) if same
+        scale for effect, scale in scaled if effect in found and sizes[scale] == sizes[effect]
     }

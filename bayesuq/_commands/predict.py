@@ -41,7 +41,7 @@ def run(path: Path, reading: Reading, *, out: Path, level: float, model: str | N
     data = encoder.encode(table, columns, rows)
     show_notes(table)
 
-    predictive = posterior.predict(data)
+    predictive = posterior.predict(data, units="new")
     size = len(saved.calibration.get(encoder.target_argument, ()))
     is_calibrated = size >= round(level / (1 - level), 9)
     if size and not is_calibrated:

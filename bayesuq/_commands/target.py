@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayesuq._analysis.rows import analysed_rows
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._commands.terminal import say
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._jaxpr.origins import names
@@ -15,7 +15,8 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
 from bayesuq._posterior.dimensions import dimensions_of
 from bayesuq._posterior.record import FitState
-from bayesuq._queries.new_data import observed, read_new_rows
+from bayesuq._queries.new_data import query_of
+from bayesuq._queries.outcomes import observed
 from bayesuq._report.presentation import labelled_elements
 from bayesuq._tabular.glm import GLM
 from bayesuq._tabular.preparing import READY_MODELS, Prepared
@@ -46,7 +47,7 @@ def inspect_target(prepared: Prepared) -> Target:
     training = prepared.parts["training"]
     bound, site = _bind_to_target(prepared)
     try:
-        read_new_rows(bound, training)
+        query_of(bound, training, "new")
         seen = observed(bound, training)
     except (DataError, UnsupportedModelError) as error:
         return Target(site, column.name, column.labels, str(error))
@@ -66,7 +67,7 @@ def is_series(prepared: Prepared) -> bool:
     if prepared.recipe["name"] in READY_MODELS:
         return False
     with suppress(DataError, UnsupportedModelError):
-        return bool(analysed_rows(_bind_to_target(prepared)[0]).couplings - {"process"})
+        return rows_of(_bind_to_target(prepared)[0]).kind == "series"
     return False
 
 

@@ -100,6 +100,10 @@ class Elimination:
         """The log of the sum over all discrete values."""
         return logsumexp(self._forward(table)[0])
 
+    def log_gains(self, table: jax.Array) -> jax.Array:
+        """(units,) what each unit of a chain adds to the log total of those before it."""
+        return jnp.diff(logsumexp(self._forward(table)[1], axis=(1, 2)), prepend=0.0)
+
     def draw(self, table: jax.Array, key: Any) -> dict[str, Any]:
         """Values of the discrete sites, in proportion to the density."""
         totals, filtered = self._forward(table)

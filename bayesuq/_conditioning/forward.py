@@ -1,135 +1,152 @@
-"""Latent sites beyond the fit: fitted elements are kept, and new ones are drawn given them."""
+"""Latent values of which the data say nothing, so that they follow their prior given the rest."""
 
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpyro.distributions as dist
-from jax.ad_checkpoint import checkpoint_name
-from jax.scipy.linalg import solve_triangular
-from numpyro.distributions import transforms
 
-from bayesuq._errors import UnsupportedModelError
-from bayesuq._families.wrappers import can_sample, core, unwrap
+from bayesuq._analysis.findings import Finding
+from bayesuq._conditioning.conditional import Conditional, Given
+from bayesuq._families.sequential import redrawn, sequential
+from bayesuq._families.wrappers import can_sample, with_trailing_axes
 from bayesuq._jaxpr.rows import LATENT_TAG
+from bayesuq._jaxpr.tags import tagged
+from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import fitted
-from bayesuq._model.sites import Message, bijection_of
+from bayesuq._model.coordinates import fitted, unconstrained
+from bayesuq._model.sites import Message, Site, bijection_of, run_model
 
 # The unconstrained value of every new element, in checks that need the same one everywhere.
 _STAND_IN = 0.3
-_TRIANGULAR = (transforms.RecursiveLinearTransform, transforms.LowerCholeskyAffine)
 
 
-@dataclass(frozen=True)
-class NewLatents:
-    """Gives `run_model` each latent's value. With no keys, a constant stands in for draws.
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Forward(Conditional):
+    """Draws site after site, as the model runs. Whatever outgrows the fit is unknown too.
 
     Attributes:
-        member_key: Draws the new members of whatever grew with a setting.
-        row_key: Draws what belongs to new rows.
-        redrawn: Sites with an element per row, none of them fitted.
-        continued: Sites with fitted elements and then one per new row, with that axis.
+        afresh: Sites with an element per row, none of them fitted.
+        continued: Sites with fitted elements and then one per new row, each with that axis.
+        unseen: For sites that keep their shape, which of their events are unknown.
+        noise: For some of `afresh`, the noise that gives their values, in place of a draw.
     """
 
-    bound: BoundModel
-    position: Any
-    member_key: Any
-    row_key: Any
-    redrawn: Collection[str] = ()
-    continued: Mapping[str, int] = field(default_factory=dict)
+    afresh: tuple[str, ...] = field(default=(), metadata={"static": True})
+    continued: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
+    unseen: Mapping[str, Any] = field(default_factory=dict)
+    noise: Mapping[str, Any] = field(default_factory=dict)
 
-    def __call__(self, message: Message) -> Any:
-        name = message["name"]
-        key = self.row_key if name in self.redrawn or name in self.continued else self.member_key
-        key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
-        if name in self.redrawn:
-            return self._drawn(message, key)
-        block = fitted(self.bound.layout, message).read(self.position)
-        step = message["infer"].get("_scan_current_index")
-        if step is None:
-            value = self._extended(message, block, key, self.continued.get(name))
-        else:
-            key = None if key is None else jax.random.fold_in(key, step)
-            known = self._extended(message, block[jnp.minimum(step, len(block) - 1)], key, None)
-            value = self._stepped(message, known, step < len(block), key)
-        return checkpoint_name(value, LATENT_TAG + name) if name in self.continued else value
+    @classmethod
+    def of(cls, bound: BoundModel, unknown: tuple[str, ...]) -> Self | Finding:
+        for name, site in bound.structure.sites.items():
+            if name in unknown and (site.masked or not site.can_sample):
+                return Finding("conditional", f"the prior of {name!r} cannot be sampled")
+            if name not in unknown and (read := site.reads.intersection(unknown)):
+                return Finding("conditional", f"site {name!r} reads {min(read)!r}")
+        return cls(unknown)
 
-    def _stepped(self, message: Message, known: Any, is_known: Any, key: Any) -> Any:
-        """Inside `scan`, nothing tells whether the loop will outrun the fit; `grown_sites` does."""
-        if not self.bound.structure.sites[message["name"]].can_sample:
-            return known
-        if jnp.shape(known) != message["fn"].shape(message["kwargs"]["sample_shape"]):
-            return known
-        return jax.lax.cond(
-            is_known, lambda: known, lambda: self._drawn(message, key).astype(known.dtype)
-        )
+    @property
+    def unknown(self) -> tuple[str, ...]:
+        return (*self.afresh, *dict(self.continued), *self.unseen)
 
-    def _extended(self, message: Message, value: Any, key: Any, axis: int | None) -> Any:
-        bijection, wanted = bijection_of(message)
-        if value.ndim != len(wanted):
-            raise _tied(message["name"], value.shape, wanted)
-        # A plate that shrank, as one sized by the groups present does, keeps all its members.
-        axes = [a for a in range(value.ndim) if wanted[a] > value.shape[a] or a == axis]
-        if not axes:
-            return bijection(value)
-        widths = [(0, new - old, 0) for old, new in zip(value.shape, wanted, strict=True)]
-        padded = bijection(jax.lax.pad(value, jnp.asarray(_STAND_IN, value.dtype), widths))
-        if key is None or not self._can_draw(message):
-            return padded
-        kept = True
-        for each in axes:
-            kept &= jax.lax.broadcasted_iota(int, padded.shape, each) < value.shape[each]
-        result = _continue(message["fn"], padded, kept, max(axes), key)
-        if result is None:
-            raise _tied(message["name"], value.shape, wanted)
-        return result
+    def draw(self, given: Given, key: Any) -> dict[str, Any]:
+        sites = self.sites(given.model, given.blocks, given.data.arguments, key, key)
+        drawn = {name: unconstrained(sites[name]) for name in self.unknown}
+        for name, mask in self.unseen.items():
+            spare = drawn[name].ndim - jnp.ndim(mask)
+            drawn[name] = jnp.where(
+                with_trailing_axes(mask, spare), drawn[name], given.blocks[name]
+            )
+        return drawn
 
-    def _drawn(self, message: Message, key: Any) -> Any:
-        if key is not None and self._can_draw(message):
-            return message["fn"].sample(key, message["kwargs"]["sample_shape"])
-        bijection, shape = bijection_of(message)
-        return bijection(jnp.full(shape, _STAND_IN))
+    def log_evidence(self, given: Given, key: Any = None) -> jax.Array:
+        """The priors of what is unknown integrate to one."""
+        total = jnp.zeros(())
+        for name, site in given.sites({}).items():
+            if name in self.unseen:
+                total += jnp.where(self.unseen[name], 0, site.log_prob + site.log_jacobians).sum()
+            elif name not in self.unknown and site.role != "deterministic":
+                total += site.log_prob.sum() + site.log_jacobian
+        return total
 
-    def _can_draw(self, message: Message) -> bool:
-        return self.bound.structure.sites[message["name"]].can_sample or can_sample(message["fn"])
+    def sites(
+        self, model: Any, blocks: Mapping[str, Any], arguments: Arguments, *keys: Any
+    ) -> dict[str, Site]:
+        """The model on `arguments`, given the fitted `blocks`.
+
+        Of the two keys, the first draws the new members of whatever grew with a setting, and the
+        second what belongs to new rows. Where a key is `None`, a constant stands in for its draws.
+        """
+        continued = dict(self.continued)
+
+        def latent(message: Message) -> Any:
+            name, step = message["name"], message["infer"].get("_scan_current_index")
+            key = keys[name in self.afresh or name in continued]
+            key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
+            key = key if key is None or step is None else jax.random.fold_in(key, step)
+            if name in self.noise and (form := sequential(message["fn"])):
+                return form.from_noise(self.noise[name])
+            if name in self.afresh:
+                return _drawn(message, key)
+            block = fitted(blocks, message)
+            if name in self.unseen:
+                mask, kept = self.unseen[name], bijection_of(message)[0](block)
+                mask = with_trailing_axes(mask, kept.ndim - mask.ndim)
+                return jnp.where(mask, _drawn(message, key), kept)
+            if step is None:
+                value = _extended(message, block, key, continued.get(name))
+            else:
+                known = _extended(message, block[jnp.minimum(step, len(block) - 1)], key, None)
+                value = _stepped(message, known, step < len(block), key)
+            return tagged(value, LATENT_TAG + name) if name in continued else value
+
+        return run_model(model, arguments, latent)
 
 
-def _tied(name: str, stored: Sequence[int], wanted: Sequence[int]) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"Site {name!r} changes shape with the data, from {tuple(stored)} to {tuple(wanted)}, and "
-        "its prior ties its elements together, so new ones cannot be drawn. Fit with all of its "
-        "elements present."
+def _stepped(message: Message, known: Any, is_known: Any, key: Any) -> Any:
+    """Inside `scan`, nothing tells whether the loop will outrun the fit; `grown_sites` does."""
+    shape = message["fn"].shape(message["kwargs"]["sample_shape"])
+    if jnp.shape(known) != shape or not can_sample(message["fn"]):
+        return known
+    return jax.lax.cond(is_known, lambda: known, lambda: _drawn(message, key).astype(known.dtype))
+
+
+def _extended(message: Message, value: Any, key: Any, axis: int | None) -> Any:
+    bijection, wanted = bijection_of(message)
+    if value.ndim != len(wanted):
+        raise _tied(message["name"], value.shape, wanted)
+    # A plate that shrank, as one sized by the groups present does, keeps all its members.
+    axes = [a for a in range(value.ndim) if wanted[a] > value.shape[a] or a == axis]
+    if not axes:
+        return bijection(value)
+    widths = [(0, new - old, 0) for old, new in zip(value.shape, wanted, strict=True)]
+    padded = bijection(jax.lax.pad(value, jnp.asarray(_STAND_IN, value.dtype), widths))
+    if key is None or not can_sample(message["fn"]):
+        return padded
+    kept = True
+    for each in axes:
+        kept &= jax.lax.broadcasted_iota(int, padded.shape, each) < value.shape[each]
+    result = redrawn(message["fn"], padded, kept, max(axes), key)
+    if result is None:
+        raise _tied(message["name"], value.shape, wanted)
+    return result
+
+
+def _drawn(message: Message, key: Any) -> Any:
+    if key is not None and can_sample(message["fn"]):
+        return message["fn"].sample(key, message["kwargs"]["sample_shape"])
+    bijection, shape = bijection_of(message)
+    return bijection(jnp.full(shape, _STAND_IN))
+
+
+def _tied(name: str, stored: Sequence[int], wanted: Sequence[int]) -> Exception:
+    claim = (
+        f"site {name!r} changes shape with the data, from {tuple(stored)} to {tuple(wanted)}, and "
+        "its prior ties its elements together, so new ones cannot be drawn"
     )
-
-
-def _continue(distribution: Any, value: Any, kept: Any, axis: int, key: Any) -> Any:
-    """`value` with all that is not `kept` drawn given the rest; `None` if nobody knows how.
-
-    The last axis to have grown is `axis`. Tied elements are turned into independent innovations.
-    """
-    family = core(unwrap(distribution)[0])
-    if axis < value.ndim - family.event_dim:
-        drawn = family.expand(value.shape[: value.ndim - family.event_dim]).sample(key)
-    elif isinstance(family, dist.GaussianRandomWalk):
-        steps = jnp.expand_dims(family.scale, -1) * jax.random.normal(key, value.shape)
-        drawn = jnp.where(kept, jnp.diff(value, prepend=0.0), steps).cumsum(axis=-1)
-    elif isinstance(family, dist.MultivariateNormal):
-        factor = jnp.broadcast_to(family.scale_tril, (*value.shape, value.shape[-1]))
-        white = solve_triangular(factor, (value - family.loc)[..., None], lower=True)[..., 0]
-        white = jnp.where(kept, white, jax.random.normal(key, value.shape))
-        drawn = family.loc + (factor @ white[..., None])[..., 0]
-    elif isinstance(family, dist.TransformedDistribution) and all(
-        isinstance(each, _TRIANGULAR) or each.domain.event_dim == 0 for each in family.transforms
-    ):
-        forward = transforms.ComposeTransform(family.transforms)
-        base = _continue(family.base_dist, forward.inv(value), kept, axis, key)
-        if base is None:
-            return None
-        drawn = forward(base)
-    else:
-        return None
-    return jnp.where(kept, value, drawn)
+    finding = Finding("groups", claim, remedy="Fit with all of its elements present")
+    return finding.refusal("Cannot predict:")

@@ -6,7 +6,7 @@ give the whole matrix, and factorising it takes time linear in the groups.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._conditioning.triangular import cholesky, diagonal, solve_lower, times
+from bayesuq._model.coordinates import Layout
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 
+# Each element of a group costs a Hessian-vector product, or three in a series.
+MAX_WIDTH = 8
+MAX_BORDER = 300
 # Hessian-vector products are vectorised while that holds no more numbers than this.
 _MAX_ELEMENTS = 2**22
 
@@ -27,7 +31,8 @@ class Sparsity:
     """Which sites make up a vector, and which of its elements a precision matrix may couple.
 
     Attributes:
-        grouped: The shapes of the sites whose first axis runs over the groups.
+        grouped: The shapes of the sites that have an axis of groups.
+        axes: That axis of each.
         shared: The shapes of the sites in the border.
         banded: Whether each group is also coupled to the one before it.
     """
@@ -35,6 +40,7 @@ class Sparsity:
     grouped: Shapes = ()
     shared: Shapes = ()
     banded: bool = False
+    axes: tuple[int, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -42,11 +48,11 @@ class Sparsity:
 
     @property
     def num_groups(self) -> int:
-        return self.grouped[0][1][0] if self.grouped else 0
+        return self.grouped[0][1][self.axes[0]] if self.grouped else 0
 
     @property
     def width(self) -> int:
-        return sum(math.prod(shape[1:]) for _, shape in self.grouped)
+        return sum(math.prod(shape) // self.num_groups for _, shape in self.grouped)
 
     @property
     def border(self) -> int:
@@ -63,20 +69,33 @@ class Sparsity:
 
     def pack(self, values: Mapping[str, Any]) -> jax.Array:
         """The sites' values as one vector, (size,), with the groups' axis running fastest."""
-        parts = [jnp.moveaxis(values[name], 0, -1) for name, _ in self.grouped]
+        parts = [
+            jnp.moveaxis(values[n], a, -1) for n, a in zip(self.names, self.axes, strict=False)
+        ]
         parts += [values[name] for name, _ in self.shared]
         return jnp.concatenate([jnp.ravel(part) for part in parts])
 
     def unpack(self, vector: Any) -> dict[str, Any]:
-        values, start = {}, 0
+        values, start, axes = {}, 0, dict(zip(self.names, self.axes, strict=False))
         for name, shape in self.grouped + self.shared:
             part = vector[start : start + math.prod(shape)]
             start += math.prod(shape)
-            if (name, shape) in self.grouped:
-                values[name] = jnp.moveaxis(part.reshape(*shape[1:], shape[0]), -1, 0)
+            if (axis := axes.get(name)) is not None:
+                last = (*shape[:axis], *shape[axis + 1 :], shape[axis])
+                values[name] = jnp.moveaxis(part.reshape(last), -1, axis)
             else:
                 values[name] = part.reshape(shape)
         return values
+
+
+def shapes_of(layout: Layout, names: Iterable[str]) -> Shapes:
+    return tuple((name, layout[name].shape) for name in names)
+
+
+def grouped_by(layout: Layout, axes: Mapping[str, int], shared: Iterable[str] = ()) -> Sparsity:
+    """Sites with groups along these axes, and a border of those among `shared` that have none."""
+    border = shapes_of(layout, (name for name in shared if name not in axes))
+    return Sparsity(shapes_of(layout, axes), border, axes=tuple(axes.values()))
 
 
 class Precision(NamedTuple):
@@ -178,7 +197,7 @@ def half_log_determinant(factor: Precision) -> jax.Array:
 
 
 def whiten(factor: Precision, gradient: Any) -> jax.Array:
-    """The factor's inverse times a vector. `colour` of the result is a Newton step."""
+    """The factor's inverse times a vector. `correlate` of the result is a Newton step."""
     groups, border = factor.split(gradient)
     groups = _forward(factor, groups)
     if len(border):
@@ -186,7 +205,7 @@ def whiten(factor: Precision, gradient: Any) -> jax.Array:
     return jnp.append(groups, border)
 
 
-def colour(factor: Precision, white: Any) -> jax.Array:
+def correlate(factor: Precision, white: Any) -> jax.Array:
     """From standard normal noise to a draw of the Gaussian with this precision and mean zero."""
     groups, border = factor.split(white)
     if len(border):

@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 
 from bayesuq._errors import DataError
+from bayesuq._model.indexes import require_index_of
 
 
 def look_up(argument: str, value: Any, data: Any) -> Any:
     """`value`, or the entry of `data` that it names."""
     if not isinstance(value, str):
+        require_index_of(data, argument, value)
         return value
     if value not in data:
         raise DataError(

@@ -1,15 +1,12 @@
 """What the conformal predictors that need no held-out rows have in common."""
 
 import os
-import warnings
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
-from bayesuq._analysis.rows import analysed_rows
 from bayesuq._conformal.bands import tidy
-from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
 from bayesuq._errors import DataError, UnsupportedModelError
@@ -19,6 +16,7 @@ from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.posterior import Posterior, fit_state, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
+from bayesuq._queries.matching import target_rows
 
 if TYPE_CHECKING:
     import xarray
@@ -35,7 +33,7 @@ class InSampleConformal(ABC):
                 f"{self._kind} takes the result of bq.fit, not a {type(posterior).__name__}."
             )
         bound = fit_state(posterior).bound
-        if bound is not None and analysed_rows(bound).couplings:
+        if bound is not None and target_rows(bound).kind != "independent":
             raise UnsupportedModelError(
                 f"{self._kind} reweights single rows, but this model couples its rows. Use "
                 "conformalize with held-out rows."
@@ -45,7 +43,7 @@ class InSampleConformal(ABC):
     def region(self, data: Any, level: float = 0.9) -> Region:
         """`Intervals` or `LabelSets` for the rows of `data`, at any level."""
         check_level(level)
-        predictive, rows = self._posterior.predict(data), self._count_rows()
+        predictive, rows = self._posterior.predict(data, units="new"), self._count_rows()
         rank = conformal_rank(rows, level)
         if rank <= rows:
             return self._region_at(predictive, rank)
@@ -72,10 +70,7 @@ class InSampleConformal(ABC):
 
     def _on_training_rows(self) -> tuple[Predictive, np.ndarray]:
         y = training_outcomes(self._posterior, self._kind)
-        with warnings.catch_warnings():
-            # A training row must be scored as a new one is, with its own latents drawn afresh.
-            warnings.filterwarnings("ignore", "These are the training rows")
-            return self._posterior.predict(training_data(self._posterior)), y
+        return self._posterior.predict(training_data(self._posterior), units="new"), y
 
     @classmethod
     def _from_tree(cls, tree: "xarray.DataTree", model: Model | None) -> Self:
@@ -90,5 +85,4 @@ def training_outcomes(posterior: Posterior, name: str) -> np.ndarray:
             f"{name} cannot rank censored training rows, so it would not cover the true values. "
             "Use bq.conformalize with held-out rows."
         )
-    refuse_hidden_censoring(posterior, y, name)
     return y

@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import bdtrc
 
-from bayesuq._analysis.rows import analysed_rows
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._errors import DataError, InferenceWarning
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.arguments import as_numbers, is_frame, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.labels import with_labels
 from bayesuq._posterior.call_cache import observed_once, once
 from bayesuq._posterior.posterior import Posterior, fit_state
-from bayesuq._queries.matching import target_arguments
+from bayesuq._queries.matching import coded, target_arguments
 
 Fingerprints = Mapping[str, np.ndarray]
 
@@ -29,7 +30,7 @@ class Overlap(NamedTuple):
 
 def training_data(posterior: Posterior) -> dict[str, Any]:
     bound = fit_state(posterior).require_model()
-    return once("training data", (bound,), lambda: nest(bound.arguments.values))
+    return once("training data", (bound,), lambda: nest(with_labels(bound.source)))
 
 
 def fingerprints(posterior: Posterior, data: Any) -> dict[str, np.ndarray]:
@@ -51,9 +52,9 @@ def outside_fingerprints(predictor: Any, data: Any) -> dict[str, np.ndarray]:
 
 
 def _fingerprints(bound: BoundModel, data: Any) -> dict[str, np.ndarray]:
-    given, _ = select(bound.source.function, data)
+    given = coded(bound, select(bound.source.function, data)[0])
     arrays = {
-        name: as_numbers(given[name]) for name in analysed_rows(bound).rows.arrays if name in given
+        name: as_numbers(given[name]) for name in rows_of(bound).arguments.arrays if name in given
     }
     arrays = {name: array for name, array in arrays.items() if is_numbers(array) and array.ndim}
     hashes = {

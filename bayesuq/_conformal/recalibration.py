@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.overlap import (
     Fingerprints,
     Overlap,
@@ -22,7 +21,7 @@ from bayesuq._errors import DataError, InferenceError, InferenceWarning, Unsuppo
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior, posterior_tree, read_posterior
+from bayesuq._posterior.posterior import Posterior, posterior_tree, predict_new, read_posterior
 from bayesuq._predictive.labels import normalise
 from bayesuq._predictive.predictive import Predictive, Predictor, as_predictive, mixture_of
 from bayesuq._predictive.regions import as_labels, pick
@@ -52,7 +51,7 @@ class Recalibrated:
 
     def predict(self, data: Any) -> Predictive:
         """The recalibrated distribution of the target on the rows of `data`."""
-        return _rescaled(self._posterior.predict(data), self.factor)
+        return _rescaled(predict_new(self._posterior, data), self.factor)
 
     def observed(self, data: Any) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...)."""
@@ -98,14 +97,13 @@ def recalibrate(posterior: Predictor, held_out: Any, method: str = "auto") -> Re
             "recalibrate takes the result of bq.fit, or another object with predict and observed "
             f"that is not yet recalibrated; got a {type(posterior).__name__}."
         )
-    given, y = posterior.predict(held_out), posterior.observed(held_out)
+    given, y = predict_new(posterior, held_out), posterior.observed(held_out)
     predictive = as_predictive(given)
     suitable = "temperature" if predictive.kind == "categorical" else "scale"
     if method not in ("auto", suitable):
         raise DataError(
             f"A {predictive.kind} target is recalibrated by {suitable!r}, not {method!r}."
         )
-    refuse_hidden_censoring(posterior, y, "recalibrate")
     if is_missing(y).all():
         raise DataError("Every held-out row is masked. Pass rows whose targets are observed.")
     is_bounded = hasattr(given, "quantile") and np.isfinite(predictive.quantile([0, 1])).any()

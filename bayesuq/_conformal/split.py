@@ -11,7 +11,6 @@ from bayesuq._conformal.bands import band_of, limits_of, tidy
 from bayesuq._conformal.cells import Cells
 from bayesuq._conformal.columns import look_up, read_groups, read_weights
 from bayesuq._conformal.drift import warn_of_drift
-from bayesuq._conformal.hidden_censoring import refuse_hidden_censoring
 from bayesuq._conformal.recalibration import (
     Recalibrated,
     fitted_tree,
@@ -31,7 +30,7 @@ from bayesuq._errors import DataError
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing, with_bounds
 from bayesuq._model.arguments import Model, nest
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.posterior import Posterior, predict_new
 from bayesuq._predictive.outside import checked_kind, checked_probs
 from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
@@ -93,7 +92,7 @@ class SplitConformal:
         groups = self._options.group_column if groups is None else groups
         weights = self._options.weight_column if weights is None else weights
         extras = look_up("groups", groups, data), look_up("weights", weights, data)
-        return self._region_of(self._predictor.predict(data), level, *extras)
+        return self._region_of(predict_new(self._predictor, data), level, *extras)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `bq.load`. It holds the fit, its data and calibration rows."""
@@ -125,7 +124,7 @@ class SplitConformal:
             return self._scores[None]
         if level not in self._scores:
             if self._predictive is None:
-                self._predictive = self._predictor.predict(nest(self._arguments))
+                self._predictive = predict_new(self._predictor, nest(self._arguments))
             scores = band_of(self.score, self._predictive, level).scores(
                 self._y, limits_of(self._predictive)
             )
@@ -225,7 +224,7 @@ def conformalize(
         )
     derive_key(seed)
     predictive, y = (
-        predictor.predict(held_out),
+        predict_new(predictor, held_out),
         np.ma.array(predictor.observed(held_out), copy=True),
     )
     score = resolve_score(score, checked_kind(predictive))
@@ -234,7 +233,6 @@ def conformalize(
     counted = _counted(y)
     if not counted.any():
         raise DataError("No calibration row has an observed target. Pass rows with their targets.")
-    refuse_hidden_censoring(posterior_of(predictor), y, "conformalize")
     require_unused(predictor, held_out)
     codes, names, ratios = np.zeros(len(y), int), None, None
     if groups is not None:

@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 from numpyro.distributions.transforms import Transform
@@ -39,8 +40,8 @@ class FlatDistribution:
         return _replace(self.template, _Slot, lambda slot: arrays[slot.index])
 
 
-def flatten(distribution: Distribution) -> FlatDistribution:
-    """Separate a distribution that is being traced from its arrays."""
+def flatten(distribution: Distribution, *, constants: bool = False) -> FlatDistribution:
+    """Separate a distribution from its traced arrays; with `constants`, from all its arrays."""
     slots: dict[int, _Slot] = {}
     arrays: list[Any] = []
 
@@ -50,11 +51,15 @@ def flatten(distribution: Distribution) -> FlatDistribution:
             arrays.append(array)
         return slots[id(array)]
 
-    template = _replace(distribution, jax.core.Tracer, take)
+    template = _replace(
+        distribution,
+        (jax.core.Tracer, jax.Array, np.ndarray) if constants else jax.core.Tracer,
+        take,
+    )
     return FlatDistribution(arrays, template)
 
 
-def _replace(node: Any, wanted: type, function: Callable[[Any], Any]) -> Any:
+def _replace(node: Any, wanted: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to each `wanted` in `node`. Untouched constraints keep their identity."""
     if isinstance(node, wanted):
         return function(node)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend import core
 
+from bayesuq._jaxpr.graph import Graph, Step, Value, read_graph
 from bayesuq._runtime.code_hash import as_numpy, code_in, digest
 
 # The functions that these hold are rules for derivatives; what they compute is in their jaxpr.
@@ -35,58 +35,58 @@ class Fingerprint(NamedTuple):
     has_callbacks: bool
 
 
-def fingerprint(traced: Any, source: Any, objects: Any = None) -> Fingerprint:
-    """Of what `jax.jit(...).trace(...)` returned.
+def fingerprint(graph: Graph, source: Any, objects: Any = None) -> Fingerprint:
+    """Of a traced program.
 
     Args:
-        traced: The traced program.
+        graph: The program.
         source: The Python that was traced. It counts if the program has the user's own rule for a
             derivative, which is only traced when it is needed.
         objects: Such as distributions. They count if they hold the user's code, since other
             programs will call other methods of theirs.
     """
-    text = transcript(traced)
+    text = "\n".join(_lines(graph))
     total = hashlib.sha256(text.encode())
-    for constant in constants(traced.jaxpr):
-        total.update(constant.tobytes())
+    for value in dict.fromkeys(graph.constants()):
+        total.update(as_numpy(value.constant).tobytes() if value.shape else b"")
     if _OWN_RULE in text:
         total.update(digest(source).text.encode())
     total.update(str(code_in(objects)).encode())
     return Fingerprint(total.hexdigest(), "f32>" in text, "\ncallback=" in text)
 
 
-def transcript(traced: Any) -> str:
-    """A traced program as text, large constants aside."""
-    return "\n".join(_lines(traced.jaxpr.jaxpr))
+def _lines(graph: Graph) -> Iterator[str]:
+    """The program as text, apart from its constant arrays."""
+    numbers: dict[Value, int] = {}
+
+    def name(value: Value) -> str:
+        kind = f"<{value.aval.str_short(short_dtypes=True)}>".replace("f32[", "f32>[")
+        if value.constant is not None and not value.shape:
+            return kind + repr(as_numpy(value.constant).tolist())
+        return f"{kind}%{numbers.setdefault(value, len(numbers))}"
+
+    yield " ".join(map(name, graph.inputs))
+    for step in graph.steps:
+        operation = step.equation.primitive.name
+        yield " ".join([operation, *map(name, step.operands), *map(name, step.results)])
+        for body in step.bodies:
+            yield from ("{", *_lines(body), "}")
+        yield from _parameters(step)
+    yield "return " + " ".join(map(name, graph.outputs))
 
 
-def _lines(jaxpr: Any) -> Iterator[str]:
-    numbers: dict[Any, int] = {}
-
-    def name(atom: Any) -> str:
-        kind = f"<{atom.aval.str_short(short_dtypes=True)}>".replace("f32[", "f32>[")
-        if isinstance(atom, core.Literal):
-            return kind + ("" if np.ndim(atom.val) else repr(np.asarray(atom.val).item()))
-        return f"{kind}%{numbers.setdefault(atom, len(numbers))}"
-
-    live, equations = {id(atom) for atom in jaxpr.outvars}, []
-    for equation in reversed(jaxpr.eqns):
-        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-            equations.append(equation)
-    yield " ".join(name(atom) if id(atom) in live else "_" for atom in jaxpr.constvars)
-    yield " ".join(map(name, jaxpr.invars))
-    for equation in reversed(equations):
-        operation = equation.primitive.name
-        yield " ".join([operation, *map(name, equation.invars), *map(name, equation.outvars)])
-        if operation in _WITH_RULES:
-            yield _describe(equation.params["call_jaxpr"]) + _describe_rule(equation.params)
-            continue
-        for key, value in sorted(equation.params.items()):
+def _parameters(step: Step) -> Iterator[str]:
+    if step.equation.primitive.name in _WITH_RULES:
+        yield _describe_rule(step.params)
+    elif step.high_level_name:
+        yield _OWN_RULE if step.high_level_name.startswith("Custom") else step.high_level_name
+    else:
+        for key, value in sorted(step.params.items()):
+            if step.bodies and (key == "branches" or hasattr(value, "eqns")):
+                continue
             # Compiled code goes on calling the very objects that it was compiled with.
             is_live = key == "callback"
             yield f"{key}={digest(value, identities=True).text if is_live else _describe(value)}"
-    yield "return " + " ".join(map(name, jaxpr.outvars))
 
 
 def _describe_rule(parameters: dict[str, Any]) -> str:
@@ -99,7 +99,7 @@ def _describe_rule(parameters: dict[str, Any]) -> str:
 
 def _describe(value: Any) -> str:
     if hasattr(value, "eqns"):
-        return "{" + "\n".join(_lines(getattr(value, "jaxpr", value))) + "}"
+        return "{" + "\n".join(_lines(read_graph(value))) + "}"
     if isinstance(value, tuple | list):
         return "(" + ", ".join(map(_describe, value)) + ")"
     text = repr(value)
@@ -107,17 +107,3 @@ def _describe(value: Any) -> str:
     if hides and not isinstance(value, np.generic | type | jax.sharding.Mesh):
         return digest(value).text
     return text
-
-
-def constants(program: Any) -> Iterator[np.ndarray]:
-    """Every array that a traced program closes over. Its lowered text omits the large ones."""
-    found = list(getattr(program, "consts", ()))
-    jaxpr = getattr(program, "jaxpr", program)
-    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
-    found += [atom.val for atom in atoms if isinstance(atom, core.Literal) and np.ndim(atom.val)]
-    yield from map(as_numpy, found)
-    for equation in jaxpr.eqns:
-        for parameter in equation.params.values():
-            for inner in parameter if isinstance(parameter, tuple) else (parameter,):
-                if hasattr(inner, "eqns"):
-                    yield from constants(inner)

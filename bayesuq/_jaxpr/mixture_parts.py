@@ -6,16 +6,19 @@ peak that the others hide until one is almost on it. This is a guess at where to
 that is wrongly taken for a part costs a climb, and changes no number.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from enum import Enum, IntEnum, auto
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Literal, jaxprs_in_params, primitives
+import numpy as np
+from jax.extend.core import primitives
 
-from bayesuq._jaxpr.operations import scan_carry
-from bayesuq._jaxpr.origins import called
+from bayesuq._jaxpr.graph import Graph, Step, Value, trace
+from bayesuq._jaxpr.primitives import rule_of
+from bayesuq._jaxpr.tags import TAG
+from bayesuq._jaxpr.walk import Evaluation
 
 
 def _names(words: str) -> frozenset[str]:
@@ -23,7 +26,7 @@ def _names(words: str) -> frozenset[str]:
     return frozenset(getattr(primitives, f"{word}_p").name for word in words.split())
 
 
-_MOVES = {"stack", "split", "unstack", "tile"} | _names(
+_MOVES = {"stack", "split", "unstack", "tile", TAG} | _names(
     "broadcast_in_dim concatenate convert_element_type copy dynamic_slice dynamic_update_slice "
     "gather name pad reshape rev scatter select_n slice squeeze stop_gradient transpose"
 )
@@ -77,13 +80,14 @@ _OPPOSITE = {_Role.RAISES: _Role.LOWERS, _Role.LOWERS: _Role.RAISES}
 
 def mixture_parts(log_density: Callable[[jax.Array], jax.Array], position: jax.Array) -> Parts:
     """The parts at `position`. It may be traced and differentiated."""
-    nested = jax.make_jaxpr(log_density)(position)
-    flat = jax.make_jaxpr(lambda position: _inline(nested, [position]))(position)
-    reading = _Reading(flat.jaxpr)
+    nested = trace(log_density, position)[0]
+    flat = trace(lambda position: _Inlining().arrays(nested, [position]), position)[0]
+    reading = _Reading(flat)
     chosen = reading.parts()
     if not chosen:
         return Parts([], reading.has_bump())
-    found = zip(_inline(flat, [position], chosen), chosen.values(), strict=True)
+    values = _Inlining().arrays(Graph(flat.inputs, flat.steps, list(chosen)), [position])
+    found = zip(values, chosen.values(), strict=True)
     return Parts([view(value) for value, views in found for view in views], True)
 
 
@@ -96,111 +100,92 @@ _Views = tuple[Callable[[jax.Array], jax.Array], ...]
 _UP, _DOWN, _LOGGED = (jnp.positive,), (jnp.negative,), (_log,)
 
 
-def _inline(program: Any, inputs: Sequence[Any], outputs: Iterable[Any] = ()) -> list[Any]:
-    """Run a jaxpr with the calls and scans that may hold parts opened up."""
-    jaxpr = getattr(program, "jaxpr", program)
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    known.update(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+class _Inlining(Evaluation):
+    """Runs a program with the calls and scans that may hold parts opened up."""
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else known[atom]
+    def __init__(self) -> None:
+        super().__init__(lambda _, array: array, _may_hold_parts)
 
-    for equation in jaxpr.eqns:
-        primitive, operands = equation.primitive, [read(atom) for atom in equation.invars]
-        if primitive is primitives.stop_gradient_p:
-            results = operands
-        elif primitive is primitives.scan_p and _may_hold_parts(equation):
-            results = _steps_side_by_side(equation, operands)
-        elif (body := called(equation)) is not None and _may_hold_parts(equation):
-            results = _inline(body, operands)
-        else:
-            results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-            results = results if primitive.multiple_results else [results]
-        known.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in outputs or jaxpr.outvars]
+    def apply(self, step: Step, operands: list[Any]) -> list[Any]:
+        if step.name == primitives.stop_gradient_p.name:
+            return operands
+        if step.name == "scan" and step.params["length"] and _may_hold_parts(step):
+            return self._side_by_side(step, operands)
+        return step.run(*operands)
+
+    def _side_by_side(self, scan: Step, operands: list[Any]) -> list[Any]:
+        """A scan's results, from a second run of all its steps at once, given each one's carry."""
+        (start, stop), length = (scan.span.start, scan.span.stop), scan.params["length"]
+        shared, first, rows = operands[:start], operands[start:stop], operands[stop:]
+
+        def one(carry: list[Any], row: list[Any]) -> list[Any]:
+            return self.arrays(scan.bodies[0], [*shared, *carry, *row])
+
+        def record(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
+            return one(carry, row)[: len(first)], carry
+
+        carries = jax.lax.scan(record, first, rows, length, scan.params["reverse"])[1]
+        results = jax.vmap(one, axis_size=length)(carries, rows)
+        last = 0 if scan.params["reverse"] else -1
+        return [*(carried[last] for carried in results[: len(first)]), *results[len(first) :]]
 
 
-def _operations_in(equation: Any) -> Iterator[str]:
-    yield equation.primitive.name
-    for body in jaxprs_in_params(equation.params):
-        for inner in body.eqns:
-            yield from _operations_in(inner)
-
-
-def _may_hold_parts(equation: Any) -> bool:
+def _may_hold_parts(step: Step) -> bool:
     """Not a solver or a callback, which only its own rule can differentiate."""
-    names = set(_operations_in(equation))
-    if any(name == primitives.while_p.name or name.endswith("callback") for name in names):
+    inner = list(step.bodies[0].all_steps())
+    if any(each.name == "while" or rule_of(each).kind == "callback" for each in inner):
         return False
-    return equation.primitive is primitives.jit_p or bool(names & _MAY_CHOOSE)
-
-
-def _steps_side_by_side(equation: Any, operands: list[Any]) -> list[Any]:
-    """A scan's results, from a second run of all its steps at once, given each one's carry."""
-    body, span, params = equation.params["jaxpr"], scan_carry(equation), equation.params
-    shared, first, rows = operands[: span.start], operands[span], operands[span.stop :]
-    if not params["length"]:
-        return primitives.scan_p.bind(*operands, **params)
-
-    def step(carry: list[Any], row: list[Any]) -> list[Any]:
-        return _inline(body, [*shared, *carry, *row])
-
-    def record(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        return step(carry, row)[: len(first)], carry
-
-    carries = jax.lax.scan(record, first, rows, params["length"], params["reverse"])[1]
-    results = jax.vmap(step, axis_size=params["length"])(carries, rows)
-    last = 0 if params["reverse"] else -1
-    return [*(carried[last] for carried in results[: len(first)]), *results[len(first) :]]
+    is_plain = step.equation.primitive is primitives.jit_p
+    return is_plain or any(each.name in _MAY_CHOOSE for each in inner)
 
 
 class _Reading:
-    """The shape of each value in a flat jaxpr, found forwards, and its roles, found backwards."""
+    """The shape of each value in a flat graph, found forwards, and its roles, found backwards."""
 
-    def __init__(self, jaxpr: Any) -> None:
-        self._equations = jaxpr.eqns
-        self._shapes = {jaxpr.invars[0]: _Shape.LINEAR}
+    def __init__(self, graph: Graph) -> None:
+        self._steps = graph.steps
+        self._shapes = {graph.inputs[0]: _Shape.LINEAR}
         # The constants that the program itself makes negative. Data are taken to be positive.
         self._negative: set[Any] = set()
-        for equation in jaxpr.eqns:
-            self._shapes.update(dict.fromkeys(equation.outvars, self._shape_of_result(equation)))
-            if equation.primitive.name in _KEEPS_SIGN and self._flips(equation):
-                self._negative.update(equation.outvars)
-        self._roles = {output: {_Role.RAISES} for output in self._varying(jaxpr.outvars)}
-        for equation in reversed(jaxpr.eqns):
-            for role in self._roles_of_result(equation):
-                for index, operand in enumerate(equation.invars):
+        for step in graph.steps:
+            self._shapes.update(dict.fromkeys(step.results, self._shape_of_result(step)))
+            if step.name in _KEEPS_SIGN and self._flips(step):
+                self._negative.update(step.results)
+        self._roles = {output: {_Role.RAISES} for output in self._varying(graph.outputs)}
+        for step in reversed(graph.steps):
+            for role in self._roles_of_result(step):
+                for index, operand in enumerate(step.operands):
                     if self._shape(operand):
-                        own = self._role_of_operand(equation, index, role)
+                        own = self._role_of_operand(step, index, role)
                         self._roles.setdefault(operand, set()).add(own)
 
     def parts(self) -> dict[Any, _Views]:
-        """The variables that are parts."""
+        """The values that are parts."""
         parts: dict[Any, _Views] = {}
         # What is computed from parts alone, as inside a `logaddexp`, has no peak of its own.
         covered: set[Any] = set()
-        for equation in self._equations:
-            views = self._views_of_operands(equation)
-            for operand in equation.invars if views else ():
+        for step in self._steps:
+            views = self._views_of_operands(step)
+            for operand in step.operands if views else ():
                 if self._shape(operand) == _Shape.PEAKED and operand not in covered:
                     parts[operand] = views
                     covered.add(operand)
-            if covered.issuperset(self._varying(equation.invars)):
-                covered.update(equation.outvars)
+            if covered.issuperset(self._varying(step.operands)):
+                covered.update(step.results)
         return parts
 
     def has_bump(self) -> bool:
         """Absolute values are left out, since the stable forms of common likelihoods take them."""
         return any(
-            _Role.UNKNOWN in self._roles_of_result(equation)
-            for equation in self._equations
-            if equation.primitive.name in _FOLDS - {primitives.abs_p.name}
+            _Role.UNKNOWN in self._roles_of_result(step)
+            for step in self._steps
+            if step.name in _FOLDS - {primitives.abs_p.name}
         )
 
-    def _views_of_operands(self, equation: Any) -> _Views:
-        """Empty, unless the equation chooses among its operands or adds them up as densities."""
-        name, roles = equation.primitive.name, self._roles_of_result(equation)
-        all_vary = len(self._varying(equation.invars)) == len(equation.invars)
+    def _views_of_operands(self, step: Step) -> _Views:
+        """Empty, unless the step chooses among its operands or adds them up as densities."""
+        name, roles = step.name, self._roles_of_result(step)
+        all_vary = len(self._varying(step.operands)) == len(step.operands)
         is_sum = name in _SUMS or name == primitives.dot_general_p.name
         # Under a logarithm, a maximum with a constant is only a floor.
         if _Role.UNDER_LOG in roles and (is_sum or (name in _MAXIMA and all_vary)):
@@ -217,8 +202,8 @@ class _Reading:
         )
         return _UP + _DOWN if is_choice else ()
 
-    def _role_of_operand(self, equation: Any, index: int, role: _Role) -> _Role:
-        name = equation.primitive.name
+    def _role_of_operand(self, step: Step, index: int, role: _Role) -> _Role:
+        name = step.name
         is_density = role in (_Role.UNDER_LOG, _Role.SUMMED_UNDER_LOG)
         is_denominator = name == primitives.div_p.name and index == 1
         is_subtracted = name == primitives.sub_p.name and index == 1
@@ -239,40 +224,47 @@ class _Reading:
             return _Role.UNDER_LOG if name == primitives.log_p.name else _Role.SUMMED_UNDER_LOG
         if name in _LOGARITHMS and role == _Role.LOWERS:
             return role
-        is_scaled = name in _PRODUCTS and len(self._varying(equation.invars)) == 1
+        is_scaled = name in _PRODUCTS and len(self._varying(step.operands)) == 1
         if is_subtracted or name == primitives.neg_p.name or (is_scaled and not is_denominator):
-            flips = is_subtracted or self._flips(equation)
+            flips = is_subtracted or self._flips(step)
             return _OPPOSITE.get(role, _Role.UNKNOWN) if flips else role
         return _Role.UNKNOWN
 
-    def _shape_of_result(self, equation: Any) -> _Shape:
-        name, shapes = equation.primitive.name, list(map(self._shape, equation.invars))
+    def _shape_of_result(self, step: Step) -> _Shape:
+        name, shapes = step.name, list(map(self._shape, step.operands))
         most, count = max(shapes, default=_Shape.CONSTANT), sum(map(bool, shapes))
         is_quotient = name == primitives.div_p.name and shapes[1]
         if not most or name in _MOVES or (name in _LINEAR and most == _Shape.LINEAR):
             return most
-        if count > 1 or name in _FOLDS or any(jaxprs_in_params(equation.params)):
+        if count > 1 or name in _FOLDS or step.bodies:
             return _Shape.PEAKED
         return (
             most if name in _LINEAR | _PRODUCTS and not is_quotient else max(most, _Shape.MONOTONE)
         )
 
-    def _flips(self, equation: Any) -> bool:
+    def _flips(self, step: Step) -> bool:
         """Whether a negation and the negative constants among the operands change the sign."""
         count = sum(
-            bool(jnp.ndim(atom.val) == 0 and atom.val < 0)
-            if isinstance(atom, Literal)
-            else atom in self._negative and not self._shape(atom)
-            for atom in equation.invars
+            _is_negative_number(value) or (value in self._negative and not self._shape(value))
+            for value in step.operands
         )
-        return (count + (equation.primitive is primitives.neg_p)) % 2 == 1
+        return (count + (step.name == primitives.neg_p.name)) % 2 == 1
 
-    def _shape(self, atom: Any) -> _Shape:
-        is_literal = isinstance(atom, Literal)
-        return _Shape.CONSTANT if is_literal else self._shapes.get(atom, _Shape.CONSTANT)
+    def _shape(self, value: Value) -> _Shape:
+        return self._shapes.get(value, _Shape.CONSTANT)
 
-    def _varying(self, atoms: Iterable[Any]) -> list[Any]:
-        return [atom for atom in atoms if self._shape(atom)]
+    def _varying(self, values: Iterable[Any]) -> list[Any]:
+        return [value for value in values if self._shape(value)]
 
-    def _roles_of_result(self, equation: Any) -> set[_Role]:
-        return set().union(*(self._roles.get(result, ()) for result in equation.outvars))
+    def _roles_of_result(self, step: Step) -> set[_Role]:
+        return set().union(*(self._roles.get(result, ()) for result in step.results))
+
+
+def _is_negative_number(value: Value) -> bool:
+    is_known = value.constant is not None and not isinstance(value.constant, jax.core.Tracer)
+    return (
+        is_known
+        and not value.shape
+        and jnp.issubdtype(value.aval.dtype, jnp.number)
+        and bool(np.asarray(value.constant) < 0)
+    )

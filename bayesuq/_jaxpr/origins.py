@@ -1,12 +1,12 @@
-"""What each output of a traced model depends on, and what the model does on the way."""
+"""What each output of a traced model is computed from, and what the model does on the way."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.extend import core
-
-from bayesuq._jaxpr.operations import CALLS, scan_carry
+from bayesuq._jaxpr.graph import Step, Value
+from bayesuq._jaxpr.primitives import rule_of
+from bayesuq._jaxpr.tags import TAG
+from bayesuq._jaxpr.walk import Domain
 
 
 class Origin(NamedTuple):
@@ -17,12 +17,9 @@ class Origin(NamedTuple):
 
 
 Origins = frozenset[Origin]
+
 NETWORK = Origin("network")
 _HIDDEN = Origin("hidden units")
-_ACTIVATIONS = {"tanh", "logistic", "max", "erf", "erfc", "log1p", "expm1", "select_n", "sin"}
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
-# The steps of an ODE solver or a root finder look like layers.
-_SOLVERS = ("while", "custom_vjp_call")
 _MIN_HIDDEN_UNITS = 3
 
 
@@ -30,20 +27,9 @@ def names(origins: Origins, kind: str) -> frozenset[str]:
     return frozenset(origin.name for origin in origins if origin.kind == kind)
 
 
-def called(equation: Any) -> Any:
-    """The program that an equation merely calls on its operands, or `None`."""
-    if equation.primitive.name not in CALLS:
-        return None
-    body = equation.params.get("call_jaxpr", equation.params.get("jaxpr"))
-    matches = len(getattr(body, "jaxpr", body).invars) == len(equation.invars)
-    return body if matches else None
-
-
 @dataclass
-class Dataflow:
-    """Carries origins through a jaxpr. Every output of a `while` depends on all of its inputs.
-
-    `numpyro.ops.provenance` gives the dependence alone; this also sees the operations.
+class Dataflow(Domain[Origins]):
+    """Carries origins through a program, and notes the operations that it meets.
 
     Attributes:
         closed_over_data: Whether the model's data, if any, are constants rather than arguments.
@@ -59,67 +45,51 @@ class Dataflow:
     index_arguments: set[str] = field(default_factory=set)
     nan_tested: set[str] = field(default_factory=set)
 
-    def through(self, jaxpr: Any, inputs: Sequence[Origins]) -> list[Origins]:
-        known = dict(zip(jaxpr.invars, inputs, strict=True))
+    def constant(self, value: Value) -> Origins:
+        return frozenset()
 
-        def read(atom: Any) -> Origins:
-            return frozenset() if isinstance(atom, core.Literal) else known.get(atom, frozenset())
+    def join(self, first: Origins, second: Origins) -> Origins:
+        return first | second
 
-        for equation in jaxpr.eqns:
-            operands = [read(atom) for atom in equation.invars]
-            outputs = self._apply(equation, operands)
-            if equation.primitive.name in _SOLVERS:
-                made = {_HIDDEN, NETWORK}.difference(*operands)
-                outputs = [found - made for found in outputs]
-            known.update(zip(equation.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+    def step(self, step: Step, operands: list[Origins]) -> list[Origins]:
+        results = super().step(step, operands)
+        if step.name != "while" and not step.has_reverse_rule:
+            return results
+        # The steps of an ODE solver or a root finder look like layers.
+        made = {_HIDDEN, NETWORK}.difference(*operands)
+        return [origins - made for origins in results]
 
-    def _apply(self, equation: Any, inputs: list[Origins]) -> list[Origins]:
-        operation = equation.primitive.name
-        if (body := called(equation)) is not None:
-            return self.through(getattr(body, "jaxpr", body), inputs)
-        if operation == "scan":
-            return self._scan(equation, inputs)
-        merged: Origins = frozenset().union(*inputs)
-        for body in core.jaxprs_in_params(equation.params):
-            merged = merged.union(*self.through(body, [merged] * len(body.invars)))
-        self._note(equation, inputs)
-        if operation == "name":
-            merged |= {Origin("tag", equation.params["name"])}
-        return [self._follow_layers(equation, inputs, merged)] * len(equation.outvars)
+    def apply(self, step: Step, operands: list[Origins]) -> list[Origins]:
+        merged: Origins = frozenset().union(*operands)
+        for body in step.bodies:
+            merged = merged.union(*self.through(body, [merged] * len(body.inputs)))
+        self._note(step, operands)
+        if step.name == TAG:
+            merged |= {Origin("tag", step.params["label"])}
+        return [self._follow_layers(step, operands, merged)] * len(step.results)
 
-    def _scan(self, equation: Any, inputs: list[Origins]) -> list[Origins]:
-        body, carry = equation.params["jaxpr"], scan_carry(equation)
-        while True:
-            outputs = self.through(getattr(body, "jaxpr", body), inputs)
-            carried = [old | new for old, new in zip(inputs[carry], outputs, strict=False)]
-            if carried == inputs[carry]:
-                return carried + outputs[len(carried) :]
-            inputs = [*inputs[: carry.start], *carried, *inputs[carry.stop :]]
-
-    def _note(self, equation: Any, inputs: list[Origins]) -> None:
-        operation = equation.primitive.name
-        self.convolves |= operation == "conv_general_dilated"
-        if operation in ("gather", "dynamic_slice"):
+    def _note(self, step: Step, operands: list[Origins]) -> None:
+        self.convolves |= step.name == "conv_general_dilated"
+        if rule_of(step).kind == "lookup":
             self.indexes = True
-            self.index_arguments |= names(frozenset().union(*inputs[1:]), "argument")
-        is_nan_test = operation == "ne" and equation.invars[0] is equation.invars[1]
-        if (is_nan_test or operation == "is_finite") and not names(inputs[0], "latent"):
-            self.nan_tested |= names(inputs[0], "argument")
+            self.index_arguments |= names(frozenset().union(*operands[1:]), "argument")
+        is_nan_test = step.name == "ne" and step.operands[0] is step.operands[1]
+        if (is_nan_test or step.name == "is_finite") and not names(operands[0], "latent"):
+            self.nan_tested |= names(operands[0], "argument")
 
-    def _follow_layers(self, equation: Any, inputs: list[Origins], merged: Origins) -> Origins:
+    def _follow_layers(self, step: Step, operands: list[Origins], merged: Origins) -> Origins:
         """A network multiplies weights with an activation of both data and other weights."""
-        operation = equation.primitive.name
-        if operation in _ACTIVATIONS:
+        rule = rule_of(step)
+        if rule.bends:
             # A `where` bends its input only if its condition is computed from that input.
-            bent = inputs[0] if operation == "select_n" else merged
+            bent = operands[0] if step.name == "select_n" else merged
             if names(bent, "latent") and (self.closed_over_data or names(bent, "argument")):
                 return merged | {_HIDDEN}
-        elif operation == "cholesky":
+        elif rule.kind == "factorisation":
             return merged - {_HIDDEN}
-        elif operation in _PRODUCTS:
+        elif rule.kind == "product":
             for units, weights in ((0, 1), (1, 0)):
-                is_layer = _HIDDEN in inputs[units] and names(inputs[weights], "latent")
-                if is_layer and equation.invars[weights].aval.size >= _MIN_HIDDEN_UNITS:
+                is_layer = _HIDDEN in operands[units] and names(operands[weights], "latent")
+                if is_layer and step.operands[weights].aval.size >= _MIN_HIDDEN_UNITS:
                     return merged | {NETWORK}
         return merged

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import optimize, special, stats
 
+from bayesuq._analysis.findings import listed
 from bayesuq._analysis.starts import reference_position
 from bayesuq._diagnostics.importance import (
     CHECK_DRAWS,
@@ -21,9 +22,9 @@ from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
-from bayesuq._rewriting.integrated import Conditional, without_effects
+from bayesuq._rewriting.integrated import without_effects
 from bayesuq._rewriting.latent_field import Expansion, LatentField, field_layouts
-from bayesuq._rewriting.rewritten import compress, listed
+from bayesuq._rewriting.pipeline import rewritten
 from bayesuq._runtime.threads import thread_map
 from bayesuq._seeds import generator, split_key
 
@@ -122,11 +123,9 @@ def _choose_field(
             f"Beside its Gaussian effects the model has {count} parameters, and nested_laplace "
             f"can integrate over {_MAX_HYPERPARAMETERS}. Use nuts."
         )
-    compressed = compress(bound)
+    compressed = rewritten(bound, {"rows"})
     for sparsity in layouts:
-        nested = without_effects(
-            compressed.finish(compressed.bound), Conditional, sparsity, compressed.work
-        )
+        nested = without_effects(compressed.bound, sparsity)
         field = LatentField.of(nested, sparsity.size, per_point)
         kept = [np.arange(bound.layout[n].start, bound.layout[n].stop) for n in nested.layout]
         finite = reference_position(bound)[np.concatenate([np.zeros(0, int), *kept])]

@@ -15,6 +15,7 @@ from bayesuq._analysis.validation import (
     refuse_outside_support,
     refuse_rounded_counts,
     refuse_unhandled_nan,
+    require_order,
 )
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, Terms, bind
@@ -153,6 +154,7 @@ def bound_model(problem: Problem) -> BoundModel:
 
 def validate(bound: BoundModel) -> None:
     """Refuse data on which the model's density is undefined, or is silently wrong."""
+    require_order(bound)
     refuse_unhandled_nan(bound)
     refuse_rounded_counts(bound)
     if few_rows(bound) is not bound:

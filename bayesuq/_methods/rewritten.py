@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,15 @@ import numpy as np
 from bayesuq._diagnostics.mixing import mixing_checks, sd_errors
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.lifting import allowed_losses, run_rewritten
 from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.sampling.chains import Chains, Trace
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.evaluation import in_model_coordinates
 from bayesuq._progress import bar
-from bayesuq._rewriting.centring import recentre
-from bayesuq._rewriting.rewritten import lift, may_rewrite, rewrite
-from bayesuq._seeds import derive_key
+from bayesuq._rewriting.centring import Learnt, recentre
+from bayesuq._rewriting.pipeline import may_rewrite
+from bayesuq._rewriting.rewrite import Loss
 
 # Twice what the checks ask for, since an estimate of the ESS is itself noisy.
 _WANTED_ESS = 800
@@ -54,32 +54,22 @@ class RewritingSampler(Method):
     def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
         """Draws in the coordinates of `bound`, or in the last that `revise` gave the chains."""
 
-    def _may_rewrite(self, bound: BoundModel) -> bool:
-        """If so, a program for the model as written may never be needed."""
-        return may_rewrite(bound, reparameterize=self.reparameterize, marginalize=self.marginalize)
-
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
-        notes: tuple[str, ...] = ()
+    @property
+    def _allowed(self) -> frozenset[Loss]:
         # A tempered density's integral is not the integral, tempered.
         marginalize = self.marginalize and self.temperature == 1
-        rewritten = rewrite(bound, reparameterize=self.reparameterize, marginalize=marginalize)
-        if rewritten is not None:
-            centring, lift_key = (
-                _LearntCentring(rewritten.bound),
-                derive_key(int(key[0]), "effects"),
-            )
-            answer = self._sample(rewritten.bound, key, centring.revise)
-            positions = lift(bound, centring.bound, answer.positions, lift_key)
-            if positions is not None:
-                left = answer.abandoned
-                if left is not None and len(left):
-                    left = in_model_coordinates(centring.bound, left, lift_key)[0]
-                notes = (*rewritten.notes, *answer.notes)
-                return replace(answer, positions=positions, abandoned=left, notes=notes)
-            notes = ("A rewriting of the model lost its density at some draws, and was dropped.",)
-        answer = self._sample(bound, key, lambda chains, window: window)
-        return replace(answer, notes=(*notes, *answer.notes))
+        return allowed_losses(reparameterize=self.reparameterize, marginalize=marginalize)
+
+    def _may_rewrite(self, bound: BoundModel) -> bool:
+        """If so, a program for the model as written may never be needed."""
+        return may_rewrite(bound, self._allowed)
+
+    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
+        def sample(bound: BoundModel) -> tuple[Approximation, BoundModel]:
+            centring = _LearntCentring(bound)
+            return self._sample(bound, key, centring.revise), centring.bound
+
+        return run_rewritten(bound_model(problem), self._allowed, sample, key)
 
 
 @dataclass(eq=False)
@@ -87,7 +77,7 @@ class _LearntCentring:
     bound: BoundModel
 
     def revise(self, chains: Chains, window: Trace) -> Trace:
-        if "evidence" not in self.bound.data.constants or window.positions.shape[1] < 10:
+        if not self.bound.data.state(Learnt) or window.positions.shape[1] < 10:
             return window
         bound, positions = recentre(self.bound, window.positions, window.gradients)
         flat = positions.reshape(-1, bound.size)
@@ -109,7 +99,7 @@ def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
     No centring suits effects that multiply each other, and their scales then creep into the tails.
     """
     num_chains, num_draws = trace.positions.shape[:2]
-    is_centred = "evidence" in chains.bound.data.constants
+    is_centred = chains.bound.data.state(Learnt)
     if (
         not is_centred
         or num_chains * num_draws < _ENOUGH_DRAWS

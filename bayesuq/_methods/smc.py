@@ -12,11 +12,12 @@ from bayesuq._diagnostics.densities import log_densities
 from bayesuq._diagnostics.missed_mass import Peak, missed_mass_check
 from bayesuq._errors import DataError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.lifting import allowed_losses, run_rewritten
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.peaks import find_peaks
 from bayesuq._methods.particles import references
 from bayesuq._methods.particles.agreement import agreement_checks
-from bayesuq._methods.particles.coordinates import centred_on, with_rewrites
+from bayesuq._methods.particles.coordinates import centred_on
 from bayesuq._methods.particles.integral import UNKNOWN, bridged, pooled
 from bayesuq._methods.particles.mixture import Mixture
 from bayesuq._methods.particles.path import Path, path_program
@@ -99,14 +100,11 @@ def sample(
     """
     run_key, lift_key = split_key(key, 2)
     leads = np.empty((0, bound.size)) if leads is None else leads
-    positions, answer, notes = with_rewrites(
-        bound,
-        partial(_attempts, settings, bound, run_key, start, leads),
-        lift_key,
-        reparameterize=settings.reparameterize,
-        marginalize=settings.marginalize,
+    allowed = allowed_losses(
+        reparameterize=settings.reparameterize, marginalize=settings.marginalize
     )
-    return replace(answer, positions=positions, notes=(*notes, *answer.notes))
+    attempts = partial(_attempts, settings, bound, run_key, start, leads)
+    return replace(run_rewritten(bound, allowed, attempts, lift_key), abandoned=leads)
 
 
 def _attempts(
@@ -116,7 +114,7 @@ def _attempts(
     start: np.ndarray | None,
     leads: np.ndarray,
     moved: BoundModel,
-) -> tuple[BoundModel, np.ndarray, Approximation]:
+) -> tuple[Approximation, BoundModel]:
     """Sets of runs in `moved`, each from all that the last found, until one passes its checks."""
     (prior_key, lift_key), random = split_key(key, 2), generator(key)
     path_program(moved)
@@ -159,8 +157,7 @@ def _attempts(
     info |= dict.fromkeys(_EVIDENCE if improper_priors(bound) else ())
     info["num_stages"] = max(run.num_stages for run in runs)
     checks += tail_checks(moved, 1, positions)
-    answer = Approximation(positions, abandoned=leads, checks=checks, notes=(*notes,), info=info)
-    return moved, positions, answer
+    return Approximation(positions, checks=checks, notes=(*notes,), info=info), moved
 
 
 def _lifted(moved: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.images import is_images, widened
+from bayesuq._model.indexes import require_one_index
 from bayesuq._model.layers import Mode
 from bayesuq._runtime.code_hash import digest
 
@@ -173,6 +173,8 @@ def select(model: Model, data: Any) -> tuple[dict[str, Any], list[str]]:
             chosen.update({f"{name}.{key}": entry for key, entry in value.items()})
         else:
             chosen[name] = value
+    if not is_frame(data):
+        require_one_index(chosen)
     return chosen, ignored
 
 
@@ -226,6 +228,16 @@ def _from_objects(array: np.ndarray) -> np.ndarray:
 
     array = np.array(np.where(pandas.isna(array), np.nan, array).tolist())
     return array.astype(float) if array.dtype == object else array
+
+
+def is_images(value: Any) -> bool:
+    """Whether it holds bytes, which stay bytes until the model reads them."""
+    return getattr(value, "dtype", None) == np.dtype(np.uint8) and value.ndim > 1
+
+
+def widened(value: Any) -> Any:
+    """Bytes would overflow in the model's arithmetic."""
+    return value.astype(int) if is_images(value) else value
 
 
 def is_numbers(value: Any) -> TypeGuard[np.ndarray]:

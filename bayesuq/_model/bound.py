@@ -9,18 +9,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._errors import DataError
 from bayesuq._model import targets
-from bayesuq._model.arguments import Arguments, as_numbers, is_numbers, units_of
+from bayesuq._model.arguments import Arguments, Model, as_numbers, is_frame, is_numbers, units_of
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
 from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
 from bayesuq._model.sites import Site, per_row, run_model, weighted
 from bayesuq._model.source import Batch, Source
 from bayesuq._model.structure import Structure, analyse
-from bayesuq._model.traced_arguments import trace_arguments
+from bayesuq._model.traced_arguments import MixedPrecision, trace_arguments
 from bayesuq._model.treatment import Treatment, choose_treatment, is_single_precision
 from bayesuq._model.unsampled import site_of
-from bayesuq._runtime.code_hash import code_in, notice_changes
+from bayesuq._runtime.code_hash import code_in, digest, notice_changes
 from bayesuq._runtime.programs import Program, compile_cached, precision
 
 Result = TypeVar("Result")
@@ -48,6 +49,7 @@ class BoundModel:
         source: What the user gave, with arrays and precision as they were settled.
         arguments: The model's arguments, on the host.
         data: The arguments and the rows' weights, on the device.
+        code: What `untraced_code` gave when the model was bound.
     """
 
     source: Source
@@ -56,6 +58,7 @@ class BoundModel:
     treatment: Treatment
     coordinates: Coordinates
     data: Batch
+    code: str = ""
     _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -79,17 +82,23 @@ class BoundModel:
         """The observed site to predict, or a refusal if there is none."""
         return self.structure.target or targets.refuse_no_target(self.structure)
 
+    @property
+    def row_terms(self) -> tuple[str, ...]:
+        """The sites whose terms make up each row's log likelihood, and take its weight."""
+        structure = self.structure
+        return structure.row_sites + structure.row_factors * self.source.weighs_factors
+
     def sites(self, position: jax.Array, data: Batch) -> dict[str, Site]:
         """Each statement of the model as it runs at a position."""
         sites = self.coordinates.sites(self.source.function, position, data)
-        return weighted(sites, self.structure.row_sites, data.weights)
+        return weighted(sites, self.row_terms, data.weights)
 
     def add_up(self, sites: Mapping[str, Site]) -> Terms:
         """The log density's parts, from the result of `sites`."""
         totals = dict.fromkeys(Terms._fields, jnp.zeros(()))
         for name, site in sites.items():
             if site.role != "deterministic":
-                other = "rows" if name in self.structure.row_sites else "rest"
+                other = "rows" if name in self.row_terms else "rest"
                 totals["prior" if site.role == "latent" else other] += site.log_prob.sum()
                 totals["jacobian"] += site.log_jacobian
         return Terms(**totals)
@@ -103,7 +112,7 @@ class BoundModel:
 
     def row_log_likelihood(self, position: jax.Array, data: Batch) -> jax.Array:
         """Each row's log likelihood, (rows,), without its weight."""
-        sites, names = self.sites(position, data.unweighted()), self.structure.row_sites
+        sites, names = self.sites(position, data.unweighted()), self.row_terms
         size = len(sites[names[0]].value)
         return sum((per_row(sites[name].log_prob, size) for name in names), jnp.zeros(()))
 
@@ -136,10 +145,11 @@ class BoundModel:
         must read data from its arguments alone. `quick` compiles faster code that runs slower.
         """
         structure = self.structure
-        roles = (structure.target, structure.row_sites, self.source.rows, self.treatment)
+        roles = (structure.targets, self.row_terms, self.source.rows, self.treatment)
         settings = tuple(sorted(static.items()))
         key = (
             structure.fingerprint,
+            self.code,
             roles,
             self.coordinates,
             function,
@@ -182,11 +192,16 @@ class BoundModel:
         source = replace(self.source, values=arguments.values, weights=weights)
         return replace(self, source=source, arguments=arguments, data=_on_device(source, arguments))
 
-    def with_constants(self, **constants: Any) -> "BoundModel":
-        """The same model with these entries of `data.constants` set."""
+    def with_state(self, state: Any) -> "BoundModel":
+        """The same model with this among `data.states`, in place of any of its type."""
+        others = [each for each in self.data.states if type(each) is not type(state)]
         with precision(self.dtype):
-            merged = {**self.data.constants, **jax.device_put(constants)}
-        return replace(self, data=replace(self.data, constants=merged))
+            return replace(self, data=replace(self.data, states=(*others, jax.device_put(state))))
+
+    def aimed_at(self, target: str | None) -> "BoundModel":
+        """The same model with another observed site to predict, if one is named."""
+        is_same = target is None or (target,) == self.structure.targets
+        return self if is_same else self.derived(_aimed_at, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return bind, (self.source,)
@@ -194,6 +209,18 @@ class BoundModel:
 
 def bind(source: Source) -> BoundModel:
     """Learn all that tracing the model can tell. Nothing is computed; `validate` does that."""
+    try:
+        return _bind(source)
+    except MixedPrecision:
+        if source.dtype is not None:
+            raise
+    bound = _bind(replace(source, dtype="float32"))
+    note = "The model names types of 32 bits, so it was fitted in float32, as NumPyro would."
+    treatment = replace(bound.treatment, reason=f"{bound.treatment.reason} {note}".strip())
+    return replace(bound, treatment=treatment)
+
+
+def _bind(source: Source) -> BoundModel:
     source = with_codes(source)
     model, dtype = source.function, np.dtype(source.dtype or "float64")
     values = {name: as_numbers(value) for name, value in source.values.items()}
@@ -217,7 +244,21 @@ def bind(source: Source) -> BoundModel:
     weights = None if source.weights is None else targets.read_weights(source.weights, structure)
     source = replace(source, values=arguments.values, weights=weights, dtype=dtype.name)
     data = _on_device(source, arguments)
-    return BoundModel(source, arguments, structure, treatment, Coordinates(structure.layout), data)
+    coordinates, code = Coordinates(structure.layout), untraced_code(model, arguments)
+    return BoundModel(source, arguments, structure, treatment, coordinates, data, code)
+
+
+def untraced_code(model: Model, arguments: Arguments) -> str:
+    """A digest of the code and its globals, if NumPy reads arrays: no trace shows how."""
+    return (
+        digest(model).text
+        if any(map(np.ndim, filter(_is_data, arguments.static.values.values())))
+        else ""
+    )
+
+
+def _is_data(value: Any) -> bool:
+    return is_numbers(value) or is_frame(value)
 
 
 def _on_device(source: Source, arguments: Arguments) -> Batch:
@@ -226,9 +267,23 @@ def _on_device(source: Source, arguments: Arguments) -> Batch:
 
 
 def _in_precision(bound: BoundModel, dtype: str) -> BoundModel:
-    twin = bind(replace(bound.source, dtype=dtype))
-    data = replace(twin.data, constants=bound.data.constants)
+    try:
+        twin = bind(replace(bound.source, dtype=dtype))
+    except MixedPrecision:
+        return bound
+    data = replace(twin.data, states=bound.data.states)
     return replace(twin, coordinates=bound.coordinates, data=data)
+
+
+def _aimed_at(bound: BoundModel, target: str) -> BoundModel:
+    source = replace(bound.source, target=target)
+    structure = targets.with_target(bound.structure, source, bound.arguments)
+    if source.weights is not None and structure.row_sites != bound.structure.row_sites:
+        raise DataError(
+            f"The fit's weights are for other rows than those of {target!r}. Fit again with "
+            f"target={target!r}."
+        )
+    return replace(bound, source=source, structure=structure)
 
 
 def _value_and_grad(bound: BoundModel, position: jax.Array, data: Batch) -> tuple[Any, Any]:

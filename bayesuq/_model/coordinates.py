@@ -6,11 +6,18 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
+import numpyro
+import numpyro.distributions as dist
 
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._families.wrappers import core
 from bayesuq._model.arguments import Arguments, Model
 from bayesuq._model.sites import Message, Site, bijection_of, bijection_to, run_model
 from bayesuq._model.source import Batch
+
+# A gradient holds about ten copies, each of 1.8 GB at this size.
+_MAX_MATRIX = 15_000
+_DENSE = (dist.MultivariateNormal, dist.MultivariateStudentT)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,26 @@ class Coordinates:
         return flatten(self.layout, sites)
 
 
+@dataclass(frozen=True)
+class Wrapping(Coordinates):
+    """Coordinates that change how the model is scored in `inner`, or leave some of those out."""
+
+    inner: Coordinates
+
+    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
+        return self.inner.to_model(model, position, key, data)
+
+    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
+        return self.inner.locate(sites, data)
+
+
+def with_innermost(coordinates: Coordinates, innermost: Coordinates) -> Coordinates:
+    """The same wrappings round other coordinates of the model."""
+    if isinstance(coordinates, Wrapping):
+        return replace(coordinates, inner=with_innermost(coordinates.inner, innermost))
+    return innermost
+
+
 def layout_of(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Block]:
     """Sites of these unconstrained shapes, one after another."""
     layout, start = {}, 0
@@ -74,15 +101,30 @@ def discover_layout(model: Model, arguments: Arguments) -> dict[str, Block]:
         bijection, shape = bijection_of(message)
         return bijection(jnp.zeros(shape))
 
+    # NumPyro's checks of a matrix make masks of its size at once, so this run must show its size.
+    with numpyro.validation_enabled(False):
+        sites = run_model(model, arguments, origin)
+    for site in sites.values():
+        if site.role != "deterministic" and type(core(site.distribution)) in _DENSE:
+            refuse_huge_matrix(core(site.distribution).event_shape[0])
     return layout_of(
         {
             name: tuple(
                 bijection_to(site.distribution.support).inverse_shape(jnp.shape(site.value))
             )
-            for name, site in run_model(model, arguments, origin).items()
+            for name, site in sites.items()
             if site.role == "latent"
         }
     )
+
+
+def refuse_huge_matrix(side: int) -> None:
+    if side > _MAX_MATRIX:
+        raise UnsupportedModelError(
+            f"The model factorises a matrix of {side:,} by {side:,}, and the limit is "
+            f"{_MAX_MATRIX:,}. For a Gaussian process on so many rows, use the Hilbert space "
+            "approximation in numpyro.contrib.hsgp."
+        )
 
 
 def fitted(entries: Mapping[str, Any], message: Message) -> Any:
@@ -125,9 +167,9 @@ def sites_with(
 
 def flatten(layout: Layout, sites: Mapping[str, Site]) -> Any:
     """The unconstrained position at which the latent sites have these values."""
-    return jnp.concatenate(
-        [
-            jnp.ravel(bijection_to(sites[name].distribution.support).inv(sites[name].value))
-            for name in layout
-        ]
-    )
+    return jnp.concatenate([jnp.ravel(unconstrained(sites[name])) for name in layout])
+
+
+def unconstrained(site: Site) -> Any:
+    """A latent's value before its bijection."""
+    return bijection_to(site.distribution.support).inv(site.value)

@@ -11,7 +11,7 @@ import numpy as np
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments, Model, is_numbers, refuse_non_finite
 from bayesuq._model.coordinates import Block, discover_layout, sites_at
-from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED, without_nan
+from bayesuq._model.missing import LEFT_OUT_TAG, UNOBSERVED
 from bayesuq._model.structure import Structure, analyse
 from bayesuq._runtime.programs import compile_cached, tracing
 
@@ -51,8 +51,7 @@ def _holds_nan(arguments: Arguments, structure: Structure, name: str) -> bool:
     )
     # An input must be dealt with by the model, as by `nanmean`; any other test replaces the NaN.
     tested = structure.dataflow.nan_tested
-    # Inside `scan` a mask stays part of the distribution.
-    if site.family == "MaskedDistribution" and given.keys() <= tested:
+    if site.scanned and site.masked and given.keys() <= tested:
         return False
     return bool(given) and all((each in inputs) == (each in tested) for each in given)
 
@@ -64,7 +63,8 @@ def _masks_its_nan(
 
     def is_covered(arguments: Arguments) -> Any:
         site = sites_at(model, structure.layout, jnp.zeros(structure.size), arguments)[name]
-        return jnp.all(without_nan(site).mask == site.mask)
+        has_nan = jnp.isnan(site.value).any(tuple(range(-site.distribution.event_dim, 0)))
+        return ~jnp.any(site.mask & has_nan)
 
     key = structure.fingerprint, "masks its NaN", name
     return bool(compile_cached(key, is_covered, (arguments,), dtype, quick=True).numpy(arguments))

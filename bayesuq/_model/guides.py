@@ -24,6 +24,7 @@ from numpyro.primitives import Messenger
 
 from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._families.wrappers import parts_of
+from bayesuq._jaxpr import graph
 from bayesuq._jaxpr.fingerprint import fingerprint
 from bayesuq._model.arguments import parameters
 from bayesuq._model.bound import BoundModel
@@ -71,7 +72,7 @@ class Guide:
         notice_changes(source)
         try:
             with tracing(bound.dtype):
-                text = fingerprint(describe.trace(*inputs), source).text
+                text = fingerprint(graph.trace(describe, *inputs)[0], source).text
         except BayesuqError:
             raise
         except Exception as error:

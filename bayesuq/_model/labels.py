@@ -1,8 +1,9 @@
 """Text and categorical columns as group numbers, and the labels of a plate's members."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 from numbers import Integral
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._jaxpr.origins import names
-from bayesuq._model.arguments import Arguments, as_numbers
+from bayesuq._model.arguments import Arguments, as_numbers, is_numbers
 from bayesuq._model.coordinates import discover_layout
+from bayesuq._model.indexes import is_indexed
 from bayesuq._model.source import Source, is_text
 from bayesuq._model.structure import Structure, analyse
 from bayesuq._model.traced_arguments import trace_arguments
@@ -20,9 +22,19 @@ from bayesuq._runtime.programs import tracing
 
 
 def _categorical(value: Any) -> Any:
-    """The dtype of a pandas categorical of text or whole numbers, or `None`."""
+    """The dtype of a pandas categorical, or `None`."""
     dtype: Any = getattr(value, "dtype", None)
-    return dtype if hasattr(dtype, "categories") and dtype.categories.dtype.kind in "OUi" else None
+    return dtype if hasattr(dtype, "categories") else None
+
+
+def _is_numbered(value: Any) -> bool:
+    return _categorical(value) is not None and value.dtype.categories.dtype.kind in "iu"
+
+
+def _plain(label: Any) -> Any:
+    """Labels such as intervals and dates go by their text, which a file can hold."""
+    label = label.item() if isinstance(label, np.number | np.bool_) else label
+    return label if isinstance(label, int | float | str) else str(label)
 
 
 def _labels(name: str, value: Any, coords: Mapping[str, list[Any]]) -> list[Any]:
@@ -30,7 +42,7 @@ def _labels(name: str, value: Any, coords: Mapping[str, list[Any]]) -> list[Any]
     import pandas
 
     column = value if _categorical(value) is not None else np.asarray(value, object).ravel()
-    own = pandas.Categorical(column).categories.tolist()
+    own = [*map(_plain, pandas.Categorical(column).categories)]
     listing = [plate for plate, labels in coords.items() if set(own) <= set(labels)]
     if is_text(own) and listing:
         return coords[min(listing, key=lambda plate: (plate != name, len(coords[plate])))]
@@ -38,15 +50,35 @@ def _labels(name: str, value: Any, coords: Mapping[str, list[Any]]) -> list[Any]
 
 
 def _codes(name: str, value: Any, labels: list[Any]) -> np.ndarray:
+    """Each entry's place among the labels; -1 if it has none."""
     import pandas
 
     column = np.asarray(value, object)
-    if (missing := pandas.isna(column)).any():
+    entries, distinct = pandas.factorize(column.ravel())
+    if (missing := entries.reshape(column.shape) < 0).any():
         raise DataError(
             f"Argument {name!r} has no label in row {np.argwhere(missing)[0, 0]} (counting from "
             "0). Drop such rows, or give them a label of their own."
         )
-    return pandas.Index(labels, object).get_indexer(column.ravel()).reshape(column.shape)
+    places = {label: place for place, label in enumerate(labels)}
+    found = np.array([places.get(_plain(each), -1) for each in distinct], int)
+    return found[entries].reshape(column.shape)
+
+
+def _in_order_of(values: Mapping[str, Any], categories: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """With each pandas object that describes a column's groups, by label, put in their order."""
+    ordered = dict(values)
+    for (column, labels), (name, value) in product(categories.items(), values.items()):
+        if not (is_indexed(value) and is_text(labels) and column in values):
+            continue
+        # As long as the column itself, it has an entry per row.
+        if np.size(values[column]) != len(value) == len(labels):
+            own, across = ([*map(_plain, each)] for each in (value.index, value.T.index))
+            if set(own) == set(labels):
+                value = value.iloc[_codes(name, labels, own)]
+                is_square = value.ndim == 2 and set(across) == set(labels)
+                ordered[name] = value.iloc[:, _codes(name, labels, across)] if is_square else value
+    return ordered
 
 
 def with_codes(source: Source) -> Source:
@@ -56,13 +88,18 @@ def with_codes(source: Source) -> Source:
         return source
 
     def coded(chosen: Iterable[str]) -> Source:
-        labels = {name: _labels(name, columns[name], source.coords) for name in chosen}
-        codes = {name: _codes(name, columns[name], labels[name]) for name in labels}
-        values, categories = {**source.values, **codes}, {**source.categories, **labels}
+        labels = {
+            n: source.categories.get(n) or _labels(n, columns[n], source.coords) for n in chosen
+        }
+        values = _in_order_of(source.values, labels)
+        values |= {name: _codes(name, values[name], labels[name]) for name in labels}
+        categories = {**source.categories, **labels}
         return replace(source, values=values, categories=categories)
 
     # A model may read text itself, so only what it fails on is coded. Columns are tried first.
-    text = sorted((n for n, v in columns.items() if is_text(v)), key=lambda n: -len(columns[n]))
+    text = sorted(
+        (n for n in columns if not _is_numbered(columns[n])), key=lambda n: -len(columns[n])
+    )
     chosen, failure = [], None
     for count in range(len(text) + 1):
         try:
@@ -165,32 +202,51 @@ def require_plates(source: Source, structure: Structure) -> None:
 
 
 def coded_like_training(
-    source: Source, structure: Structure, given: Mapping[str, Any]
+    source: Source, structure: Structure, untraced: Collection[str], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """New data with the fit's group numbers. New labels follow the known ones, in their order."""
-    values, training = dict(given), source.values
+    training, coded = source.values, {}
     observed = frozenset().union(*map(_observed_by, structure.sites.values()))
     has_more_groups = any(_has_grown(training.get(n), v, structure) for n, v in given.items())
     for name, labels in source.categories.items():
         value = given.get(name)
-        value = [value] if isinstance(value, str) else value
-        is_plain = _categorical(value) is None and not is_text(value)
-        if value is None or (is_plain and _are_codes(name, value, labels)):
+        value = [value] if value is not None and not np.ndim(value) else value
+        is_plain = _categorical(value) is None and is_numbers(as_numbers(value))
+        if value is None or (is_plain and _are_codes(name, value, labels, name in observed)):
             continue
         if name in observed and is_text(labels):
             # Predictions never read a target; where it is scored, -1 is refused as no class.
-            values[name] = _codes(name, np.asarray(value, object).astype(str), labels)
+            given = {**given, name: np.asarray(value, object).astype(str)}
+            coded[name] = labels
             continue
         codes = _codes(name, value, labels)
-        unseen = set(np.asarray(value, object)[codes < 0])
+        unseen = set(map(_plain, np.asarray(value, object)[codes < 0]))
         new = [label for label in _labels(name, value, {}) if label in unseen] if unseen else []
-        if new and not (has_more_groups and name in structure.dataflow.index_arguments):
+        # A model that reads the column with NumPy may count the groups itself.
+        may_grow = name in untraced or (
+            has_more_groups and name in structure.dataflow.index_arguments
+        )
+        if new and not may_grow:
             raise DataError(
                 f"Argument {name!r} has the label {new[0]!r}, which the fit did not see. If it is "
                 "a new group, also pass the larger number of groups, "
                 f"{len(labels) + len(new)}, or list it among the categories when fitting."
             )
-        values[name] = _codes(name, value, labels + new) if new else codes
+        given, coded[name] = {**given, name: value}, labels + new
+    values = _in_order_of(given, {**source.categories, **coded})
+    return values | {name: _codes(name, values[name], labels) for name, labels in coded.items()}
+
+
+def with_labels(source: Source) -> dict[str, Any]:
+    """The fit's arguments with labels in place of their numbers, to be read as new data is."""
+    import pandas
+
+    values = dict(source.values)
+    for name, labels in source.categories.items():
+        codes = values[name]
+        is_column = codes.ndim == 1 and codes.min() >= 0
+        labelled = np.array(labels, object)[codes]
+        values[name] = pandas.Categorical.from_codes(codes, labels) if is_column else labelled
     return values
 
 
@@ -201,13 +257,19 @@ def _has_grown(old: Any, new: Any, structure: Structure) -> bool:
     return type(old) is int and isinstance(new, Integral) and int(new) > old != structure.num_rows
 
 
-def _are_codes(name: str, value: Any, labels: list[Any]) -> bool:
-    """Whether plain numbers are group numbers. They may be labels, if those are numbers too."""
-    if is_text(labels) or labels == list(range(len(labels))):
+def _are_codes(name: str, value: Any, labels: list[Any], is_observed: bool) -> bool:
+    """Whether plain numbers are group numbers. They may be labels, if those look like numbers."""
+    import pandas
+
+    numbers = pandas.to_numeric(pandas.Series(labels, dtype=object), errors="coerce").astype(float)
+    if numbers.isna().all() or np.array_equal(numbers, range(len(labels))):
         return True
-    if np.isin(value, range(len(labels))).all():
+    if (is_text(labels) and not is_observed) or (
+        not is_text(labels) and np.isin(value, range(len(labels))).all()
+    ):
         raise DataError(
-            f"Argument {name!r} was a categorical in the fit, and these numbers could be either "
-            "its labels or its codes. Pass the labels as a pandas.Categorical."
+            f"Argument {name!r} had labels such as {labels[0]!r} in the fit, and these numbers "
+            "could be either labels or their codes. Pass the labels as they were in the fit: as "
+            "text, or as a pandas.Categorical."
         )
     return False

@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.ad_checkpoint import checkpoint_name
 from numpyro.distributions.transforms import biject_to
 
+from bayesuq._families.joint import is_joint
 from bayesuq._families.wrappers import unwrap
+from bayesuq._jaxpr.tags import tagged
 
 OBSERVED, UNOBSERVED = "_observed", "_unobserved"
 LEFT_OUT_TAG = "left out:"
@@ -66,8 +67,6 @@ class Gaps:
 
     def placeholder(self, message: Mapping[str, Any]) -> Any:
         """A value for a latent of `obs_mask` that is left out; `None` for any other statement."""
-        if message["type"] != "sample":
-            return None
         name, distribution = message["name"], message["fn"]
         if message["value"] is not None:
             self._observed.add(name)
@@ -78,9 +77,7 @@ class Gaps:
             return None
         self._left_out.add(name)
         value = distribution.support.feasible_like(jnp.zeros(distribution.shape()))
-        return checkpoint_name(
-            value.astype(int if distribution.is_discrete else float), LEFT_OUT_TAG + name
-        )
+        return tagged(value.astype(int if distribution.is_discrete else float), LEFT_OUT_TAG + name)
 
     def applied(self, sites: Mapping[str, Any]) -> dict[str, Any]:
         """The sites of the run, as they enter the density."""
@@ -103,5 +100,8 @@ class Gaps:
 
 def without_nan(site: Any) -> Any:
     """An observed site, masked wherever its value holds NaN."""
+    if is_joint(site.distribution) and not site.scanned:
+        known = ~jnp.isnan(site.value)
+        return replace(site, mask=site.mask & known.any(-1), known=known)
     event = tuple(range(-site.distribution.event_dim, 0))
     return replace(site, mask=site.mask & ~jnp.isnan(site.value).any(event))

@@ -4,16 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
 from bayesuq._errors import DataError
-from bayesuq._jaxpr.origins import Origin, names
+from bayesuq._jaxpr.graph import Value, trace
+from bayesuq._jaxpr.origins import Dataflow, Origin, names
 from bayesuq._model.arguments import Arguments, Model, is_frame
 from bayesuq._model.coordinates import sites_at
 from bayesuq._model.structure import Structure
+from bayesuq._runtime.code_hash import digest
 from bayesuq._runtime.programs import tracing
 
 
@@ -97,14 +97,14 @@ def with_table_origins(model: Model, arguments: Arguments, structure: Structure)
     if not (tables and unexplained):
         return structure
 
-    def constants(arguments: Arguments) -> list[bytes]:
+    def constants(arguments: Arguments) -> list[Any]:
         def values(arguments: Arguments) -> list[Any]:
             found = sites_at(model, structure.layout, jnp.zeros(structure.size), arguments)
             return [found[name].value for name in unexplained]
 
         with tracing(np.dtype("float64")):
-            traced = jax.make_jaxpr(values)(arguments)
-        return [_constants_behind(traced, result) for result in traced.jaxpr.outvars]
+            graph = trace(values, arguments)[0]
+        return _Constants().through(graph, [frozenset()] * len(graph.inputs))
 
     before = constants(arguments)
     for name, table in tables.items():
@@ -121,13 +121,8 @@ def with_table_origins(model: Model, arguments: Arguments, structure: Structure)
     return replace(structure, sites=sites)
 
 
-def _constants_behind(traced: Any, result: Any) -> bytes:
-    live = {id(result): result}
-    for equation in reversed(traced.jaxpr.eqns):
-        if not live.keys().isdisjoint(map(id, equation.outvars)):
-            live.update({id(atom): atom for atom in equation.invars})
-    held = [
-        v for var, v in zip(traced.jaxpr.constvars, traced.consts, strict=True) if id(var) in live
-    ]
-    held += [atom.val for atom in live.values() if isinstance(atom, core.Literal)]
-    return b"".join(np.asarray(value).tobytes() for value in held)
+class _Constants(Dataflow):
+    """The constants that each value is computed from."""
+
+    def constant(self, value: Value) -> Any:
+        return frozenset({Origin("constant", digest(value.constant).text)})

@@ -1,5 +1,6 @@
 """Running a model under NumPyro's handlers, and reading its sites."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import handlers
+from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.distributions.transforms import Transform, biject_to
 from numpyro.primitives import Messenger
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._families.censoring import CENSORED, observation
 from bayesuq._families.corrections import corrected
+from bayesuq._families.joint import margin_log_prob
 from bayesuq._families.wrappers import core, scorable, unwrap, with_trailing_axes
 from bayesuq._model.arguments import Arguments, Model
 from bayesuq._model.layers import Layer, Run, running
@@ -24,6 +27,9 @@ from bayesuq._model.unsampled import Unsampled
 
 Message = dict[str, Any]
 Role = Literal["latent", "observed", "factor", "deterministic"]
+_TRACER = re.compile(
+    r"[\W_]*(?:[A-Z][A-Za-z]*Tracer|Traced)[<(].*?(?=(?:_(?:un)?observed)?$)", re.S
+)
 _NUMBERS = (jax.Array, np.ndarray, np.number, int, float)
 
 
@@ -44,6 +50,7 @@ class Site:
         scanned: Whether it ran inside NumPyro's `scan`.
         initial: What a module's own initialiser gave to these weights, if they are a module's.
         updated: The value of carried state once the model has run.
+        known: Which elements of a multivariate normal or t count, if some are missing.
     """
 
     role: Role
@@ -58,6 +65,7 @@ class Site:
     scanned: bool = False
     initial: Any = None
     updated: Any = None
+    known: Any = None
 
     @property
     def weight(self) -> Any:
@@ -67,9 +75,12 @@ class Site:
     @cached_property
     def log_prob(self) -> jax.Array:
         """Masked and scaled, in the shape of the batch."""
-        exact = corrected(self.distribution)
-        masked = exact if self.mask is True else exact.mask(self.mask)
-        log_prob = masked.log_prob(scorable(self.distribution, self.value))
+        if self.known is None:
+            exact = corrected(self.distribution)
+            masked = exact if self.mask is True else exact.mask(self.mask)
+            log_prob = masked.log_prob(scorable(self.distribution, self.value))
+        else:
+            log_prob = self.mask * margin_log_prob(self.distribution, self.value, self.known)
         if isinstance(self.scale, float) and self.scale == 1.0:
             return log_prob
         return self.scale * jnp.where(self.scale == 0, 0.0, log_prob)
@@ -86,6 +97,13 @@ class Site:
         return own + self.log_volume
 
     @property
+    def log_jacobians(self) -> Any:
+        """Of its own bijection alone, in the shape of the batch."""
+        bijection = bijection_to(self.distribution.support)
+        terms = bijection.log_abs_det_jacobian(self.unconstrained, self.value)
+        return jnp.broadcast_to(terms, self.log_prob.shape)
+
+    @property
     def is_bounded(self) -> bool:
         """Whether its value differs from its unconstrained value."""
         support = self.distribution.support
@@ -95,6 +113,7 @@ class Site:
     def in_support(self) -> jax.Array:
         """Per batch element; masked elements pass."""
         value = observation(self.distribution, self.value)[0]
+        value = value if self.known is None else jnp.where(self.known, value, 0)
         return jnp.logical_or(self.distribution.support(value), jnp.logical_not(self.mask))
 
     @property
@@ -118,16 +137,23 @@ class Site:
         """The outcome and its two bounds, for `with_bounds`. They are infinite under a mask."""
         value, lower, upper = observation(self.distribution, jnp.asarray(self.value))
         mask = with_trailing_axes(self.mask, self.outcome[0].event_dim)
+        mask = mask if self.known is None else mask & self.known
         return value, jnp.where(mask, lower, -jnp.inf), jnp.where(mask, upper, jnp.inf)
 
 
 def weighted(sites: dict[str, Site], names: tuple[str, ...], weights: Any) -> dict[str, Site]:
     """The sites, with each row of the named ones scaled by its weight, if they still hold rows."""
     for name in names if weights is not None else ():
-        if (site := sites[name]).role == "observed":
+        if (site := sites[name]).log_prob.shape[:1] == jnp.shape(weights):
             scale = site.scale * with_trailing_axes(weights, site.log_prob.ndim - 1)
             sites = sites | {name: replace(site, scale=scale)}
     return sites
+
+
+def log_joint(sites: Mapping[str, Site]) -> Any:
+    """These sites' part of the log density of a position."""
+    scored = (site for site in sites.values() if site.role != "deterministic")
+    return sum((site.log_prob.sum() + site.log_jacobian for site in scored), jnp.zeros(()))
 
 
 def factor_site(log_factor: Any) -> Site:
@@ -137,6 +163,11 @@ def factor_site(log_factor: Any) -> Site:
 
 def per_row(log_prob: Any, num_rows: int) -> Any:
     return log_prob.reshape(num_rows, -1).sum(axis=1)
+
+
+def unscaled_log_prob(site: Site) -> Any:
+    """Like a row's weight, `handlers.scale` says how much it counts and not how likely it is."""
+    return replace(site, scale=1.0).log_prob
 
 
 def _is_finite(support: Any) -> bool:
@@ -214,6 +245,30 @@ class WholePlates(Messenger):
                     message["scale"] = message["scale"] / excess
 
 
+class _WideCarries(Messenger):
+    """Widens a carry of 32 bits in NumPyro's `scan`, which would not hold what its steps give."""
+
+    def process_message(self, message: Message) -> None:
+        if message["type"] == "control_flow" and message["fn"] is scan_wrapper:
+            step, start, *rest = message["args"]
+
+            def widened_step(carry: Any, each: Any) -> Any:
+                carry, result = step(carry, each)
+                return jax.tree.map(_widened, carry), result
+
+            message["args"] = widened_step, jax.tree.map(_widened, start), *rest
+
+
+def _widened(leaf: Any) -> Any:
+    wide = {"int32": int, "float32": float}.get(str(getattr(leaf, "dtype", "")))
+    return leaf if wide is None or not jax.config.jax_enable_x64 else jnp.asarray(leaf, wide)
+
+
+def site_name(written: str) -> str:
+    """Without the counter in a name such as f"y_{t}" inside `scan`, where t has no one value."""
+    return _TRACER.sub("", written, count=1) or "step"
+
+
 def run_model(
     model: Model,
     arguments: Arguments,
@@ -226,24 +281,27 @@ def run_model(
 
     Given `layers`, it lists the model's layers there, and tags the values that have no prior.
     """
-    gaps = Gaps(arguments.static.gaps)
+    gaps, free = Gaps(arguments.static.gaps), set()
 
     def substitute(message: Message) -> Any:
-        if (placeholder := gaps.placeholder(message)) is not None:
+        if message["type"] != "sample":
+            return None
+        message["name"] = site_name(message["name"])
+        if (placeholder := gaps.placeholder(message)) is not None or message["value"] is not None:
             return placeholder
-        is_latent = message["type"] == "sample" and message["value"] is None
-        return latent(message) if is_latent else None
+        free.add(message["name"])
+        return latent(message)
 
     def call() -> Any:
         with running(Run(arguments.static.mode, {} if layers is None else layers)):
             return arguments.call(model)
 
     unsampled = Unsampled(call, arguments, latent, tag=layers is not None)
-    wrapped = WholePlates(unsampled, arguments.static.plates)
+    wrapped = WholePlates(_WideCarries(unsampled), arguments.static.plates)
     seeded = handlers.seed(wrapped, 0 if key is None else key)
     trace = handlers.trace(handlers.substitute(seeded, substitute_fn=substitute)).get_trace()
     sites = {
-        name: _read(message, unsampled.initial(name))
+        site_name(name): _read(message, unsampled.initial(name), name in free)
         for name, message in trace.items()
         if message["type"] == "sample"
         or (message["type"] == "deterministic" and isinstance(message["value"], _NUMBERS))
@@ -257,7 +315,7 @@ def run_model(
     return gaps.applied(sites)
 
 
-def _read(message: Message, initial: Any) -> Site:
+def _read(message: Message, initial: Any, is_free: bool) -> Site:
     if message["type"] == "deterministic":
         value, frames = jnp.asarray(message["value"]), message.get("cond_indep_stack", ())
         # Nothing tells its batch axes from its event's, unless the plates take them all.
@@ -267,7 +325,8 @@ def _read(message: Message, initial: Any) -> Site:
     scanned = bool(message.get("_control_flow_done"))
     # The batch shapes of distributions stacked by `scan` are too loose to rebuild from.
     distribution, mask = (message["fn"], True) if scanned else unwrap(message["fn"])
-    role: Role = "observed" if message["is_observed"] else "latent"
+    # A value that `handlers.substitute` gave is held fixed, and its density still counts.
+    role: Role = "observed" if message["is_observed"] else "latent" if is_free else "factor"
     # `reparam` leaves auxiliary observations behind, such as a masked Delta.
     if isinstance(core(distribution), dist.Unit) or (role == "observed" and mask is False):
         role = "factor"

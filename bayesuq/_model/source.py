@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._model.arguments import Arguments, Model, is_frame, require_complete, select
+from bayesuq._model.indexes import Dates, read_dates, require_index_of
 from bayesuq._model.layers import Mode
 from bayesuq._runtime.programs import Shared
 
@@ -31,7 +32,8 @@ class Source:
         categories: The labels of each argument that now holds their numbers in this list.
         placeholders: The arguments that stand in for a target that was not given.
         mode: How dropout and normalisation layers predict, once a method has trained with them.
-        is_newest_first: Whether the data came indexed by dates that fall.
+        dates: What the data's dates, if it had any, say of the rows' order.
+        weighs_factors: Whether weights reach the rows' factors; a saved fit says if they did not.
         carried: The tags of the values without a prior that have a place in the position.
         units: A ready model's own data as a file held it, in place of what the model holds now.
     """
@@ -44,7 +46,8 @@ class Source:
     weights: Any = None
     dtype: str | None = None
     network: bool | None = None
-    is_newest_first: bool = False
+    dates: Dates | None = None
+    weighs_factors: bool = True
     ignored: tuple[str, ...] = ()
     coords: Mapping[str, list[Any]] = field(default_factory=dict)
     categories: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -78,6 +81,7 @@ def read_source(
         if data is None or weights not in data:
             raise DataError(f"weights= names {weights!r}, which is not in the data.")
         weights = data[weights]
+    require_index_of(data, "weights", weights)
     return Source(
         model,
         values,
@@ -88,15 +92,9 @@ def read_source(
         dtype=dtype,
         network=network,
         ignored=tuple(ignored),
-        is_newest_first=any(map(_is_newest_first, values.values())),
+        dates=read_dates(data),
         coords={} if coords is None else _read_coords(coords),
     )
-
-
-def _is_newest_first(value: Any) -> bool:
-    index: Any = getattr(value, "index", None)
-    is_dated = getattr(index, "inferred_type", "") in ("datetime64", "period", "date")
-    return bool(is_dated and index.is_monotonic_decreasing and not index.is_monotonic_increasing)
 
 
 def _read_coords(coords: Any) -> dict[str, list[Any]]:
@@ -130,12 +128,16 @@ def is_text(value: Any) -> bool:
 class Batch(Shared):
     """A model's arguments and its rows' weights, as a pytree to pass to compiled code.
 
-    `constants` holds, by name, what other coordinates than the model's own have learnt or summed.
+    `states` holds what the model's rewrites have learnt or summed, one of each type.
     """
 
     arguments: Arguments
     weights: Any = None
-    constants: dict[str, Any] = field(default_factory=dict)
+    states: tuple[Any, ...] = ()
+
+    def state(self, kind: type) -> Any:
+        """The state of this type, or `None`."""
+        return next((state for state in self.states if type(state) is kind), None)
 
     def reweighted(self, weights: Any) -> Self:
         """Multiply each row's weight by `weights`, (rows,)."""

@@ -15,10 +15,12 @@ from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
 from bayesuq._families.censoring import observation
 from bayesuq._families.wrappers import can_sample, core, parts_of, unwrap
 from bayesuq._jaxpr.fingerprint import fingerprint
+from bayesuq._jaxpr.graph import trace
+from bayesuq._jaxpr.known_forms import require_known_forms
 from bayesuq._jaxpr.origins import NETWORK, Dataflow, Origin, Origins, names
-from bayesuq._jaxpr.work import count_work
+from bayesuq._jaxpr.primitives import count_work, largest_factorisation
 from bayesuq._model.arguments import Arguments, Model, is_numbers
-from bayesuq._model.coordinates import Layout, sites_at, sites_with
+from bayesuq._model.coordinates import Layout, refuse_huge_matrix, sites_at, sites_with
 from bayesuq._model.layers import Layer
 from bayesuq._model.missing import Imputed
 from bayesuq._model.sites import Role, Site, WholeNumbers, bijection_to
@@ -61,11 +63,15 @@ class SiteFacts:
         return names(self.density_from, "latent")
 
     @property
+    def is_factor(self) -> bool:
+        """Observing a constant, as in the "ones trick", is a factor by another name."""
+        return self.role == "factor" or (self.role == "observed" and not self.value_from)
+
+    @property
     def holds_data(self) -> bool:
         """Whether it observes an array that is computed from arguments alone."""
         return (
             self.role == "observed"
-            and not self.scanned
             and len(self.shape) > 0
             and bool(names(self.value_from, "argument"))
             and not names(self.value_from, "latent")
@@ -84,8 +90,9 @@ class Structure:
         work: Roughly the operations in one evaluation; infinite if that depends on the position.
         unsampled: The tags of the values without a prior that the density depends on.
         layers: The dropout and normalisation layers that could be seen.
-        target: The observed site to predict, if there is one.
+        targets: The observed site to predict, if there is one; or all that share out its rows.
         row_sites: The observed sites that score each of the `num_rows` rows.
+        row_factors: The factors that seem to have a term for each row, as for censoring.
     """
 
     layout: Layout
@@ -98,9 +105,14 @@ class Structure:
     work: float
     unsampled: tuple[str, ...] = ()
     layers: tuple[Layer, ...] = ()
-    target: str | None = None
+    targets: tuple[str, ...] = ()
     row_sites: tuple[str, ...] = ()
+    row_factors: tuple[str, ...] = ()
     num_rows: int | None = None
+
+    @property
+    def target(self) -> str | None:
+        return self.targets[0] if self.targets else None
 
     @property
     def size(self) -> int:
@@ -136,6 +148,11 @@ class Structure:
             new = frozenset().union(*(self.sites[parent].parents for parent in new)) - found
         return found
 
+    def latents_read(self, name: str) -> frozenset[str]:
+        """The other latent sites that a site's term is computed from, at any remove."""
+        in_value = names(self.sites[name].value_from, "latent") - {name}
+        return self.ancestors(name).union(in_value, *map(self.ancestors, in_value))
+
     def observed_arguments(self, sites: Iterable[str]) -> frozenset[str]:
         """The arguments from which these sites' values are computed."""
         return frozenset().union(*(names(self.sites[n].value_from, "argument") for n in sites))
@@ -167,10 +184,9 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     blocks = [jax.ShapeDtypeStruct(block.shape, dtype) for block in layout.values()]
     try:
         with tracing(dtype):
-            traced = jax.jit(outputs, keep_unused=True).trace(
-                blocks, list(arguments.arrays.values()), arguments.units
-            )
-            program = fingerprint(traced, (model, arguments.static.values), distributions)
+            require_known_forms()
+            graph = trace(outputs, blocks, list(arguments.arrays.values()), arguments.units)[0]
+            program = fingerprint(graph, (model, arguments.static.values), distributions)
     except BayesuqError:
         raise
     except Exception as error:
@@ -181,7 +197,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     inputs = [frozenset({Origin("latent", name)}) for name in layout]
     inputs += [frozenset({Origin("argument", name)}) for name in arguments.arrays]
     inputs += [frozenset() for _ in jax.tree.leaves(arguments.units)]
-    origins = dict(zip(keys, dataflow.through(traced.jaxpr.jaxpr, inputs), strict=True))
+    origins = dict(zip(keys, dataflow.through(graph, inputs), strict=True))
     for (name, part), found in origins.items():
         facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]
     density = frozenset().union(*(found for key, found in origins.items() if key[1] == "density"))
@@ -189,7 +205,8 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     unsampled = tuple(sorted(tag for tag in names(density, "tag") if tag.startswith(kinds)))
     _refuse_obs_mask(facts)
     used = names(density, "argument")
-    work = count_work(traced.jaxpr.jaxpr)
+    work = count_work(graph)
+    refuse_huge_matrix(largest_factorisation(graph))
     flags = program.uses_float32, program.has_callbacks
     structure = Structure(layout, facts, dataflow, used, digest.hexdigest(), *flags, work)
     structure = replace(structure, unsampled=unsampled, layers=tuple(layers.values()))
@@ -223,13 +240,13 @@ def _facts(name: str, site: Site) -> SiteFacts:
         shape,
         site.log_prob.shape,
         outcome_shape=jnp.shape(observation(site.distribution, site.value)[0]),
-        family=type(core(site.distribution)).__name__,
+        family=type(core(unwrap(site.distribution)[0])).__name__,
         plates=site.plates,
         plate_axes=site.plate_axes,
         can_sample=site.role != "latent" or _can_sample(site),
         values=_values(name, site) if site.role == "latent" else None,
         scanned=site.scanned,
-        masked=site.mask is not True,
+        masked=site.mask is not True or unwrap(site.distribution)[1] is not True,
     )
 
 

@@ -1,13 +1,13 @@
 """Which observed site is the target, and which sites make up the rows' term."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import numpy as np
 
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._jaxpr.origins import names
+from bayesuq._jaxpr.origins import Origin, names
 from bayesuq._model.arguments import (
     Arguments,
     Model,
@@ -24,38 +24,38 @@ from bayesuq._model.structure import Structure
 from bayesuq._model.unsampled import PARAM_TAG
 
 
-@dataclass(frozen=True)
-class CoupledRows:
-    """Why a model's rows cannot be treated apart.
-
-    Attributes:
-        kind: What couples them: one density over all rows, a recursion, a latent whose prior ties
-            its elements, a statistic of the rows, or something else.
-        site: The site at fault, if it is known.
-        reason: A clause for a message, with the remedy.
-    """
-
-    kind: Literal["joint", "scan", "tied_latent", "statistic", "unknown"]
-    site: str | None
-    reason: str
-
-
 def _default_to_none(model: Model) -> list[str]:
     return [name for name, parameter in parameters(model).items() if parameter.default is None]
 
 
 def _candidates(structure: Structure) -> list[str]:
-    return [name for name, site in structure.sites.items() if site.holds_data]
+    """The sites that observe data; those inside `scan`, only if no other does."""
+    found = [name for name, site in structure.sites.items() if site.holds_data]
+    return [name for name in found if not structure.sites[name].scanned] or found
 
 
 def with_target(structure: Structure, source: Source, arguments: Arguments) -> Structure:
     """The structure with its target and rows, or a refusal if there is nothing to fit."""
     structure = with_table_origins(source.function, arguments, structure)
     _require_posterior(structure, source, arguments)
-    target = _choose_target(structure, source.function, source.target)
-    num_rows, row_sites = _row_sites(structure, target)
+    chosen = _choose_targets(structure, source, arguments)
+    num_rows, row_sites = _row_sites(structure, *chosen) if len(chosen) < 2 else (None, ())
     _require_declared(source.rows or (), arguments.values, num_rows)
-    return replace(structure, target=target, row_sites=row_sites, num_rows=num_rows)
+    columns = {
+        name
+        for name, value in arguments.values.items()
+        if getattr(value, "shape", ())[:1] == (num_rows,)
+    }
+    # Only equal sizes suggest it, so nothing is weighted until the rows' analysis agrees.
+    factors = tuple(
+        name
+        for name, site in structure.sites.items()
+        if site.is_factor and site.reads and site.batch_shape[:1] == (num_rows,)
+        if names(site.density_from, "argument") & columns or columns - arguments.arrays.keys()
+    )
+    return replace(
+        structure, targets=chosen, row_sites=row_sites, row_factors=factors, num_rows=num_rows
+    )
 
 
 def _require_posterior(structure: Structure, source: Source, arguments: Arguments) -> None:
@@ -96,31 +96,50 @@ def _idle(structure: Structure, traced: Iterable[str]) -> list[str]:
     return [name for name in traced if name not in used]
 
 
-def _choose_target(structure: Structure, model: Model, target: str | None) -> str | None:
+def _choose_targets(structure: Structure, source: Source, arguments: Arguments) -> tuple[str, ...]:
     """The named site; else the only one that holds data, or whose argument defaults to None."""
     observed = [name for name, site in structure.sites.items() if site.role == "observed"]
-    if target is not None:
+    if (target := source.target) is not None:
         target += OBSERVED if target + OBSERVED in observed and target not in observed else ""
         if target not in observed:
             raise DataError(
                 f"target= must name an observed site, and {target!r} is none. The model observes "
                 f"{', '.join(map(repr, observed)) or 'nothing'}."
             )
-        return target
+        return (target,)
     candidates = _candidates(structure)
     if len(candidates) > 1:
-        optional = set(_default_to_none(model))
+        optional = set(_default_to_none(source.function))
         sites = structure.sites
         candidates = [n for n in candidates if names(sites[n].value_from, "argument") & optional]
-    return candidates[0] if len(candidates) == 1 else None
+    candidates = candidates or _candidates(structure)
+    return (
+        (*candidates,) if len(candidates) == 1 or _split(structure, candidates, arguments) else ()
+    )
 
 
-def _row_sites(structure: Structure, target: str | None) -> tuple[int | None, tuple[str, ...]]:
+def _split(structure: Structure, sites: list[str], arguments: Arguments) -> bool:
+    """Whether these sites seem to share out the rows of one column, as `y[is_treated]` does."""
+    facts = [structure.sites[name] for name in sites]
+    sources = {frozenset(o for o in each.value_from if o.kind != "argument") for each in facts}
+    held = structure.observed_arguments(sites)
+    lengths = {np.shape(arguments.values[name])[:1] for name in held}
+    return (
+        len(sources) == 1
+        and lengths == {(sum(each.shape[0] for each in facts),)}
+        and all(each.batch_shape == each.shape[:1] == each.shape for each in facts)
+        and any(all(Origin("argument", name) in each.value_from for each in facts) for name in held)
+    )
+
+
+def _row_sites(
+    structure: Structure, target: str | None = None
+) -> tuple[int | None, tuple[str, ...]]:
     """The number of rows, and the sites that score each of them."""
     candidates = {
         name: site.shape[0]
         for name, site in structure.sites.items()
-        if site.holds_data and site.batch_shape[:1] == site.shape[:1]
+        if site.holds_data and site.batch_shape[:1] == site.shape[:1] and not site.scanned
     }
     lengths = {length for name, length in candidates.items() if target in (name, None)}
     if len(lengths) != 1:
@@ -142,49 +161,35 @@ def _require_declared(
             )
 
 
-def series_site(structure: Structure) -> str | None:
-    """The one site that observes an argument inside `scan`, unless another holds data."""
-    scanned = [
-        name
-        for name, site in structure.sites.items()
-        if site.role == "observed" and site.scanned and names(site.value_from, "argument")
-    ]
-    return scanned[0] if len(scanned) == 1 and not _candidates(structure) else None
-
-
-def why_no_rows(structure: Structure) -> CoupledRows:
+def why_no_rows(structure: Structure) -> tuple[str, str]:
+    """Why no site scores rows one by one, and the remedy."""
     for name, site in structure.sites.items():
         if site.role == "observed" and site.scanned:
-            return CoupledRows(
-                "scan",
-                name,
-                f"site {name!r} is observed inside scan, which couples its rows. To treat them "
-                "apart, pass lagged values as arguments and observe all rows in one statement",
+            return (
+                f"site {name!r} is observed inside scan, which couples its rows",
+                "To treat them apart, pass lagged values as arguments and observe all rows in one "
+                "statement",
             )
         if site.holds_data and site.batch_shape[:1] != site.shape[:1]:
-            return CoupledRows(
-                "joint",
-                name,
+            return (
                 f"site {name!r} scores all of its {site.shape[0]} values jointly, as a marginal "
-                "Gaussian process does. Use a likelihood with one term per row, on the first axis",
+                "Gaussian process does",
+                "Use a likelihood with one term per row, on the first axis",
             )
+    if len(structure.targets) > 1:
+        return "its rows are split among several sites", "Observe them in one, with jnp.where"
     if len(_candidates(structure)) > 1:
-        return CoupledRows(
-            "unknown", None, "its observed sites have different lengths. Choose one with target="
-        )
+        return "its observed sites have different lengths", "Choose one with target="
     factors = [site for site in structure.sites.values() if site.role == "factor"]
     if any(names(site.distribution_from, "argument") for site in factors):
-        return CoupledRows(
-            "unknown",
-            None,
+        return (
             "no site observes rows: the data are scored by a factor, or by one sum over discrete "
             "latents that rows share",
+            "Observe the outcome with numpyro.sample",
         )
-    return CoupledRows(
-        "unknown",
-        None,
-        "no site observes an array argument of the model. Give the model an argument for each "
-        "column, in place of globals",
+    return (
+        "no site observes an array argument of the model",
+        "Give the model an argument for each column, in place of globals",
     )
 
 
@@ -192,10 +197,10 @@ def refuse_no_target(structure: Structure) -> NoReturn:
     candidates = _candidates(structure)
     if len(candidates) > 1:
         raise DataError(
-            f"The model observes {' and '.join(map(repr, candidates))}. Choose the one to predict "
-            f"when fitting, as in target={candidates[-1]!r}."
+            f"The model observes {' and '.join(map(repr, candidates))}. Choose the one to predict, "
+            f"as in target={candidates[-1]!r}."
         )
-    raise UnsupportedModelError(f"Cannot predict, since {why_no_rows(structure).reason}.")
+    raise UnsupportedModelError(f"Cannot predict, since {'. '.join(why_no_rows(structure))}.")
 
 
 def read_weights(weights: Any, structure: Structure) -> np.ndarray:
@@ -203,7 +208,7 @@ def read_weights(weights: Any, structure: Structure) -> np.ndarray:
     num_rows = structure.num_rows
     if num_rows is None:
         raise UnsupportedModelError(
-            f"weights= needs independent rows, but {why_no_rows(structure).reason}."
+            f"weights= needs independent rows, but {'. '.join(why_no_rows(structure))}."
         )
     array = as_numbers(weights)
     if not is_numbers(array) or array.shape != (num_rows,):

@@ -14,6 +14,10 @@ from bayesuq._model.coordinates import Block, Layout, discover_layout
 from bayesuq._runtime.programs import tracing
 
 
+class MixedPrecision(DataError):
+    """The model names a type of 32 bits where one of 64 is due."""
+
+
 def trace_arguments(
     model: Model,
     given: Mapping[str, Any],
@@ -81,7 +85,7 @@ def model_failure(error: Exception, model: Model, values: Mapping[str, Any]) -> 
             "jnp.where in place of `if`, on values that depend on a latent site."
         )
     elif isinstance(error, TypeError) and re.search(r"(int|float)32.*(int|float)64", str(error)):
-        failure = DataError(
+        failure = MixedPrecision(
             f"The model mixes 32 and 64 bits ({first_line}). Write dtype=int or float in place of "
             "jnp.int32 or jnp.float32, or fit with dtype='float32'."
         )

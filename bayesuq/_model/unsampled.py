@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.ad_checkpoint import checkpoint_name
 from jax.extend.random import define_prng_impl
 from numpyro.distributions import constraints
 from numpyro.primitives import Messenger
 
+from bayesuq._jaxpr.tags import tagged
 from bayesuq._model.arguments import Arguments, Model
 
 PARAM_TAG = "param:"
@@ -129,7 +129,7 @@ class Unsampled(Messenger):
         if self._static.without_noise:
             return jax.random.key(0, impl=_constant_generator())
         key = key if self._seed is None else jax.random.fold_in(key, self._seed)
-        return checkpoint_name(key, KEY_TAG) if self._tag else key
+        return tagged(key, KEY_TAG) if self._tag else key
 
     def _leaf(self, message: dict[str, Any], path: Any, leaf: Any) -> Any:
         if _is_key(leaf):
@@ -141,7 +141,7 @@ class Unsampled(Messenger):
             support = message["kwargs"].get("constraint", constraints.real)
             value = self._carry(name, Carried(leaf, support))
             return value if message["type"] == "param" else value.astype(jnp.result_type(leaf))
-        return checkpoint_name(jnp.asarray(leaf), tag) if self._tag else leaf
+        return tagged(jnp.asarray(leaf), tag) if self._tag else leaf
 
     def _carry(self, name: str, distribution: Carried) -> Any:
         # Not through numpyro.sample, since the plates around a parameter would multiply it.

@@ -1,13 +1,15 @@
 """What a module's outputs are: which layers give them, and whether they are probabilities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Var
 
-_PRODUCTS = ("dot_general", "conv_general_dilated")
+from bayesuq._jaxpr.graph import Step, Value, trace
+from bayesuq._jaxpr.primitives import rule_of
+from bayesuq._jaxpr.walk import Domain
 
 
 class _Source(NamedTuple):
@@ -20,28 +22,24 @@ def last_weights(run: Callable[[list[Any], Any], Any], weights: dict[str, Any], 
 
     Libraries list layers by name or as they were declared, which says nothing of their order.
     """
-    program = jax.make_jaxpr(run)(list(weights.values()), x).jaxpr
+    graph = trace(run, list(weights.values()), x)[0]
     inputs = [*(_Source(frozenset([name])) for name in weights), _Source(has_rows=True)]
-    return set().union(*(source.weights for source in _follow(program, inputs)))
+    return set().union(*(source.weights for source in _LastLayer().through(graph, inputs)))
 
 
-def _follow(program: Any, inputs: Sequence[_Source]) -> list[_Source]:
-    known = dict(zip(program.invars, inputs, strict=True))
+class _LastLayer(Domain[_Source]):
+    def constant(self, value: Value) -> _Source:
+        return _Source()
 
-    def read(variable: Any) -> _Source:
-        return known.get(variable, _Source()) if isinstance(variable, Var) else _Source()
+    def join(self, first: _Source, second: _Source) -> _Source:
+        return _Source(first.weights | second.weights, first.has_rows or second.has_rows)
 
-    for step in program.eqns:
-        given = [read(variable) for variable in step.invars]
-        if (inner := step.params.get("jaxpr")) is not None and step.primitive.name != "scan":
-            found = _follow(getattr(inner, "jaxpr", inner), given)
-        else:
-            own = [source for source in given if source.weights and not source.has_rows]
-            kept = own if own and step.primitive.name in _PRODUCTS else given
-            names = frozenset().union(*(source.weights for source in kept))
-            found = [_Source(names, any(source.has_rows for source in given))] * len(step.outvars)
-        known.update(zip(step.outvars, found, strict=True))
-    return [read(variable) for variable in program.outvars]
+    def apply(self, step: Step, operands: list[_Source]) -> list[_Source]:
+        merged = reduce(self.join, operands, _Source())
+        own = [source.weights for source in operands if source.weights and not source.has_rows]
+        if own and rule_of(step).kind == "product":
+            merged = merged._replace(weights=frozenset().union(*own))
+        return [merged] * len(step.results)
 
 
 def gives_probabilities(run: Callable[[list[Any], Any], Any], weights: list[Any], x: Any) -> bool:

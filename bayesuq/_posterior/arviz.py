@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xarray
 
-from bayesuq._analysis.rows import IndependentRows, row_structure
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._conditioning.prior import exact_prior_positions
 from bayesuq._errors import InferenceWarning, UnsupportedModelError
 from bayesuq._model.arguments import is_numbers
@@ -82,7 +82,7 @@ def to_arviz(state: FitState) -> xarray.DataTree:
         return xarray.DataTree.from_dict(groups).copy(deep=True)
     groups, bound = _fitted_groups(state, MAX_VALUES)
     if bound is not None:
-        found = observations(bound, state.draws.positions[0])
+        found = observations(bound, state.draws.positions)
         groups |= _predictive_groups(state, bound, found, whole="log_likelihood" in groups)
         groups["log_prior"] = _by_draw(state, log_priors(bound, state.draws.positions))
         groups["constant_data"] = _constants(bound, found, state.dimensions)
@@ -104,7 +104,7 @@ def _fitted_groups(
     if (bound := state.unchanged_model()) is None:
         warnings.warn(_CHANGED, InferenceWarning, 4)
         return groups, None
-    found = observations(bound, state.draws.positions[0])
+    found = observations(bound, state.draws.positions)
     stand_ins = set(bound.source.placeholders)
     found = {
         n: o for n, o in found.items() if not bound.structure.observed_arguments([n]) & stand_ins
@@ -159,10 +159,10 @@ def _constants(
     censored = {name: each.exact.astype(int) for name, each in found.items() if each.is_censored}
     plates = {name: dimensions.plates[name] for name in censored}
     labels = dict(dimensions.labels)
-    if isinstance(rows := row_structure(bound), IndependentRows):
+    if bound.structure.row_sites and (rows := rows_of(bound)).kind == "independent":
         site = bound.structure.target or bound.structure.row_sites[0]
         dim = dimensions.plate(site, 0) or f"{site}_dim_0"
-        plates |= {name: [dim] for name in rows.arrays if name not in censored}
+        plates |= {name: [dim] for name in rows.arguments.arrays if name not in censored}
     return as_dataset(arrays | censored, None, Dimensions(plates, labels))
 
 

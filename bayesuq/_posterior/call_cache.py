@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bayesuq._model.bound import BoundModel
-from bayesuq._queries.new_data import NewRows, observed, read_new_rows
+from bayesuq._queries.new_data import query_of
+from bayesuq._queries.outcomes import observed
+from bayesuq._queries.query import Query
 
 Result = TypeVar("Result")
 
@@ -38,9 +40,9 @@ def once(name: str, subjects: tuple[Any, ...], work: Callable[[], Result]) -> Re
     return answers[key][0]
 
 
-def new_rows_once(bound: BoundModel, data: Any) -> NewRows:
-    return once("new rows", (bound, data), lambda: read_new_rows(bound, data))
+def query_once(bound: BoundModel, data: Any, units: str | None, positions: Any = None) -> Query:
+    return once(f"query of {units}", (bound, data), lambda: query_of(bound, data, units, positions))
 
 
-def observed_once(bound: BoundModel, data: Any) -> np.ndarray:
-    return once("observed", (bound, data), lambda: observed(bound, data))
+def observed_once(bound: BoundModel, data: Any, positions: Any = None) -> np.ndarray:
+    return once("observed", (bound, data), lambda: observed(bound, data, positions))

@@ -11,8 +11,8 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.gaps import gap_notes
 from bayesuq._posterior.draws import site_draws
 from bayesuq._posterior.record import FitState
-from bayesuq._queries.query import NewRows
-from bayesuq._rewriting.discrete import continuous_part, summed_out, with_discrete
+from bayesuq._queries.query import Query
+from bayesuq._rewriting.discrete import continuous_part, summed_out, summing_finding, with_discrete
 from bayesuq._rewriting.masked_classes import unmasked_classes
 from bayesuq._seeds import derive_key
 
@@ -30,7 +30,7 @@ def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> 
     positions = _with_classes(bound, state.draws.positions, key)
     # An approximation's density is that of the continuous sites alone.
     draws = replace(state.draws, positions=positions, log_q=None)
-    note = f"The discrete {names} was summed out, and drawn exactly given each draw of the rest."
+    note = summing_finding(bound).note
     notes = (*gap_notes(bound.arguments, bound.structure), *state.diagnostics.notes, note)
     return replace(
         state,
@@ -43,7 +43,7 @@ def with_discrete_draws(state: FitState, bound: BoundModel, key: np.ndarray) -> 
     )
 
 
-def positions_to_predict(state: FitState, bound: BoundModel, rows: NewRows) -> np.ndarray:
+def positions_to_predict(state: FitState, bound: BoundModel, rows: Query) -> np.ndarray:
     """The draws' positions. A few are repeated, each time with other discrete values.
 
     Otherwise a point estimate would forecast a hidden chain from one random last state.
@@ -52,7 +52,7 @@ def positions_to_predict(state: FitState, bound: BoundModel, rows: NewRows) -> n
     repeats = _FEWEST_DISCRETE_DRAWS // len(positions)
     if not discrete or repeats < 2 or state.method == "prior":
         return positions
-    if discrete <= set(rows.chunk(0, 1).redrawn):
+    if discrete <= set(rows.chunk(0, 1).latents.afresh):
         return positions
     continuous = np.repeat(continuous_part(bound, positions), repeats, axis=0)
     return _with_classes(bound, continuous, derive_key(state.seed, "discrete to predict"))

@@ -9,12 +9,14 @@ import numpy as np
 import xarray
 
 from bayesuq._analysis.few_rows import few_rows
-from bayesuq._analysis.identity import same_signature, signature
+from bayesuq._analysis.identity import far_signature, same_far_signature, same_signature, signature
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._methods.problem import bind_checked
-from bayesuq._model.arguments import Model, nest
+from bayesuq._model.arguments import Model, is_frame, nest
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.indexes import Dates
+from bayesuq._model.sites import site_name
 from bayesuq._model.source import read_source
 from bayesuq._model.treatment import declaration_of
 from bayesuq._posterior.arviz import saved_groups, variable_names
@@ -27,7 +29,7 @@ from bayesuq._posterior.tables import joined_tables, split_tables
 _MAX_LOG_LIKELIHOODS = 20_000_000
 _PLAIN_FIELDS = ("method", "seconds", "settings", "seed", "extras")
 # Outside the recipe, whose every entry the first readers of this format pass on to `fit`.
-_SOURCE_FIELDS = ("coords", "categories", "placeholders")
+_SOURCE_FIELDS = ("coords", "categories", "placeholders", "dates", "weighs_factors")
 
 
 def to_tree(state: FitState) -> xarray.DataTree:
@@ -48,6 +50,8 @@ def to_tree(state: FitState) -> xarray.DataTree:
         "signature": identity,
         "weights": source.weights,
     }
+    if state.unchanged_model():
+        arrays["far_signature"] = far_signature(few_rows(bound.astype(precision)), draws.positions)
     if draws.log_q is not None:
         arrays["log_q"] = draws.log_q
     if draws.anchors is not None:
@@ -91,7 +95,7 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
         return array.values.reshape(len(state["positions"]), *array.shape[2:])
 
     safe = variable_names(record["sites"])
-    values = {name: flat(tree["posterior"][safe[name]]) for name in record["sites"]}
+    values = {site_name(name): flat(tree["posterior"][safe[name]]) for name in record["sites"]}
     stats = tree["sample_stats"].data_vars if "sample_stats" in tree else {}
     checks = tuple(Check(**check) for check in record["diagnostics"]["checks"])
     return FitState(
@@ -110,7 +114,7 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
             state.get("log_q"),
         ),
         dimensions=Dimensions(**record.get("dimensions", {})),
-        latent_sites=tuple(record["layout"]),
+        latent_sites=tuple(map(site_name, record["layout"])),
         stored=tree.copy() if model is None else None,
         signature=state["signature"] if model is None else None,
     )
@@ -143,14 +147,19 @@ def _verified(
     recipe = dict(record["recipe"])
     columns = recipe.pop("columns")
     try:
-        source = read_source(model, nest(values), weights=state["weights"], **recipe)
+        # The fit has already matched the tables' rows, by position.
+        plain = {n: v.reset_index(drop=True) if is_frame(v) else v for n, v in values.items()}
+        source = read_source(model, nest(plain), weights=state["weights"], **recipe)
         later = {n: record[n] for n in (*_SOURCE_FIELDS, "mode", "carried") if n in record}
+        later["values"] = {name: values[name] for name in source.values}
+        later["dates"] = Dates(*dates) if (dates := record.get("dates")) else None
+        later.setdefault("weighs_factors", False)
         if "network" in record:
             later["units"] = unpack(tree, "network", record["network"])
         bound = bind_checked(replace(source, columns=columns, **later))
     except BayesuqError as error:
         raise edited(f"it fails on the saved data ({error})") from error
-    saved = [(name, tuple(shape)) for name, shape in record["layout"].items()]
+    saved = [(site_name(name), tuple(shape)) for name, shape in record["layout"].items()]
     if (found := [(name, block.shape) for name, block in bound.layout.items()]) != saved:
         raise edited(f"its latent sites are {dict(found)}, and the fit's are {dict(saved)}")
     in_precision = bound.astype(record.get("signature_dtype", "float64"))
@@ -158,6 +167,10 @@ def _verified(
         in_precision = few_rows(in_precision)
     if not same_signature(in_precision, state["positions"], state["signature"]):
         raise edited("its log density differs, so a prior, a layer or the likelihood has changed")
+    if "far_signature" in state and not same_far_signature(
+        in_precision, state["positions"], state["far_signature"]
+    ):
+        raise edited("its log density differs beyond the range of the training inputs")
     # The saved values of linearised sites are not the model's own, and the density covers them.
     linearised = record["sites"] if "anchors" in state else ()
     for name, first in constrained_draws(bound, state["positions"][:1])[0].items():

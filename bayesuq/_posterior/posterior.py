@@ -1,25 +1,24 @@
 """A fitted model."""
 
 import os
-import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bayesuq._diagnostics.verdict import Diagnostics
-from bayesuq._errors import InferenceWarning
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._posterior import display
-from bayesuq._posterior.call_cache import new_rows_once, observed_once
-from bayesuq._posterior.discrete_draws import positions_to_predict
+from bayesuq._posterior.call_cache import observed_once, query_once
 from bayesuq._posterior.netcdf import save_tree
+from bayesuq._posterior.predicting import predictive_for
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
-from bayesuq._predictive.predictive import Predictive, predictive_of
-from bayesuq._queries.new_data import read_future_rows
-from bayesuq._queries.query import NewRows
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._queries.new_data import future_of
+from bayesuq._queries.query import Query
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
@@ -56,24 +55,26 @@ class Posterior:
     seconds: float
     _state: FitState
 
-    def predict(self, data: Any = None) -> Predictive:
+    def predict(
+        self, data: Any = None, *, target: str | None = None, units: str | None = None
+    ) -> Predictive:
         """The target's distribution on the rows of `data`, whatever target `data` holds.
 
-        Arguments that do not have an entry per row default to their training values. With no
-        data, the rows are the fitted ones, each with its own fitted latents.
+        Args:
+            data: The per-row arguments; others default to their training values. With none, the
+                rows are the fitted ones, each with its own fitted latents.
+            target: Another observed site to predict.
+            units: Where each row has latents of its own: `"same"` keeps the fitted ones, for all
+                the fitted rows in order, and `"new"` draws them afresh. It must be given if there
+                are as many rows as in the fit.
         """
-        bound = self._state.require_model()
-        rows = new_rows_once(bound, data)
-        if rows.repeats_training:
-            warnings.warn(
-                "These are the training rows, but their per-row latents are drawn afresh, as for "
-                "new rows. To keep each row's fitted values, call predict() with no data.",
-                InferenceWarning,
-                stacklevel=2,
-            )
-        return self._predictive(bound, rows, data)
+        bound = self._aimed_at(target)
+        query = query_once(bound, data, units, self._state.draws.positions)
+        return self._predictive(bound, query, data)
 
-    def forecast(self, future: Any = None, *, steps: int | None = None) -> Predictive:
+    def forecast(
+        self, future: Any = None, *, steps: int | None = None, target: str | None = None
+    ) -> Predictive:
         """The target's distribution on the rows that follow the training rows, in order.
 
         Samples are joint paths. A target in `future` is never read.
@@ -81,35 +82,36 @@ class Posterior:
         Args:
             future: The per-row arguments of those rows.
             steps: How many rows follow, where the target is the only per-row argument.
+            target: Another observed site to forecast.
         """
-        bound = self._state.require_model()
-        return self._predictive(bound, read_future_rows(bound, future, steps), future)
+        bound = self._aimed_at(target)
+        query = future_of(bound, future, steps, self._state.draws.positions)
+        return self._predictive(bound, query, future)
 
-    def _predictive(self, bound: BoundModel, rows: NewRows, data: Any) -> Predictive:
-        draws, labels = self._state.draws, new_labels(bound, data)
-        return predictive_of(
-            bound,
-            rows,
-            positions_to_predict(self._state, bound, rows),
-            key=derive_key(self._state.seed, "predict", *labels),
-            anchors=draws.anchors,
-            anchor_index=draws.anchor_index,
-            new_labels=labels,
-        )
+    def _aimed_at(self, target: str | None) -> BoundModel:
+        return self._state.require_model().aimed_at(target)
 
-    def observed(self, data: Any = None) -> np.ndarray:
+    def _predictive(self, bound: BoundModel, query: Query, data: Any) -> Predictive:
+        labels = new_labels(bound, data)
+        key = derive_key(self._state.seed, "predict", *labels)
+        return predictive_for(self._state, bound, query, key, labels)
+
+    def observed(self, data: Any = None, *, target: str | None = None) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...): log y for `obs=jnp.log(y)`.
 
         If some rows are NaN, masked or censored, the result is a NumPy masked array.
         """
-        return observed_once(self._state.require_model(), data)
+        return observed_once(self._aimed_at(target), data, self._state.draws.positions)
 
-    def check_predictions(self, groups: Any = None) -> "pandas.DataFrame":
+    def check_predictions(
+        self, groups: Any = None, *, target: str | None = None
+    ) -> "pandas.DataFrame":
         """Compare the training data with replicates from the fit, on statistics that suit them.
 
         Args:
             groups: (rows,) labels, or an argument's name, by which to check the residuals. By
                 default, up to three arguments that hold labels or whole numbers that repeat.
+            target: The observed site to check. If the model has several and no target, all are.
 
         Returns:
             A row per statistic: its `observed` and `expected` values, the `p_value` of a replicate
@@ -118,16 +120,24 @@ class Posterior:
         """
         from bayesuq._checking.predictive_checks import check_predictions
 
-        return check_predictions(fit_state(self), groups)
+        return check_predictions(fit_state(self), groups, target)
 
     def loo(
-        self, *, max_refits: int | None = None, progress: bool | None = None
+        self,
+        *,
+        target: str | None = None,
+        max_refits: int | None = None,
+        progress: bool | None = None,
     ) -> "HeldOutScores":
         """Score each training row as if it had been left out of the fit.
 
-        The draws are reweighted, and NUTS refits the model for rows where that fails.
+        The draws are reweighted, and NUTS refits the model for rows where that fails. The
+        result's `scheme` says what was left out: a row, an element of a joint Gaussian, or a step
+        of a series, which is scored one step ahead.
 
         Args:
+            target: The observed site to score. If the model has several and no target, they are
+                scored jointly where they share their rows, and else in turn.
             max_refits: Refit only if at most this many rows need it. By default 25; or none for a
                 network, or data of over 100,000 numbers.
             progress: Whether to show the refits' progress; by default, in a terminal or a notebook.
@@ -137,7 +147,9 @@ class Posterior:
         """
         from bayesuq._checking.loo import loo
 
-        return loo(fit_state(self), max_refits, progress)
+        state = fit_state(self)
+        scores = loo(state, max_refits, progress, target)
+        return replace(scores, get_posterior=partial(as_posterior, state.aimed_at(target)))
 
     def evidence(self) -> "Evidence":
         """The log marginal likelihood, with its standard error and whether it is reliable.
@@ -198,6 +210,16 @@ def fit_state(posterior: Posterior) -> FitState:
         method=posterior.method,
         seconds=posterior.seconds,
     )
+
+
+class Stacked:
+    """A mixture of posteriors, whose `predict` takes `units` as theirs does."""
+
+
+def predict_new(predictor: Any, data: Any) -> Any:
+    """`predictor.predict(data)`, for rows that are known to be other units than the fitted ones."""
+    has_units = isinstance(predictor, Posterior | Stacked)
+    return predictor.predict(data, units="new") if has_units else predictor.predict(data)
 
 
 def as_posterior(state: FitState) -> Posterior:

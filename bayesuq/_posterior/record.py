@@ -1,7 +1,7 @@
 """The data of a `Posterior`, without its behaviour."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,6 +54,10 @@ class FitState:
             object.__setattr__(self, "signature", signature(few_rows(bound), self.draws.positions))
             object.__setattr__(self, "dimensions", dimensions_of(bound, self.draws.positions[0]))
 
+    def aimed_at(self, target: str | None) -> "FitState":
+        """The same fit, with another observed site as its target, if one is named."""
+        return replace(self, bound=self.bound and self.bound.aimed_at(target))
+
     def unchanged_model(self) -> BoundModel | None:
         """Like `require_model`, but `None` where that refuses."""
         try:
@@ -69,5 +73,5 @@ class FitState:
                 "This fit was loaded without its model, so it has only draws and diagnostics. "
                 "Load it with bq.load(path, model)."
             )
-        fitted = (bound, self.draws.positions, self.signature)
-        return once("unchanged", (bound,), lambda: require_unchanged(*fitted))
+        once("unchanged", (bound,), lambda: require_unchanged(bound))
+        return bound

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesuq._analysis.minibatches import factors_of_rows
 from bayesuq._families.wrappers import can_sample
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
@@ -13,33 +14,39 @@ from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
 from bayesuq._posterior.draws import sites_at_draw
+from bayesuq._queries.other_terms import spares_scored_rows
+from bayesuq._queries.selection import on_rows
 from bayesuq._runtime.programs import tracing
 from bayesuq._seeds import split_key
 
 
-def row_factor(bound: BoundModel) -> str | None:
-    """A factor that may belong to the rows' likelihood, which their site then does not tell."""
-    values, count = bound.arguments.values, bound.num_rows
-    columns = {n for n, v in values.items() if np.shape(v)[:1] == (count,)} if count else set()
-    for name, site in bound.structure.sites.items():
-        per_row = site.batch_shape[:1] == (count,) or (
-            names(site.distribution_from, "argument") & columns
-        )
-        if site.family == "Unit" and site.parents and per_row:
-            return name
-    return None
+def reshaping_factor(bound: BoundModel) -> str | None:
+    """A factor that may truncate or tilt the rows' distribution, as one for censoring does not."""
+    if not (
+        bound.structure.row_sites
+        and any(s.role == "factor" for s in bound.structure.sites.values())
+    ):
+        return None
+    return next(
+        (n for n in factors_of_rows(bound) if not bound.derived(spares_scored_rows, n)), None
+    )
+
+
+def stepwise(site: Site) -> Site:
+    """A site that ran inside `scan`, as one over all its steps, each given the real past."""
+    return on_rows(site, np.arange(len(site.value))) if site.scanned else site
 
 
 def replicable_sites(bound: BoundModel) -> tuple[str, ...]:
     """The observed sites whose distribution can be sampled, and is all that is said of them."""
     facts, found = bound.structure.sites, []
-    incomplete = bound.structure.row_sites if row_factor(bound) else ()
+    incomplete = bound.structure.row_sites if reshaping_factor(bound) else ()
 
     def look(position: Any, data: Batch) -> None:
         for name, site in bound.sites(position, data).items():
             is_data = site.role == "observed" and not names(facts[name].value_from, "latent")
-            if is_data and not site.scanned and name not in incomplete:
-                found.extend([name] if can_sample(site.outcome[0]) else [])
+            if is_data and name not in incomplete:
+                found.extend([name] if can_sample(stepwise(site).outcome[0]) else [])
 
     with tracing(bound.dtype):
         jax.eval_shape(look, np.zeros(bound.size, bound.dtype), bound.data)
@@ -48,7 +55,7 @@ def replicable_sites(bound: BoundModel) -> tuple[str, ...]:
 
 def replicate(name: str, site: Site, key: Any) -> Any:
     """A value drawn from an observed site's distribution, before any censoring."""
-    return site.outcome[0].sample(jax.random.fold_in(key, zlib.crc32(name.encode())))
+    return stepwise(site).outcome[0].sample(jax.random.fold_in(key, zlib.crc32(name.encode())))
 
 
 def replicates(bound: BoundModel, points: Any, key: np.ndarray) -> dict[str, np.ndarray]:

@@ -19,9 +19,9 @@ from bayesuq._families.tails import bounds
 from bayesuq._families.wrappers import core
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.targets import series_site
 from bayesuq._predictive import properties
-from bayesuq._queries.new_data import target_site
+from bayesuq._queries.query import Query
+from bayesuq._queries.window import Window
 from bayesuq._runtime.blocks import padded_indices
 from bayesuq._runtime.programs import Program
 from bayesuq._seeds import split_key
@@ -29,6 +29,8 @@ from bayesuq._seeds import split_key
 _BLOCK = 128
 _COSTLY_BLOCK = 32
 _PATH_BLOCK = 2048
+# Each joint draw of a process factorises a matrix of the new and the training points.
+_MAX_JOINT_ROWS = 4096
 _CHUNK_ELEMENTS = 2**22
 # A chunk's samples fill memory too, however few the draws behind them.
 _SAMPLES_PER_ROW = 1024
@@ -79,11 +81,11 @@ class Components:
     times, with other per-row latents. Spread among variants is epistemic, within them aleatoric.
     `anchors` are (anchors, size), or (size,) if all components are linearised alike.
     `inputs` tell these rows from others, whose sampling noise must not be theirs; and
-    `new_labels` tell their new groups from others.
+    `new_labels` tell their new groups from others. `joint_program` takes all rows at once.
     """
 
     program: Program
-    rows: Any
+    rows: Query
     positions: np.ndarray
     anchors: np.ndarray | None
     anchor_index: np.ndarray
@@ -92,6 +94,20 @@ class Components:
     chunk_size: int
     inputs: Mapping[str, Any]
     new_labels: tuple[str, ...] = ()
+    joint_program: Program | None = None
+
+    def jointly(self) -> "Components":
+        """With all rows in one chunk, if chunks that depend on each other would be drawn apart."""
+        count = self.rows.num_rows
+        if self.rows.dependence != "blocks" or count <= self.chunk_size:
+            return self
+        if self.joint_program is None:
+            raise UnsupportedModelError(
+                f"A Gaussian process can be drawn at up to {_MAX_JOINT_ROWS:,} new points at once, "
+                f"and these are {count:,}. Each point's own mean, std and quantiles still work. "
+                "For joint draws, predict fewer points or use numpyro.contrib.hsgp."
+            )
+        return replace(self, program=self.joint_program, chunk_size=count)
 
     @property
     def repeats(self) -> Repeats:
@@ -131,7 +147,7 @@ class Components:
         self, chunk: slice, draws: np.ndarray, member_keys: np.ndarray, row_keys: np.ndarray
     ) -> Iterator[DrawBlock]:
         arguments = self.rows.chunk(chunk.start, self.chunk_size)
-        row_keys = row_keys ^ np.uint32(0 if self.rows.is_joint else chunk.start)
+        row_keys = row_keys ^ np.uint32(0 if self.rows.dependence == "path" else chunk.start)
         for first in range(0, len(draws), self.block_size):
             index = padded_indices(first, self.block_size, len(draws))
             chosen = draws[index]
@@ -157,7 +173,7 @@ class Components:
 
 def build_components(
     bound: BoundModel,
-    rows: Any,
+    rows: Query,
     positions: np.ndarray,
     key: np.ndarray,
     anchors: np.ndarray | None,
@@ -176,7 +192,7 @@ def build_components(
     block, chunk = _BLOCK, 32 if rows.num_rows <= 32 else 256
     if rows.num_rows > 2**13:
         block, chunk = (_BLOCK, 1024) if count > 16 else (_power_of_two(count), 8192)
-    if rows.is_joint and rows.has_row_latents and rows.num_rows <= 32:
+    if rows.dependence == "path" and rows.has_row_latents and rows.num_rows <= 32:
         # A short forecast has many paths of few rows, so each call would be mostly overhead.
         block, chunk = _PATH_BLOCK, 8 if rows.num_rows <= 8 else 32
     if rows.path_steps > chunk:  # Every chunk draws the whole path.
@@ -199,20 +215,19 @@ def build_components(
         keys,
         keys,
     )
-    program = bound.compile(
-        _paths if rows.has_paths else _distributions, inputs, rows.chunk(0, chunk)
-    )
+    function = _paths if rows.has_paths else _distributions
+    program, joint = bound.compile(function, inputs, rows.chunk(0, chunk)), None
+    if rows.dependence == "blocks" and chunk < rows.num_rows <= _MAX_JOINT_ROWS:
+        joint = bound.compile(function, inputs, rows.chunk(0, rows.num_rows))
     index = np.zeros(len(positions), int) if anchor_index is None else np.ravel(anchor_index)
-    return Components(
-        program, rows, positions, anchors, index, key, block, chunk, _inputs(bound, rows)
-    )
+    read = _inputs(bound, rows)
+    return Components(program, rows, positions, anchors, index, key, block, chunk, read, (), joint)
 
 
-def _inputs(bound: BoundModel, rows: Any) -> dict[str, Any]:
+def _inputs(bound: BoundModel, rows: Query) -> dict[str, Any]:
     """The arguments that the prediction reads, which leaves out the target."""
     structure, arguments = bound.structure, rows.arguments
-    target = series_site(structure) or bound.target
-    sites = [structure.sites[name] for name in (target, *structure.ancestors(target))]
+    sites = [structure.sites[n] for t in structure.targets for n in (t, *structure.ancestors(t))]
     read = {name for site in sites for name in names(site.distribution_from, "argument")}
     read |= arguments.static.values.keys() - structure.observed_arguments(structure.sites)
     return {name: value for name, value in sorted(arguments.values.items()) if name in read}
@@ -222,7 +237,7 @@ def _power_of_two(least: float) -> int:
     return 1 << (math.ceil(least) - 1).bit_length()
 
 
-def _repeats(rows: Any, draws: int) -> Repeats:
+def _repeats(rows: Query, draws: int) -> Repeats:
     variants = math.ceil(_NEW_MEMBER_COMPONENTS / draws) if rows.has_new_members else 1
     if not rows.has_row_latents:
         return Repeats(variants, 1)
@@ -234,10 +249,10 @@ def _repeats(rows: Any, draws: int) -> Repeats:
     return Repeats(variants, replicates)
 
 
-def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
+def _distributions(bound: BoundModel, inputs: Any, window: Window) -> Any:
     def model(anchor: Any, member_key: Any, row_key: Any) -> Callable[[jax.Array], Any]:
         def target(position: jax.Array) -> Any:
-            return target_site(bound, position, arguments, member_key, row_key).outcome[0]
+            return window.site(bound, position, member_key, row_key).outcome[0]
 
         if anchor is None:
             return target
@@ -252,13 +267,13 @@ def _distributions(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
     return jax.lax.map(lambda each: (*_describe(model(*each[1:])(each[0])), None), inputs)
 
 
-def _paths(bound: BoundModel, inputs: Any, arguments: Any) -> Any:
+def _paths(bound: BoundModel, inputs: Any, window: Window) -> Any:
     def path(each: Any) -> Any:
-        site = target_site(bound, each[0], arguments, *each[2:])
+        site = window.site(bound, each[0], *each[2:])
         return *_describe(site.outcome[0]), site.value
 
     # A recursion over single numbers is slow, unless many run side by side.
-    return jax.lax.map(path, inputs, batch_size=arguments.paths_at_once)
+    return jax.lax.map(path, inputs, batch_size=getattr(window.conditional, "paths_at_once", None))
 
 
 def _describe(distribution: Any) -> tuple[Any, dict[str, jax.Array]]:

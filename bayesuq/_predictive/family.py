@@ -13,6 +13,7 @@ from scipy.special import betaln
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._families.corrections import corrected
+from bayesuq._families.joint import JOINT, margin_log_prob
 from bayesuq._families.tails import log_mass
 from bayesuq._families.wrappers import core
 from bayesuq._predictive import properties
@@ -54,6 +55,15 @@ class Family:
     def log_prob(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
         """Log densities, of each coordinate if they are independent, else of each event."""
         return block.trim(self._run(_log_prob, block.content, self._pad(block, y)))
+
+    def margin_log_prob(self, block: DrawBlock, y: np.ndarray) -> np.ndarray:
+        """The log density of the elements of each event that are not NaN."""
+        if not issubclass(self._class, JOINT):
+            raise UnsupportedModelError(
+                f"Some outcomes lack only some of their elements, and the likelihood {self.name} "
+                "has no known margin. Give those rows all their elements, or none."
+            )
+        return block.trim(self._run(_margin_log_prob, block.content, self._pad(block, y)))
 
     def log_mass(self, block: DrawBlock, bounds: np.ndarray) -> np.ndarray:
         """The log probability of (lower, upper] in each coordinate, for bounds (2, rows, ...)."""
@@ -158,6 +168,10 @@ def _log_prob(numbers: NumberBlock, y: jax.Array) -> jax.Array:
         possible, y = possible & (y == jnp.floor(y)), y.astype(int)
     possible = possible.all(axis=tuple(range(y.ndim - base.event_dim, y.ndim)))
     return jnp.where(possible, base.log_prob(y), -jnp.inf)
+
+
+def _margin_log_prob(numbers: NumberBlock, y: jax.Array) -> jax.Array:
+    return margin_log_prob(numbers.distribution.rebuild(), y, ~jnp.isnan(y))
 
 
 def _log_mass(numbers: NumberBlock, bounds: list[jax.Array]) -> jax.Array | None:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._model.arguments import select
+from bayesuq._model.arguments import is_numbers, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.labels import coded_like_training
+from bayesuq._queries.matching import coded
 
 
 def new_labels(bound: BoundModel, data: Any) -> tuple[str, ...]:
@@ -14,10 +14,10 @@ def new_labels(bound: BoundModel, data: Any) -> tuple[str, ...]:
     if not bound.source.categories:
         return ()
     given = select(bound.source.function, data)[0]
-    coded = coded_like_training(bound.source, bound.structure, given)
+    codes = coded(bound, given)
     found: set[str] = set()
     for name, known in bound.source.categories.items():
-        if coded.get(name) is not given.get(name):
-            labels = np.asarray(given[name], object).ravel()[np.ravel(coded[name]) >= len(known)]
+        if codes.get(name) is not given.get(name) and is_numbers(codes[name]):
+            labels = np.ravel(np.asarray(given[name], object))[np.ravel(codes[name]) >= len(known)]
             found |= {f"{name}={label}" for label in labels}
     return tuple(sorted(found))

@@ -47,7 +47,9 @@ class NumberMixture:
     def _block_log_probs(self, y: Outcomes) -> Iterator[np.ndarray]:
         for block in self._blocks:
             terms = self._family.log_prob(block, y.values)
-            skipped = y.masked.reshape(*terms.shape[1:], -1).any(axis=-1)
+            masked = y.masked.reshape(*terms.shape[1:], -1)
+            if (masked.any(axis=-1) != (skipped := masked.all(axis=-1))).any():
+                terms = self._family.margin_log_prob(block, np.where(y.masked, np.nan, y.values))
             terms = np.where(skipped, 0.0, terms) if skipped.any() else terms
             if y.bounds is not None:
                 terms = terms + self._family.log_mass(block, y.bounds)

@@ -11,7 +11,7 @@ import numpy as np
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
-from bayesuq._predictive.components import NumberBlock, build_components
+from bayesuq._predictive.components import Components, NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.labels import Labels, normalise
 from bayesuq._predictive.mixture import DrawMixture, Kind, WholeMixture
@@ -26,6 +26,7 @@ from bayesuq._predictive.regions import (
     read_outcomes,
 )
 from bayesuq._predictive.variance import balanced_draws
+from bayesuq._queries.query import Query
 from bayesuq._runtime.code_hash import digest
 from bayesuq._seeds import derive_key, generator
 
@@ -114,7 +115,7 @@ class Predictive:
         """(rows,) the log density, or log probability, of the outcomes `y` (rows, ...).
 
         A censored outcome from `observed` gets the log probability of its bounds. Other masked
-        coordinates are left out, and a row with none left is masked in the result.
+        coordinates are integrated out, and a row with none left is masked in the result.
         """
         outcomes = read_outcomes(y, self._shape)
         if self.kind == "categorical":
@@ -155,10 +156,7 @@ class Predictive:
         a contrast. Their noise is independent unless all the data passed are the same. They share
         new groups only if they hold the same set of unseen labels.
         """
-        chunks = list(sample_chunks(self, num_samples, seed))
-        if len(chunks) > 1 and isinstance(mixture := self._mixture, DrawMixture):
-            mixture.components.rows.warn_of_blocks(chunks[0].shape[1])
-        return np.concatenate(chunks, axis=1)
+        return np.concatenate(list(sample_chunks(_jointly(self), num_samples, seed)), axis=1)
 
     def region(self, level: float = 0.9) -> Region:
         """A region that holds each row's outcome with probability at least `level`.
@@ -191,7 +189,10 @@ class Predictive:
                 raise _not_given(name)
             return getattr(chunk, name)()[:, 0]
 
-        return self._mixture.collect(first_variant, axis=1)
+        is_drawn = (
+            isinstance(self._mixture, DrawMixture) and self._mixture.components.rows.has_new_members
+        )
+        return mixture_of(_jointly(self) if is_drawn else self).collect(first_variant, axis=1)
 
     def _require_labels(self, name: str, instead: str) -> None:
         if self.kind != "categorical":
@@ -202,7 +203,7 @@ class Predictive:
 
 def predictive_of(
     bound: BoundModel,
-    rows: Any,
+    rows: Query,
     positions: np.ndarray,
     *,
     key: np.ndarray,
@@ -212,9 +213,22 @@ def predictive_of(
 ) -> Predictive:
     components = build_components(bound, rows, positions, key, anchors, anchor_index)
     components = replace(components, new_labels=new_labels)
+    return Predictive(DrawMixture(components, _family_of(components)))
+
+
+def _family_of(components: Components) -> Family | None:
     first = next(components.blocks(next(components.chunks())))
-    family = Family(first) if isinstance(first.content, NumberBlock) else None
-    return Predictive(DrawMixture(components, family))
+    return Family(first) if isinstance(first.content, NumberBlock) else None
+
+
+def _jointly(predictive: Predictive) -> Predictive:
+    """The same predictive, of which each draw is joint over all rows."""
+    mixture = mixture_of(predictive)
+    if not isinstance(mixture, DrawMixture):
+        return predictive
+    if (components := mixture.components.jointly()) is mixture.components:
+        return predictive
+    return Predictive(DrawMixture(components, _family_of(components), mixture.factor))
 
 
 def as_predictive(predictive: Any) -> Predictive:

@@ -1,254 +1,267 @@
-"""New rows that depend on the training rows: the future of a series, and a Gaussian process.
+"""The rows of a series that follow its training rows.
 
 The model runs on the training rows followed by the new ones. That conditions on the former only if
 no row changes with what comes after it, which is checked on the rows at hand.
 """
 
-import warnings
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bayesuq._analysis.validation import bad_index, index_suspects, refuse_bad_indices
-from bayesuq._errors import DataError, InferenceWarning, UnsupportedModelError
+from bayesuq._analysis.findings import Finding
+from bayesuq._analysis.rows import reads_past
+from bayesuq._analysis.trials import of_rows, trial, unchanged
+from bayesuq._analysis.untraced import markers, outcomes_in, scalar_constants, with_outcomes
+from bayesuq._analysis.validation import bad_index, refuse_bad_indices
+from bayesuq._conditioning.forward import Forward
+from bayesuq._errors import DataError
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.missing import OBSERVED, UNOBSERVED
-from bayesuq._queries.checks import grown_sites, target_parameters, trials
+from bayesuq._queries.checks import ancestors, grown_sites, scores, target_parameters
+from bayesuq._queries.joint_rows import GivenKnown, has_same_margin, is_joint_target
 from bayesuq._queries.matching import Matched, target_inputs
-from bayesuq._queries.other_terms import refuse_evidence, refuse_row_factors
-from bayesuq._queries.paths import Continuation, Feedback, find_feedback
-from bayesuq._queries.query import NewRows, Window
-
-# As far back as lags commonly reach.
-_RECENT_ROWS = 12
+from bayesuq._queries.other_terms import refuse_row_factors, refuse_terms_on
+from bayesuq._queries.paths import Feedback
+from bayesuq._queries.places import every_row
+from bayesuq._queries.query import Query, whole_query
+from bayesuq._queries.window import Window
 
 _MAX_CUTS = 32
-_CHECKED_BLOCK = 256
+# A placeholder matters if it moves a forecast's log density by so many nats.
+_NOTICEABLE = 0.01
 
 
-def is_joint_normal(bound: BoundModel, target: str) -> bool:
-    """Whether one multivariate normal scores all rows, as a marginal Gaussian process does."""
-    facts = bound.structure.sites[target]
-    return facts.family == "MultivariateNormal" and len(facts.shape) == 1
-
-
-def future_rows(matched: Matched) -> NewRows:
-    """The rows of a series that follow its training rows."""
-    bound, analysis = matched.bound, matched.analysis
-    refuse_row_factors(bound, analysis)
-    _refuse_later_outcomes(matched)
-    window = _continuation(matched, matched.arguments)
-    members, values = _checked(matched, window)
-    _warn_of_reversed_dates(bound)
-    if _reads_its_past(matched):
-        _warn_of_recent_gaps(matched)
-        window = replace(window, feedback=_feedback(matched, window, values))
-    ancestors = bound.structure.ancestors(analysis.target)
-    return replace(
-        _following(matched, window),
-        has_row_latents=bool(window.feedback or ancestors.intersection(dict(analysis.latents))),
-        has_new_members=bool(members & ancestors),
-        is_joint=True,
-        path_steps=matched.size if window.feedback else 0,
-        has_paths=bool(window.feedback) or is_joint_normal(bound, analysis.target),
-    )
-
-
-def _warn_of_reversed_dates(bound: BoundModel) -> None:
-    if bound.source.is_newest_first:
-        message = (
-            "The data's dates run from newest to oldest, and a forecast continues from the last "
-            "row. Fit again after .sort_index()."
-        )
-        warnings.warn(message, InferenceWarning, stacklevel=5)
-
-
-def _warn_of_recent_gaps(matched: Matched) -> None:
-    """A model that masks NaN by itself may feed its next step a mere placeholder."""
+def future_query(matched: Matched, positions: np.ndarray | None) -> Query:
+    """`positions` are a few of the fit's draws, if there are any yet."""
     bound = matched.bound
-    if any(site.endswith(UNOBSERVED) for site in bound.layout):
-        return
-    for name in sorted(matched.hidden):
-        recent = np.asarray(bound.arguments.values[name], float)[-_RECENT_ROWS:]
-        if np.isnan(recent).any():
-            message = (
-                f"{name!r} is NaN in one of its last rows, so the forecast may start from whatever "
-                "the model puts in its place. To impute a continuous series, use scan and "
-                "numpyro.sample(..., obs=y_t, obs_mask=~jnp.isnan(y_t))."
-            )
-            warnings.warn(message, InferenceWarning, stacklevel=5)
-
-
-def future_outcomes(matched: Matched) -> NewRows:
-    """The same rows with the outcomes that they were given, to be read and not predicted."""
-    whole = _continuation(matched, matched.arguments)
-    window = Window(whole.target, whole.arguments, None, whole.training, (), whole.continued)
-    grown_sites(matched.bound, window, _shape(matched, matched.size))
-    return _following(matched, window)
-
-
-def process_rows(matched: Matched) -> NewRows:
-    """New points of a Gaussian process, conditioned on the training rows a block at a time."""
-    bound, analysis, total = matched.bound, matched.analysis, matched.size
+    refuse_row_factors(bound)
+    _refuse_later_outcomes(matched)
+    window = continuation(matched, matched.arguments)
+    members, is_joint = checked(matched, window), is_joint_target(bound)
+    if not is_causal(matched, window, bound.arguments if members else matched.training):
+        raise not_causal(matched, "the training rows change when rows are added")
+    _refuse_looking_ahead(matched, window)
     if _reads_its_past(matched):
-        raise _not_causal(matched, "its Gaussian process is computed from the values it observes")
-    is_traced = set(analysis.rows.arrays) <= set(bound.arguments.arrays)
-    first = bound.structure.sites[analysis.target].shape[0]
-
-    def present(arguments: Arguments, indices: np.ndarray) -> Continuation:
-        # A repeated point would make the kernel singular, so other points fill the block.
-        size = min(total, len(indices)) if is_traced else total
-        wanted = np.unique(indices)
-        others = np.setdiff1d(np.arange(min(total, 2 * size)), wanted)[: size - len(wanted)]
-        points = np.union1d(wanted, others)
-        window = _continuation(matched, analysis.rows.take(arguments, points))
-        return replace(window, indices=first + np.searchsorted(points, indices), block=indices[0])
-
-    size = min(total, _CHECKED_BLOCK)
-    members, _ = _checked(matched, present(matched.arguments, np.arange(size)))
-    for start in range(size, total if index_suspects(bound, matched.arguments) else 0, size):
-        window = present(matched.arguments, np.minimum(start + np.arange(size), total - 1))
-        refuse_bad_indices(bound, window.arguments, target_parameters, start - first, window)
-    drawn = bound.structure.ancestors(analysis.target) & {*members, *dict(analysis.latents)}
+        _refuse_placeholders(matched, window, positions)
+        window = _with_feedback(matched, window)
+    elif is_joint:
+        window = replace(window, conditional=GivenKnown.of(bound, window, matched.size))
+    feeds_back = isinstance(window.conditional, Feedback)
     return replace(
-        _following(matched, Window(analysis.target, matched.arguments)),
-        present=present,
-        has_new_members=bool(drawn),
-        in_blocks=True,
-        has_paths=is_joint_normal(bound, analysis.target),
+        following(matched, window),
+        dependence="path",
+        has_row_latents=feeds_back
+        or bool(ancestors(bound).intersection(dict(matched.rows.latents))),
+        has_new_members=bool(members & ancestors(bound)),
+        has_paths=feeds_back or is_joint,
+        path_steps=matched.size * feeds_back,
     )
 
 
-def _shape(matched: Matched, num_new: int) -> tuple[int, ...]:
-    length, *rest = matched.bound.structure.sites[matched.analysis.target].outcome_shape
-    return (length + num_new, *rest)
-
-
-def _following(matched: Matched, window: Window) -> NewRows:
-    first, *shape = _shape(matched, 0)
-
-    def present(_: Arguments, indices: np.ndarray) -> Window:
-        return replace(window, indices=first + indices)
-
-    rows = matched.analysis.rows
-    return NewRows(matched.arguments, rows, matched.size, tuple(shape), False, False, present)
-
-
-def _continuation(matched: Matched, new: Arguments) -> Continuation:
-    analysis, training = matched.analysis, matched.training
-    if not analysis.sites[analysis.target].is_discrete:
+def continuation(matched: Matched, new: Arguments) -> Window:
+    """On the training rows and then the `new` ones."""
+    rows, training = matched.rows, matched.training
+    if not rows.sites[rows.target].is_discrete:
         # Whole numbers in the training rows must not round what is drawn after them.
         hidden = matched.hidden & training.arrays.keys()
         training = training.updated({name: training.arrays[name].astype(float) for name in hidden})
-    return Continuation(
-        analysis.target,
-        analysis.rows.joined(training, new),
-        training=training if "statistic" in analysis.kinds else None,
-        continued=analysis.latents,
-        num_new=len(new.values[analysis.rows.arrays[0]]),
-    )
+    statistics = training if "statistic" in rows.reads else None
+    joined = rows.arguments.joined(training, new)
+    return Window(rows.targets, joined, None, statistics, Forward(continued=rows.latents))
 
 
-def _reads_its_past(matched: Matched) -> bool:
-    facts = matched.bound.structure.sites[matched.analysis.target]
-    is_walk = facts.family in ("GaussianRandomWalk", "GaussianStateSpace") and not facts.batch_shape
-    return is_walk or bool(matched.hidden & target_inputs(matched.bound))
+def following(matched: Matched, window: Window) -> Query:
+    """Of the last rows of `window`, which are the new ones."""
+    bound = matched.bound
+    shape = bound.structure.sites[window.target].outcome_shape[1:]
+    return whole_query(window, matched.arguments, every_row(bound, window)[-matched.size :], shape)
 
 
-def _feedback(matched: Matched, window: Window, values: np.ndarray) -> Feedback:
-    bound, target, name = matched.bound, window.target, min(matched.hidden)
-    can_write = name in window.arguments.arrays and not is_joint_normal(bound, target)
-    feedback = find_feedback(name, window.arguments.arrays[name], values) if can_write else None
-    if feedback is None:
-        raise UnsupportedModelError(
-            f"Cannot forecast: site {target!r} reads earlier values of {name!r}, and a drawn "
-            f"outcome cannot be written back into it. Transform {name!r} outside the model, and "
-            "observe it as it is, row by row and with jax.numpy."
-        )
-    merged = target.removesuffix(OBSERVED)
-    if merged + UNOBSERVED in bound.layout and name not in bound.structure.dataflow.nan_tested:
-        raise UnsupportedModelError(
-            f"Cannot forecast: the obs_mask of {merged!r} decides what later rows read. Mark its "
-            f"missing values as NaN, and use obs_mask=~jnp.isnan({name})."
-        )
-    return feedback
-
-
-def _refuse_later_outcomes(matched: Matched) -> None:
-    """Another series that depends on the target's past would be evidence about its future."""
-    structure = matched.bound.structure
-    for site, flow in matched.analysis.sites.items():
-        reads = names(flow.distribution, "argument") | names(flow.distribution, "mixed")
-        given = structure.observed_arguments([site]) & (matched.values.keys() - matched.hidden)
-        if site != matched.analysis.target and given and reads & matched.hidden:
-            raise UnsupportedModelError(
-                f"Cannot forecast: the future {min(given)!r} depends on the target, so it would be "
-                "evidence about it. Observe both series in one site, shaped (steps, series)."
-            )
-
-
-def _checked(matched: Matched, window: Continuation) -> tuple[frozenset[str], np.ndarray]:
-    """The latents that grew with settings, and the target's values; or a refusal."""
-    bound, analysis = matched.bound, matched.analysis
-    grown = grown_sites(bound, window, _shape(matched, window.num_new))
-    members = grown - dict(analysis.latents).keys()
+def checked(matched: Matched, window: Window) -> frozenset[str]:
+    """The latents that grew with settings; or a refusal, if the model cannot run on."""
+    bound, rows = matched.bound, matched.rows
+    grown = grown_sites(bound, window)
     if bound.structure.dataflow.indexes:
-        refuse_bad_indices(bound, window.arguments, target_parameters, -analysis.size, window)
+        refuse_bad_indices(bound, window.arguments, target_parameters, -rows.size, window)
         if found := bad_index(bound, target_parameters, window.arguments, window):
             raise DataError(
                 f"On the new rows the model reads element {found[0]} of an array of {found[1]}. "
                 "Pass that array's entries for the new rows too, or forecast fewer steps."
             )
-    values = _require_causal(matched, window, bound.arguments if members else matched.training)
-    refuse_evidence(bound, analysis, window, grown, matched.values.keys() - matched.hidden)
-    return members, values
+    refuse_terms_on(bound, window, grown, matched.values.keys() - matched.hidden)
+    return grown - dict(rows.latents).keys()
 
 
-def _require_causal(matched: Matched, window: Continuation, before: Arguments) -> np.ndarray:
-    """No row may change with later rows, nor with its own outcome. Returns the target's values."""
-    bound, analysis, joined = matched.bound, matched.analysis, window.arguments
-    total = analysis.size + window.num_new
+def _tolerance(matched: Matched) -> float:
     # A Cholesky factor's rounding depends on its size, and a small jitter magnifies it.
-    tolerance = 1e-3 if "process" in analysis.kinds else 1e-8
+    return 1e-3 if "process" in matched.rows.reads else 1e-8
 
-    def same(first: np.ndarray, second: np.ndarray, rows: int) -> bool:
-        return np.allclose(first[:rows], second[:rows], tolerance, tolerance, equal_nan=True)
 
-    fitted, whole = trials(bound, Window(window.target, before, continued=window.continued), window)
-    known = len(fitted[0])
-    if not (same(fitted[0], whole[0], known) and same(fitted[1], whole[1], known)):
-        raise _not_causal(matched, "the training rows change when rows are added")
-    if analysis.couplings == {"process"} and "opaque" not in analysis.kinds and not matched.blank:
-        return whole[0]
-    longer = analysis.rows.take(joined, np.append(np.arange(total), total - 1))
-    further = None if "process" in analysis.kinds else _trial_or_none(bound, window, longer)
-    if further and not same(whole[1], further[1], len(whole[1])):
-        raise _not_causal(matched, "a row changes with the number of rows after it")
-    # Code that no trace shows cannot be handed a drawn outcome, so it may read none.
-    looks_back = _reads_its_past(matched) or is_joint_normal(bound, window.target)
-    for cut in range(min(window.num_new, _MAX_CUTS) if looks_back else 1):
-        changed = matched.with_other_stand_ins(joined, slice(analysis.size + cut, None))
-        _, other = trials(bound, window, replace(window, arguments=changed))
-        if not same(whole[1], other[1], known + cut + 1 if looks_back else total):
+def is_causal(matched: Matched, window: Window, before: Arguments) -> bool:
+    """Whether the training rows of `window` are distributed as they are in `before`."""
+    bound, fitted = matched.bound, Window(window.targets, before, latents=window.latents)
+    if is_joint_target(bound):
+        return has_same_margin(bound, fitted, window)
+    old, new = scores(bound, fitted, window)
+    return unchanged(bound, old, of_rows(new, slice(len(old.values))), _tolerance(matched))
+
+
+def _refuse_looking_ahead(matched: Matched, window: Window) -> None:
+    """No new row may change with later rows, nor with its own outcome."""
+    bound, rows, joined = matched.bound, matched.rows, window.arguments
+    total, whole = rows.size + matched.size, scores(bound, window, window)[0].densities
+    known = len(whole) - matched.size
+
+    def is_same_with(arguments: Arguments, count: int) -> bool:
+        other = scores(bound, window, replace(window, arguments=arguments))[1].densities
+        return unchanged(bound, whole[:count], other[:count], _tolerance(matched))
+
+    # An array of fixed length has no room for one more row.
+    with suppress(TypeError, ValueError):
+        longer = rows.arguments.take(joined, np.append(np.arange(total), total - 1))
+        if "process" not in rows.reads and not is_same_with(longer, len(whole)):
+            raise not_causal(matched, "a row changes with the number of rows after it")
+    looks_back = _reads_its_past(matched) or is_joint_target(bound)
+    # Each change to an untraced argument compiles.
+    most = _MAX_CUTS if matched.hidden <= joined.arrays.keys() else 1
+    for cut in range(min(matched.size, most) if looks_back else 1):
+        changed = matched.with_other_stand_ins(joined, slice(rows.size + cut, None))
+        if not is_same_with(changed, known + cut + 1 if looks_back else len(whole)):
             reads = "its own outcome or a later one" if looks_back else "outcomes through NumPy"
-            raise _not_causal(matched, f"a row reads {reads}")
-    return whole[0]
+            raise not_causal(matched, f"a row reads {reads}")
 
 
-def _trial_or_none(bound: BoundModel, window: Window, longer: Arguments) -> Any:
-    try:
-        return trials(bound, window, replace(window, arguments=longer))[1]
-    except (TypeError, ValueError):  # An array of fixed length has no room for one more row.
-        return None
+def _reads_its_past(matched: Matched) -> bool:
+    rows = matched.rows
+    is_walk = rows.sites[rows.target].event == "sequential"
+    return is_walk or reads_past(rows) or bool(matched.hidden & target_inputs(matched.bound))
 
 
-def _not_causal(matched: Matched, finding: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"Cannot continue site {matched.analysis.target!r} past its training rows: {finding}. "
-        "Each row must depend on earlier rows alone. Pass times as an argument in place of "
-        "linspace, write statistics and lags with jax.numpy, and do not centre a latent series."
-        + matched.hint
+def _with_feedback(matched: Matched, window: Window) -> Window:
+    bound, target, name = matched.bound, window.target, min(matched.hidden)
+    merged = target.removesuffix(OBSERVED)
+    if merged + UNOBSERVED in bound.layout and name not in bound.structure.dataflow.nan_tested:
+        raise _cannot_forecast(
+            f"the obs_mask of {merged!r} decides what later rows read",
+            f"Mark its missing values as NaN, and use obs_mask=~jnp.isnan({name})",
+        )
+    is_traced = name in window.arguments.arrays
+    outcomes = (
+        window.arguments.arrays[name] if is_traced else outcomes_in(bound, target, window.arguments)
     )
+    values, new = (
+        scores(bound, window, window)[0].values[..., 0],
+        every_row(bound, window)[-matched.size :],
+    )
+    feedback = None if is_joint_target(bound) else Feedback.find(name, outcomes, values, new)
+    if feedback and not is_traced:
+        marked = np.concatenate([outcomes[: -matched.size], markers(feedback.shape)])
+        marked = marked.astype(outcomes.dtype if matched.rows.sites[target].is_discrete else float)
+        window = replace(window, arguments=with_outcomes(bound, target, window.arguments, marked))
+        feedback = feedback if _replaces_markers(matched, window, feedback, outcomes) else None
+    if feedback is None:
+        raise _cannot_forecast(
+            f"site {target!r} reads earlier values of {name!r}, and a drawn outcome cannot be "
+            "written back into it",
+            f"Transform {name!r} outside the model, observe it as it is, and compute with its lags "
+            f"in jax.numpy{matched.hint}",
+        )
+    return replace(window, conditional=feedback)
+
+
+def _replaces_markers(
+    matched: Matched, marked: Window, feedback: Feedback, outcomes: np.ndarray
+) -> bool:
+    """Whether a future in the markers' place scores as it does in the argument itself."""
+    bound, size = matched.bound, matched.size
+    past = outcomes[:-size]
+    future = np.resize(
+        past[~np.isnan(past.reshape(len(past), -1).astype(float)).any(axis=1)][::-1], feedback.shape
+    )
+    # What is absent from a table's new rows may be read through a lag too.
+    other = matched.with_other_stand_ins(marked.arguments, slice(matched.rows.size, None))
+    plain = replace(
+        marked, arguments=with_outcomes(bound, marked.target, other, np.concatenate([past, future]))
+    )
+    inputs = replace(marked, conditional=feedback), future.astype(float), plain
+    return unchanged(bound, *trial(bound, _both_ways, *inputs), 1e-8)
+
+
+def _both_ways(bound: BoundModel, position: Any, marked: Window, future: Any, plain: Window) -> Any:
+    replaced = marked.conditional.sites_given(future, marked, bound, position, None, None)
+    return [sites[plain.target].log_prob for sites in (replaced, plain.sites(bound, position))]
+
+
+def _refuse_placeholders(matched: Matched, window: Window, positions: Any) -> None:
+    """A model that masks NaN by itself may feed the forecast a number that stands for nothing.
+
+    One that imputes, or carries its own expectation over a gap, feeds it what the latents say.
+    """
+    bound, name = matched.bound, min(matched.hidden)
+    outcomes = outcomes_in(bound, window.target, window.arguments).astype(float)
+    gaps = np.isnan(outcomes)
+    if not gaps.any() or any(site.endswith(UNOBSERVED) for site in bound.layout):
+        return
+
+    def densities(filling: Any, points: Any) -> np.ndarray:
+        filled = with_outcomes(
+            bound, window.target, window.arguments, np.where(gaps, filling, outcomes)
+        )
+        base = replace(
+            window, arguments=with_outcomes(bound, window.target, window.arguments, outcomes)
+        )
+        found = scores(bound, base, replace(window, arguments=filled), positions=points)[1]
+        return found.densities[-matched.size :]
+
+    low, high = np.nanquantile(outcomes, [0.1, 0.9])
+    if np.abs(densities(low, positions) - densities(high, positions)).max() < _NOTICEABLE:
+        return
+    last = np.maximum.accumulate(np.where(gaps, 0, np.indices(gaps.shape)[0]), axis=0)
+    fillings = [
+        0.0,
+        1.0,
+        -1.0,
+        np.nanmean(outcomes[: -matched.size]),
+        np.nanmedian(outcomes[: -matched.size]),
+    ]
+    fillings += [np.take_along_axis(outcomes, last, 0), *scalar_constants(bound)]
+    as_it_is = densities(np.nan, None)
+    if not np.isfinite(as_it_is).all() or any(
+        unchanged(bound, as_it_is, densities(filling, None), 1e-8) for filling in fillings
+    ):
+        raise _cannot_forecast(
+            f"{name!r} is NaN in row {np.argwhere(gaps)[-1, 0]}, and the next steps would read the "
+            "placeholder that the model puts there",
+            "To impute it, use scan and numpyro.sample(..., obs=y_t, obs_mask=~jnp.isnan(y_t)); "
+            "or fit the rows before the gap, and forecast from there",
+        )
+
+
+def _refuse_later_outcomes(matched: Matched) -> None:
+    """Another series that depends on the target's past would say something of its future."""
+    structure = matched.bound.structure
+    for site, flow in matched.rows.sites.items():
+        reads = names(flow.distribution, "argument") | names(flow.distribution, "mixed")
+        given = structure.observed_arguments([site]) & (matched.values.keys() - matched.hidden)
+        if site not in matched.rows.targets and given and reads & matched.hidden:
+            raise _cannot_forecast(
+                f"the future {min(given)!r} depends on the target, so it would inform it",
+                "Observe both series in one site, shaped (steps, series)",
+            )
+
+
+def _cannot_forecast(claim: str, remedy: str) -> Exception:
+    return Finding("forecast", claim, "tested", remedy).refusal("Cannot forecast:")
+
+
+def not_causal(matched: Matched, claim: str) -> Exception:
+    remedy = (
+        "Each row must depend on earlier rows alone. Pass times as an argument in place of "
+        "linspace, write statistics and lags with jax.numpy, and do not centre a latent series"
+    )
+    opening = f"Cannot continue site {matched.rows.target!r} past its training rows:"
+    return Finding("forecast", claim, "tested", remedy + matched.hint).refusal(opening)

@@ -7,14 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._analysis.row_traces import RowAnalysis
-from bayesuq._analysis.rows import analysed_rows
-from bayesuq._errors import BayesuqError, DataError, UnsupportedModelError
+from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.findings import Finding
+from bayesuq._analysis.minibatches import factors_of_rows
+from bayesuq._analysis.rows import Rows
+from bayesuq._errors import BayesuqError, DataError
 from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import (
     Arguments,
     as_numbers,
     is_frame,
+    is_images,
     is_numbers,
     parameters,
     refuse_misspelling,
@@ -22,9 +25,9 @@ from bayesuq._model.arguments import (
     select,
 )
 from bayesuq._model.bound import BoundModel, bind
-from bayesuq._model.images import warn_of_other_scale
 from bayesuq._model.labels import coded_like_training
 from bayesuq._model.row_tables import altered, complete_rows, like_table, observed_columns
+from bayesuq._model.targets import refuse_no_target
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Matched:
     """
 
     bound: BoundModel
-    analysis: RowAnalysis
+    rows: Rows
     values: Mapping[str, Any]
     arguments: Arguments
     size: int
@@ -49,11 +52,10 @@ class Matched:
 
     @property
     def hint(self) -> str:
-        """A sentence for a refusal that a table's missing columns may have caused."""
+        """Sentences to follow a remedy, for a refusal that a table's missing columns may cause."""
         return "".join(
-            f" Or the model reads one of the columns {columns} of {name!r}, which are the target, "
-            "or absent, or hold a gap or an unknown label. For lags of the target, make its "
-            "column an argument of the model; fit finds it in the table by name."
+            f". Or the model reads one of the columns {columns} of {name!r}, which are the target, "
+            "or absent, or hold a gap or an unknown label"
             for name, columns in self.blank.items()
             if columns
         )
@@ -71,7 +73,7 @@ class Matched:
     @property
     def training(self) -> Arguments:
         """The training rows, with the new data's other arguments."""
-        per_row = {*self.analysis.rows.arrays, *self.analysis.rows.counts}
+        per_row = {*self.rows.arguments.arrays, *self.rows.arguments.counts}
         return self.bound.arguments.updated(
             {name: value for name, value in self.values.items() if name not in per_row}
         )
@@ -79,7 +81,7 @@ class Matched:
     @property
     def appended(self) -> frozenset[str]:
         """The arrays that describe groups, and have more entries than in the fit."""
-        training, per_row = self.bound.arguments.values, self.analysis.rows.arrays
+        training, per_row = self.bound.arguments.values, self.rows.arguments.arrays
         return frozenset(
             name
             for name, value in self.values.items()
@@ -89,30 +91,80 @@ class Matched:
         )
 
     @property
-    def repeats_training(self) -> bool:
-        """Whether all that was supplied of the rows is what the fit had."""
-        training = self.bound.arguments.values
-        supplied = self.values.keys() & set(self.analysis.rows.arrays)
-        return bool(supplied) and all(
-            training[name].equals(self.values[name])
-            if is_frame(training[name])
-            else np.array_equal(self.values[name], training[name], equal_nan=True)
-            for name in supplied
-        )
+    def for_statistics(self) -> Arguments:
+        """`training`, with the new value of each column that repeats a setting: dose[0]."""
+        training, read = self.training, target_inputs(self.bound) | self.hidden
+        settings = {
+            name: np.broadcast_to(new[0], training.arrays[name].shape)
+            for name, new in self.values.items()
+            if name in self.rows.arguments.arrays and name in training.arrays and name not in read
+            if (new == new[0]).all() and (training.arrays[name] == training.arrays[name][0]).all()
+        }
+        return training.updated(settings)
+
+
+def target_rows(bound: BoundModel) -> Rows:
+    """What is known of the rows of the site to predict; or a refusal, if there are none."""
+    if not bound.structure.targets:
+        refuse_no_target(bound.structure)
+    if (rows := rows_of(bound)).kind == "unknown":
+        raise rows.finding.refusal("Cannot predict, since")
+    return rows
+
+
+def match_training(bound: BoundModel) -> Matched:
+    """The training rows' inputs, as if they were new."""
+    rows, hidden = target_rows(bound), target_arguments(bound)
+    values = {name: bound.arguments.values[name] for name in rows.arguments.arrays}
+    return _assemble(bound, values, [], frozenset(), hidden, None)
+
+
+def match_fitted_rows(bound: BoundModel, data: Any, *, outcomes: bool = False) -> Arguments:
+    """The fit's arguments with those of `data`, each of its old shape; the target only if asked."""
+    wider, values, _ = _read(bound, data)
+    rows, training = rows_of(wider), wider.arguments.values
+    held = bound.structure.observed_arguments(rows.targets)
+    for name, new in values.items():
+        old = training.get(name)
+        if is_frame(old) and is_frame(new) and len(new) == len(old):
+            kept = () if outcomes else observed_columns(bound.structure, rows.target, name, old)
+            values[name] = old.assign(
+                **{c: new[c].array for c in old if c in new and c not in kept}
+            )
+        elif np.shape(new)[:1] != np.shape(old)[:1] or (
+            name in rows.arguments.counts and new != old
+        ):
+            raise DataError(
+                f"Argument {name!r} must keep the fit's size, {len(old) if np.ndim(old) else old}: "
+                "the rows keep their fitted latents, so all are needed, in order. For other "
+                "rows of a field, fit with them included and their targets NaN."
+            )
+        elif name in rows.arguments.numberings and not np.array_equal(new, old):
+            raise DataError(f"Argument {name!r} must number the fitted rows as it did in the fit.")
+    values = {n: v for n, v in values.items() if outcomes or n not in held or is_frame(v)}
+    refuse_non_finite(
+        {n: v for n, v in values.items() if n not in held and n not in _coping(training)}
+    )
+    return wider.arguments.updated(values)
+
+
+def _coping(training: Mapping[str, Any]) -> set[str]:
+    """A model that was fitted to NaN or infinite values of an argument knows what they mean."""
+    return {n for n, v in training.items() if is_numbers(v) and not np.isfinite(v).all()}
 
 
 def match_inputs(bound: BoundModel, data: Any, size: int | None = None) -> Matched:
     """All that the target's distribution needs, for `size` rows if the data may not say."""
     bound, values, ignored = _read(bound, data)
-    analysis, training = analysed_rows(bound), bound.arguments.values
+    analysis, training = target_rows(bound), bound.arguments.values
     observed = bound.structure.observed_arguments(bound.structure.row_sites)
     hidden = target_arguments(bound)
     needed = (target_inputs(bound) | (bound.arguments.static.values.keys() - observed)) - hidden
     matched = _assemble(bound, values, ignored, needed, hidden, size)
-    # A model that was fitted to NaN or infinite values of an argument knows what they mean.
-    coping = {n for n, v in training.items() if is_numbers(v) and not np.isfinite(v).all()}
-    used = needed | (bound.structure.used - set(analysis.rows.arrays))
-    refuse_non_finite({name: value for name, value in values.items() if name in used - coping})
+    used = needed | (bound.structure.used - set(analysis.arguments.arrays))
+    refuse_non_finite(
+        {name: value for name, value in values.items() if name in used - _coping(training)}
+    )
     _refuse_other_members(matched)
     return matched
 
@@ -120,45 +172,56 @@ def match_inputs(bound: BoundModel, data: Any, size: int | None = None) -> Match
 def match_outcomes(bound: BoundModel, data: Any) -> Matched:
     """All that the target's value and mask need."""
     bound, values, ignored = _read(bound, data)
-    analysis = analysed_rows(bound)
+    analysis = target_rows(bound)
     masks = (
         analysis.sites[analysis.target].weight | bound.structure.sites[analysis.target].mask_from
     )
+    if bound.structure.sites[analysis.target].masked:
+        masks = masks.union(*(analysis.sites[name].origins for name in factors_of_rows(bound)))
     needed = target_arguments(bound) | names(masks, "argument")
     return _assemble(bound, values, ignored, needed, frozenset(), None)
 
 
 def target_arguments(bound: BoundModel) -> frozenset[str]:
     """The per-row arguments that hold the target. Only a series may read its own."""
-    analysis = analysed_rows(bound)
+    analysis = target_rows(bound)
     flow, facts = analysis.sites[analysis.target], bound.structure.sites[analysis.target]
     untraced = names(facts.value_from, "argument") - bound.arguments.arrays.keys()
     read = names(flow.value, "argument") | names(flow.value, "mixed") | untraced
-    read &= set(analysis.rows.arrays)
-    own = read if analysis.couplings and len(read) == 1 else read - target_inputs(bound)
+    read &= set(analysis.arguments.arrays)
+    if analysis.is_rearranged and (traced := read & bound.arguments.arrays.keys()):
+        read = traced  # The others only choose its rows.
+    own = read if analysis.kind != "independent" and len(read) == 1 else read - target_inputs(bound)
     if not own:
-        raise UnsupportedModelError(
-            f"Cannot predict: the distribution of site {analysis.target!r} is computed from the "
-            "value that it observes. Observe one argument as it is, and move any factor, such as a "
-            "population, into the distribution."
-        )
+        claim = f"the distribution of {analysis.target!r} is computed from its own value"
+        remedy = "Observe one argument as it is, and move any divisor into the distribution"
+        raise Finding("predict", claim, remedy=remedy).refusal("Cannot predict:")
     return own
 
 
 def target_inputs(bound: BoundModel) -> frozenset[str]:
     """The traced per-row arguments that a new row's target depends on."""
-    analysis = analysed_rows(bound)
-    drawn = bound.structure.ancestors(analysis.target) & dict(analysis.latents).keys()
-    found = frozenset().union(*(analysis.sites[n].distribution for n in (analysis.target, *drawn)))
+    analysis = target_rows(bound)
+    read = frozenset().union(*map(bound.structure.ancestors, analysis.targets))
+    drawn = read & dict(analysis.latents).keys()
+    found = frozenset().union(
+        *(analysis.sites[n].distribution for n in (*analysis.targets, *drawn))
+    )
     return names(found, "argument") | names(found, "mixed")
+
+
+def coded(bound: BoundModel, given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the fit's numbers in place of labels, and the next ones in place of new labels."""
+    unbounded = {*bound.arguments.static.values, *rows_of(bound).arguments.numberings}
+    return coded_like_training(bound.source, bound.structure, unbounded, given)
 
 
 def _read(bound: BoundModel, data: Any) -> tuple[BoundModel, dict[str, Any], list[str]]:
     """The arguments in `data`, shaped and typed like the training data's."""
     given, ignored = select(bound.source.function, data)
-    given = coded_like_training(bound.source, bound.structure, given)
+    given = coded(bound, given)
     bound, given = _with_numbers_per_row(bound, given)
-    training, rows = bound.arguments.values, analysed_rows(bound).rows
+    training, rows = bound.arguments.values, rows_of(bound).arguments
     values = {}
     for name, value in given.items():
         columns = bound.source.columns.get(name)
@@ -195,7 +258,7 @@ def _with_numbers_per_row(
     """An argument that was one number, as `exposure=1` is, may now have an entry per row."""
     columns = {n: as_numbers(v) for n, v in given.items() if _number_in_fit(bound, n) is not None}
     columns = {n: v for n, v in columns.items() if is_numbers(v) and v.ndim == 1 and len(v)}
-    has_rows = not given.keys().isdisjoint(analysed_rows(bound).rows.arrays)
+    has_rows = not given.keys().isdisjoint(rows_of(bound).arguments.arrays)
     # A table can hold a setting only as a column that repeats it.
     settings = {n: v[0].item() for n, v in columns.items() if has_rows and (v == v[0]).all()}
     if widened := tuple(sorted(columns.keys() - settings.keys())):
@@ -204,12 +267,14 @@ def _with_numbers_per_row(
 
 
 def _widened(bound: BoundModel, widened: tuple[str, ...]) -> BoundModel:
-    source, size = bound.source, analysed_rows(bound).size
+    source, size = bound.source, target_rows(bound).size
     values = {name: np.full(size, _number_in_fit(bound, name)) for name in widened}
     rows = source.rows and (*source.rows, *widened)
     try:
         wider = bind(replace(source, values={**source.values, **values}, rows=rows))
-        if wider.layout == bound.layout and set(widened) <= set(analysed_rows(wider).rows.arrays):
+        if wider.layout == bound.layout and set(widened) <= set(
+            target_rows(wider).arguments.arrays
+        ):
             return wider
     except BayesuqError:
         pass
@@ -229,10 +294,23 @@ def _like(name: str, value: Any, training: np.ndarray, is_per_row: bool) -> np.n
             f"Argument {name!r} has shape {array.shape}, but had {training.shape} in the fit. "
             "Only the number of rows may differ."
         )
-    warn_of_other_scale(name, array, training)
+    _refuse_other_scale(name, array, training)
     with np.errstate(invalid="ignore"):
         converted = array.astype(training.dtype)
     return converted if np.array_equal(converted, array) else array
+
+
+def _refuse_other_scale(name: str, array: np.ndarray, training: np.ndarray) -> None:
+    """Bytes on one side and small floats on the other are images that were scaled only once."""
+    if is_images(array) == is_images(training):
+        return
+    new, old = (float(each.max(initial=0)) for each in (array, training))
+    peak_byte, peak_float = (new, old) if is_images(array) else (old, new)
+    if 0 < 10 * peak_float < peak_byte:
+        raise DataError(
+            f"Argument {name!r} reaches {new:.3g} here, but {old:.3g} in the fit, and only one of "
+            "them holds bytes. Scale images as in the fit; if they are, give them its dtype."
+        )
 
 
 def _assemble(
@@ -243,9 +321,9 @@ def _assemble(
     hidden: frozenset[str],
     size: int | None,
 ) -> Matched:
-    training, analysis = bound.arguments, analysed_rows(bound)
-    rows = analysis.rows
-    for name in sorted(needed & set(rows.arrays) - values.keys()):
+    training, analysis = bound.arguments, target_rows(bound)
+    rows = analysis.arguments
+    for name in sorted(needed & set(rows.arrays) - values.keys() - set(rows.numberings)):
         refuse_misspelling(name, ignored)
         raise DataError(f"The data lacks the per-row argument {name!r}. Add it under that name.")
     lengths = {name: len(values[name]) for name in rows.arrays if name in values}
@@ -258,13 +336,19 @@ def _assemble(
             f"{', '.join(rows.arrays + rows.counts)}; it has {lengths or 'none of them'}."
         )
     size = min(lengths.values())
+    for name in values.keys() & set(rows.numberings):
+        if len(np.unique(values[name])) < size:
+            raise DataError(
+                f"Argument {name!r} gave each fitted row a latent of its own, and here two rows "
+                "share one. Give every row its own number, or pass their count as an argument."
+            )
     merged, blank = dict(values), {}
     for name in rows.arrays:
         column = training.values[name]
         if is_frame(column):
             own = observed_columns(bound.structure, analysis.target, name, column)
             merged[name], blank[name] = like_table(
-                name, values.get(name), column, own if hidden else ()
+                name, values.get(name, column.iloc[[0] * size, :0]), column, own if hidden else ()
             )
             if not hidden and (absent := set(own).intersection(blank[name])):
                 raise DataError(
@@ -279,12 +363,14 @@ def _assemble(
 
 def _refuse_other_members(matched: Matched) -> None:
     """An array that describes groups may gain entries, but the fitted groups stay who they are."""
-    bound, analysis = matched.bound, matched.analysis
+    bound, analysis = matched.bound, matched.rows
     training, sites = bound.arguments.values, bound.structure.sites
     kept = bound.structure.ancestors(analysis.target) - dict(analysis.latents).keys()
     fitted = bound.structure.observed_arguments(n for n in sites if sites[n].role == "observed")
     fitted = fitted.union(*(names(sites[n].distribution_from, "argument") for n in kept))
-    for name in sorted(matched.values.keys() - {*analysis.rows.arrays, *analysis.rows.counts}):
+    for name in sorted(
+        matched.values.keys() - {*analysis.arguments.arrays, *analysis.arguments.counts}
+    ):
         old, new = training.get(name), matched.values[name]
         if name in analysis.ambiguous and bound.source.rows is None and old != new == matched.size:
             raise DataError(

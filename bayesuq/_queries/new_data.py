@@ -1,82 +1,178 @@
-"""Rows to predict, checked and ready for compiled code."""
+"""From the data that a user passes to the query that answers for it, or a refusal."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._analysis.row_traces import RowAnalysis, RowArguments, row_analysis
-from bayesuq._analysis.rows import (
-    IndependentRows,
-    analysed_rows,
-    coupling_of,
-    independent_rows,
-    row_structure,
-)
-from bayesuq._analysis.validation import index_suspects, outside_support, refuse_bad_indices
-from bayesuq._errors import DataError, InferenceWarning, UnsupportedModelError
-from bayesuq._families.censoring import with_bounds
-from bayesuq._families.wrappers import scorable
-from bayesuq._model.arguments import Arguments, nest, select
+from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.findings import Finding, listed
+from bayesuq._analysis.minibatches import row_coupling
+from bayesuq._analysis.validation import index_suspects, refuse_bad_indices, require_order
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.arguments import Arguments, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.gaps import require_nan_as_given
-from bayesuq._model.missing import without_nan
-from bayesuq._model.sites import Site
-from bayesuq._model.targets import series_site
-from bayesuq._queries.checks import (
-    grown_sites,
-    require_groups_apart,
-    require_rows_apart,
-    require_settings_to_keep_rows,
-    require_statistics_held,
-    target_parameters,
-)
-from bayesuq._queries.forecast import future_outcomes, future_rows, is_joint_normal, process_rows
+from bayesuq._model.indexes import read_dates
+from bayesuq._queries.checks import ancestors, grown_sites, require_rows_unmoved, target_parameters
+from bayesuq._queries.exchangeable import exchangeable_query
+from bayesuq._queries.forecast import future_query
 from bayesuq._queries.gaps import with_gaps_smoothed
-from bayesuq._queries.matching import Matched, match_inputs, match_outcomes, target_arguments
-from bayesuq._queries.other_terms import refuse_evidence, refuse_row_factors
-from bayesuq._queries.query import ANY_KEY, NewRows, Window
+from bayesuq._queries.joint_rows import GivenOthers, is_joint_target
+from bayesuq._queries.matching import (
+    Matched,
+    match_fitted_rows,
+    match_inputs,
+    match_training,
+    target_rows,
+)
+from bayesuq._queries.other_terms import refuse_row_factors
+from bayesuq._queries.places import every_row
+from bayesuq._queries.process import process_query
+from bayesuq._queries.query import Apart, Query, whole_query
+from bayesuq._queries.sampled_times import query_at_times, time_argument
+from bayesuq._queries.window import Window
+from bayesuq._runtime.code_hash import digest
 
-_MAX_CHECKED_ROWS = 4096
-# JAX drops a slice that takes every row, so on one row `x[0]` would not line up with the fit's.
-_FEWEST_TRACED_ROWS = 8
-
-
-def target_site(
-    bound: BoundModel,
-    position: Any,
-    window: Window,
-    member_key: Any = ANY_KEY,
-    row_key: Any = ANY_KEY,
-) -> Site:
-    """Run the model on new rows: fitted latents are kept, and others drawn given those."""
-    return window.site(bound, position, member_key, row_key)
-
-
-def read_new_rows(bound: BoundModel, data: Any) -> NewRows:
-    """The rows of `data`, or the fitted ones for `None`; or a refusal, if they cannot be right."""
-    if data is None:
-        target, rows = series_site(bound.structure) or bound.target, _fitted_rows(bound)
-        if is_joint_normal(bound, target) and not rows.in_blocks:
-            message = (
-                f"Each row of {target!r} is predicted from the rows before it alone, since the "
-                "model reads their order. To smooth it, pass the times as an argument."
-            )
-            warnings.warn(message, InferenceWarning, stacklevel=6)
-        return with_gaps_smoothed(bound, target, rows)
-    if analysed_rows(bound).couplings - {"process"}:
-        return _grown_series(bound, data)
-    return _exchangeable_rows(match_inputs(bound, data))
+_NUM_TRIED_DRAWS = 5
 
 
-def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> NewRows:
-    """The rows that follow the training rows: those of `data`, or so many `steps`."""
-    analysis = analysed_rows(bound)
+def query_of(
+    bound: BoundModel, data: Any, units: str | None = None, positions: np.ndarray | None = None
+) -> Query:
+    """Of the rows of `data`, or of the fitted ones for `None`. `positions` are the fit's draws.
+
+    `units` says whether rows keep the latents that were fitted to them.
+    """
+    if units not in (None, "same", "new"):
+        raise DataError(f"units must be 'same' or 'new'; got {units!r}.")
+    if data is None and units != "new":
+        return with_gaps_smoothed(bound, fitted_query(bound), positions)
+    rows, given = rows_of(bound), select(bound.source.function, data)[0]
+    has_rows = not given.keys().isdisjoint(rows.arguments.arrays)
+    if (
+        rows.kind == "series"
+        and not has_rows
+        and (longer := _longer_series(bound, data, positions))
+    ):
+        return longer
+    is_fixed = rows.kind in ("series", "field", "unknown")
+    is_implied = units is None and given and (rows.kind == "field" or (is_fixed and not has_rows))
+    if rows.sites and (is_implied or (units == "same" and (is_fixed or rows.latents))):
+        return fitted_query(bound, match_fitted_rows(bound, data))
+    if rows.kind == "series" and (times := bound.derived(time_argument)):
+        return query_at_times(match_inputs(bound, data), times)
+    if target_rows(bound).kind in ("series", "field"):
+        raise rows.finding.refusal("Cannot predict, since")
+    matched = match_training(bound) if data is None else match_inputs(bound, data)
+    if units is None and rows.kind == "independent":
+        _require_units(matched)
+    return process_query(matched) if matched.rows.kind == "process" else exchangeable_query(matched)
+
+
+def own_latents(bound: BoundModel) -> list[str]:
+    """The latents that each row has of its own, and that its target reads; not imputed values."""
+    sites, gaps = bound.structure.sites, bound.arguments.static.gaps
+    own = [name for name, _ in rows_of(bound).latents if name in ancestors(bound)]
+    return [name for name in own if name not in gaps and not sites[name].masked]
+
+
+def _require_units(matched: Matched) -> None:
+    """Refuse rows that may be the fitted ones, if it would matter."""
+    size, numbers = (
+        matched.rows.size,
+        [matched.values.get(n) for n in matched.rows.arguments.numberings],
+    )
+    names_fitted = any(
+        each is not None and each.min() < size and not np.array_equal(each, np.arange(len(each)))
+        for each in numbers
+    )
+    is_new = any(each is not None and each.min() >= size for each in numbers)
+    if (own := own_latents(matched.bound)) and (
+        names_fitted or (matched.size == size and not is_new)
+    ):
+        raise DataError(
+            f"Each row has its own {listed(own)}, and these could be the {size:,} fitted rows or "
+            "new ones. Pass units='same', with all the fitted rows in order, to keep each one's "
+            "fitted values; or units='new' to draw them afresh."
+        )
+
+
+def _longer_series(bound: BoundModel, data: Any, positions: Any) -> Query | None:
+    """A series given only a greater length: its fitted rows, and then those that follow."""
+    rows, given = rows_of(bound), select(bound.source.function, data)[0]
+    counts = [given[name] for name in rows.arguments.counts if name in given]
+    if not (counts and isinstance(counts[0], Integral) and int(counts[0]) > rows.size):
+        return None
+    query = future_query(match_inputs(bound, data, counts[0] - rows.size), _few(positions))
+    if query.has_paths:
+        raise rows.finding.refusal("Cannot predict, since")
+    window = query.chunk(0, 1)
+    whole = whole_query(window, query.arguments, every_row(bound, window), query.shape)
+    return replace(query, windows=whole.windows, num_rows=whole.num_rows)
+
+
+def fitted_query(bound: BoundModel, arguments: Arguments | None = None) -> Query:
+    """Of the training rows, each with its own fitted latents; perhaps on other `arguments`."""
+    rows, facts = rows_of(bound), bound.structure.sites[bound.target]
+    window = Window(bound.structure.targets, arguments or bound.arguments)
+    if not facts.shape:
+        raise Finding(
+            "predict",
+            f"site {bound.target!r} observes one number, not rows",
+            remedy="Give it an axis of length 1",
+        ).refusal("Cannot predict, since")
+    if rows.sites:
+        refuse_row_factors(bound, fitted=True)
+    if arguments is not None:
+        window = _on_other_arguments(bound, window)
+    elif rows.kind == "process" and is_joint_target(bound):
+        # The process is integrated out, so its fitted values are found by conditioning.
+        return process_query(match_training(bound))
+    elif rows.is_proved and not rows.latents and not row_coupling(bound):
+        return Query(
+            Apart(window, rows.arguments), window.arguments, rows.size, facts.outcome_shape[1:]
+        )
+    wanted = (
+        every_row(bound, replace(window, arguments=bound.arguments))
+        if rows.is_rearranged
+        else np.arange(facts.shape[0])
+    )
+    if is_joint_target(bound):
+        window = replace(window, conditional=GivenOthers())
+    query = whole_query(window, window.arguments, wanted, facts.outcome_shape[1:])
+    return replace(query, has_paths=is_joint_target(bound))
+
+
+def _on_other_arguments(bound: BoundModel, window: Window) -> Window:
+    rows, arguments = rows_of(bound), window.arguments
+    if grown := grown_sites(bound, window):
+        raise DataError(
+            f"With these arguments site {min(grown)!r} has more elements than in the fit. To keep "
+            "the fitted rows' latents, keep the fit's sizes."
+        )
+    if index_suspects(bound, arguments):
+        refuse_bad_indices(bound, arguments, target_parameters, 0, window)
+    old, new = bound.arguments.values, arguments.values
+    changed = {
+        n: old[n] for n in rows.arguments.arrays if digest(old[n]).text != digest(new[n]).text
+    }
+    if changed.keys() - arguments.arrays.keys() and rows.kind != "series":
+        require_rows_unmoved(bound, window, tuple(changed))
+    if not changed.keys() & arguments.arrays.keys() or rows.is_proved:
+        return window
+    training = arguments.updated(
+        {n: value for n, value in changed.items() if n in arguments.arrays}
+    )
+    return replace(window, statistics_from=training, same_size=rows.size)
+
+
+def future_of(
+    bound: BoundModel, data: Any = None, steps: Any = None, positions: np.ndarray | None = None
+) -> Query:
+    """Of the rows that follow the training rows: those of `data`, or so many `steps`."""
+    rows = target_rows(bound)
     if steps is not None and (
         isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1
     ):
@@ -84,195 +180,35 @@ def read_future_rows(bound: BoundModel, data: Any = None, steps: Any = None) -> 
     if steps is None and (data is None or isinstance(data, Integral)):
         raise DataError("Say what to forecast: the rows that follow, or their number, as steps=3.")
     given, ignored = select(bound.source.function, data)
-    if ignored and not given and isinstance(data, Mapping):
+    if ignored and not given and isinstance(data, Mapping) and not read_dates(data):
         raise DataError(
             f"The model takes none of {ignored}. Its arguments: {list(bound.source.values)}."
         )
+    if rows.kind == "field":
+        raise rows.finding.refusal("Cannot forecast, since")
     matched = match_inputs(bound, data, None if steps is None else int(steps))
-    if steps is None and matched.values.keys().isdisjoint(matched.analysis.rows.arrays):
+    if steps is None and matched.values.keys().isdisjoint(matched.rows.arguments.arrays):
         raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")
-    if analysis.couplings - {"process"}:
-        return future_rows(matched)
-    if steps and not analysis.couplings and bound.structure.sites[analysis.target].shape[1:]:
-        raise UnsupportedModelError(
-            f"Cannot forecast: site {analysis.target!r} is independent along its first axis, so "
-            "that is not time. Give a panel the shape (steps, series)."
-        )
-    return _exchangeable_rows(matched)
+    if rows.kind == "series":
+        require_order(bound, read_dates(data))
+        return future_query(matched, _few(positions))
+    if steps and rows.kind == "independent" and bound.structure.sites[rows.target].shape[1:]:
+        claim = f"site {rows.target!r} is independent along its first axis, so that is not time"
+        finding = Finding("forecast", claim, remedy="Give a panel the shape (steps, series)")
+        raise finding.refusal("Cannot forecast:")
+    if rows.kind == "process":
+        return process_query(matched)
+    try:
+        return exchangeable_query(matched)
+    except UnsupportedModelError:
+        if "opaque" not in rows.reads:
+            raise
+    # NumPy may read the rows in order, which no trace shows.
+    require_order(bound, read_dates(data), is_series=True)
+    return future_query(matched, _few(positions))
 
 
-def _grown_series(bound: BoundModel, data: Any) -> NewRows:
-    """A series given only a greater length: its fitted rows, and then those that follow."""
-    analysis, given = analysed_rows(bound), select(bound.source.function, data)[0]
-    counts = [given[name] for name in analysis.rows.counts if name in given]
-    is_longer = counts and isinstance(counts[0], Integral) and int(counts[0]) > analysis.size
-    if is_longer and given.keys().isdisjoint(analysis.rows.arrays):
-        rows = future_rows(match_inputs(bound, data, counts[0] - analysis.size))
-        if not rows.has_paths:
-            known = bound.structure.sites[analysis.target].shape[0]
-            return rows.select(np.arange(-known, rows.num_rows))
-    coupled = coupling_of(analysis)
-    raise UnsupportedModelError(f"Cannot predict, since {coupled and coupled.reason}.")
-
-
-def _fitted_rows(bound: BoundModel) -> NewRows:
-    """The training rows, each with its own fitted latents."""
-    target = series_site(bound.structure) or bound.target
-    analysis, shape = row_analysis(bound), bound.structure.sites[target].outcome_shape
-    whole, rows = Window(target, bound.arguments), RowArguments((), (), ())
-    if isinstance(analysis, RowAnalysis):
-        refuse_row_factors(bound, analysis, fitted=True)
-        rows = analysis.rows
-        if is_joint_normal(bound, target) and not analysis.couplings - {"process"}:
-            # The process is integrated out, so its fitted values are found by conditioning.
-            return read_new_rows(bound, nest(bound.arguments.values))
-    structure = row_structure(bound)
-    is_plain = (
-        isinstance(structure, IndependentRows) and structure.is_shown and not structure.latents
-    )
-
-    def present(arguments: Arguments, indices: np.ndarray) -> Window:
-        if is_plain:
-            return Window(target, rows.take(arguments, indices))
-        return replace(whole, indices=indices)
-
-    return NewRows(bound.arguments, rows, shape[0], shape[1:], False, False, present)
-
-
-def _exchangeable_rows(matched: Matched) -> NewRows:
-    bound, analysis = matched.bound, matched.analysis
-    refuse_row_factors(bound, analysis)
-    if analysis.couplings == {"process"}:
-        return process_rows(matched)
-    _require_exchangeable(bound)
-    rows, whole, grown = _presented(matched)
-    if grown and not _needs_training_rows(bound, analysis):
-        require_settings_to_keep_rows(bound, analysis, matched.training, grown)
-    if matched.appended:
-        require_groups_apart(matched, grown)
-    refuse_evidence(bound, analysis, whole, {*grown, *whole.redrawn}, matched.values)
-    _refuse_bad_indices(matched, rows, whole)
-    ancestors = bound.structure.ancestors(analysis.target)
-    has_row_latents = bool(ancestors.intersection(whole.redrawn))
-    return replace(
-        rows,
-        has_row_latents=has_row_latents,
-        has_new_members=bool(grown & ancestors),
-        repeats_training=has_row_latents and matched.repeats_training,
-    )
-
-
-def _require_exchangeable(bound: BoundModel) -> None:
-    analysis = analysed_rows(bound)
-    if analysis.couplings and (coupled := coupling_of(analysis)):
-        raise UnsupportedModelError(f"Cannot predict, since {coupled.reason}.")
-    if _needs_training_rows(bound, analysis):
-        return
-    if "statistic" in analysis.kinds:
-        bound.derived(require_statistics_held, analysis)
-    else:
-        independent_rows(bound, "Cannot predict, since")
-
-
-def _needs_training_rows(bound: BoundModel, analysis: RowAnalysis) -> bool:
-    """Whether code that no trace shows reads the rows, so that it must see the fit's as well."""
-    return "opaque" in analysis.kinds or not set(analysis.rows.arrays) <= {*bound.arguments.arrays}
-
-
-def _presented(matched: Matched) -> tuple[NewRows, Window, frozenset[str]]:
-    """The rows, a window on all of them, and the latents that grew with the settings."""
-    bound, analysis, size = matched.bound, matched.analysis, matched.size
-    rows, shape = analysis.rows, bound.structure.sites[analysis.target].outcome_shape[1:]
-    blank = Window(
-        analysis.target,
-        matched.arguments,
-        training=matched.training if "statistic" in analysis.kinds else None,
-        redrawn=tuple(dict(analysis.latents)),
-    )
-    if _needs_training_rows(bound, analysis):
-        whole = replace(blank, arguments=rows.joined(bound.arguments, matched.arguments))
-        grown = grown_sites(bound, whole, (analysis.size + size, *shape)) - {*whole.redrawn}
-        before = bound.arguments if grown else matched.training
-        require_rows_apart(matched, before, whole)
-
-        def present(arguments: Arguments, indices: np.ndarray) -> Window:
-            return replace(whole, indices=analysis.size + indices)
-
-    else:
-
-        def present(arguments: Arguments, indices: np.ndarray) -> Window:
-            if not (spare := padding(len(indices))):
-                return replace(blank, arguments=rows.take(arguments, indices))
-            longer = rows.take(arguments, np.pad(indices, (0, spare)))
-            return replace(blank, arguments=longer, indices=np.arange(len(indices)))
-
-        def padding(count: int) -> int:
-            if blank.training is None:
-                return 0
-            length = max(count, _FEWEST_TRACED_ROWS)
-            # Only where their numbers differ can two traces tell the rows from their statistics.
-            return length + (length == analysis.size) - count
-
-        whole = present(matched.arguments, np.arange(size))
-        grown = grown_sites(bound, whole, (size + padding(size), *shape)) - {*whole.redrawn}
-    return NewRows(matched.arguments, rows, size, shape, False, False, present), whole, grown
-
-
-def _bucket(size: int) -> int:
-    """One of few chunk sizes, so that other numbers of rows need no compilation."""
-    return 256 if size <= 1024 else _MAX_CHECKED_ROWS
-
-
-def _refuse_bad_indices(matched: Matched, rows: NewRows, whole: Window) -> None:
-    bound = matched.bound
-    if not index_suspects(bound, matched.arguments):
-        return
-    if _needs_training_rows(bound, matched.analysis):
-        windows = {-matched.analysis.size: whole}
-    else:
-        size = _bucket(matched.size)
-        windows = {start: rows.chunk(start, size) for start in range(0, matched.size, size)}
-    for first_row, window in windows.items():
-        refuse_bad_indices(bound, window.arguments, target_parameters, first_row, window)
-
-
-def _observed(bound: BoundModel, position: Any, window: Window) -> tuple[Any, ...]:
-    written = target_site(bound, position, window)
-    site = without_nan(written)
-    distribution, scored = site.outcome
-    value, *bounds = site.bounded_value
-    # Only labels and counts have a support that no parameter can move.
-    inside = distribution.support(value) if distribution.is_discrete else jnp.ones_like(scored)
-    return (value, scorable(distribution, value), *bounds), written.outcome[1], inside | ~scored
-
-
-def observed(bound: BoundModel, data: Any) -> np.ndarray:
-    """The target as its site sees it, (rows, ...); masked where NaN or masked by the model."""
-    analysis = analysed_rows(bound)
-    if data is None and is_joint_normal(bound, analysis.target):
-        data = nest(bound.arguments.values)
-    if data is None:
-        rows = _fitted_rows(bound)
-    elif analysis.couplings:
-        rows = future_outcomes(match_outcomes(bound, data))
-    else:
-        _require_exchangeable(bound)
-        rows, _, _ = _presented(match_outcomes(bound, data))
-    exact, size, own = bound.astype("float64"), rows.num_rows, sorted(target_arguments(bound))
-    position = np.zeros(bound.size)
-
-    def evaluate(start: int) -> Any:
-        inputs = (position, rows.chunk(start, _bucket(size)))
-        return exact.compile(_observed, *inputs, quick=True).numpy(*inputs)
-
-    parts = map(evaluate, range(0, size, _bucket(size)))
-    (raw, value, lower, upper), scored, inside = jax.tree.map(
-        lambda *p: np.concatenate(p)[:size], *parts
-    )
-    scored = np.broadcast_to(
-        scored.reshape(scored.shape + (1,) * (raw.ndim - scored.ndim)), raw.shape
-    )
-    require_nan_as_given(bound.structure, {n: rows.arguments.values[n] for n in own}, raw, scored)
-    if not inside.all():
-        raise outside_support(analysis.target, " and ".join(map(repr, own)), raw, inside)
-    return with_bounds(value, lower, upper)
+def _few(positions: np.ndarray | None) -> np.ndarray | None:
+    if positions is None:
+        return None
+    return positions[np.linspace(0, len(positions) - 1, _NUM_TRIED_DRAWS).astype(int)]

@@ -2,45 +2,41 @@
 
 import copy
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.linalg import solve_triangular
 from numpyro.distributions import constraints, transforms
 from numpyro.distributions.batch_util import promote_batch_shape
 
-from bayesuq._errors import UnsupportedModelError
+from bayesuq._analysis.findings import Finding
+from bayesuq._families.joint import each_given_the_rest, is_joint
+from bayesuq._families.sequential import sequential
 from bayesuq._families.wrappers import core, unwrap, with_trailing_axes
 from bayesuq._model.sites import Site
 
 
-def _row_by_row(site: Site) -> Site:
+def row_by_row(site: Site) -> Site:
     """A site that scores all rows jointly, as each row's distribution given those before it."""
     family, value = core(site.distribution), jnp.asarray(site.value)
     if site.scanned or value.ndim > site.distribution.event_dim:
         return site
-    if isinstance(family, dist.MultivariateNormal):
-        white = solve_triangular(family.scale_tril, value - family.loc, lower=True)
-        scale = jnp.diagonal(family.scale_tril)
-        given = dist.Normal(family.loc + jnp.tril(family.scale_tril, -1) @ white, scale)
-    elif isinstance(family, dist.GaussianRandomWalk):
-        given = dist.Normal(jnp.append(0.0, value[:-1]), family.scale)
-    elif isinstance(family, dist.GaussianStateSpace):
-        loc = jnp.vstack([family.initial_value, value[:-1]]) @ family.transition_matrix.T
-        given = dist.MultivariateNormal(loc, scale_tril=family.scale_tril)
-    else:
-        raise UnsupportedModelError(
-            f"Cannot predict: the target scores all of its rows jointly, as a "
-            f"{type(family).__name__}. Use a likelihood with one term per row, on the first axis."
-        )
-    return Site("observed", value, given)
+    if is_joint(family) and (site.known is not None or not sequential(family)):
+        known = True if site.known is None else site.known
+        return Site("observed", value, each_given_the_rest(family, value, known), known)
+    if (form := sequential(family)) and form.given_earlier:
+        return Site("observed", value, form.given_earlier(value))
+    claim = f"the target scores all of its rows jointly, as a {type(family).__name__}"
+    remedy = "Use a likelihood with one term per row, on the first axis"
+    raise Finding("rows", claim, remedy=remedy).refusal("Cannot predict:")
 
 
 def on_rows(site: Site, indices: Any) -> Site:
     """An observed site with only the rows at `indices`."""
-    site = _row_by_row(site)
+    site = row_by_row(site)
     value, distribution, mask = jnp.asarray(site.value), site.distribution, site.mask
     size = len(value)
     distribution = _Selection(indices, size, site.scanned).of(distribution, 0)
@@ -51,7 +47,67 @@ def on_rows(site: Site, indices: Any) -> Site:
         mask = (
             with_trailing_axes(mask, site.distribution.event_dim - distribution.event_dim) & inner
         )
-    return Site("observed", value[indices], distribution, mask)
+    known = None if site.known is None else jnp.asarray(site.known)[indices]
+    return Site("observed", value[indices], distribution, mask, known=known)
+
+
+def at_places(sites: Sequence[Site], places: Any) -> Site:
+    """One site, (rows, ...), from places (rows, sites, ...) in each one's flat value, or -1."""
+    parts = []
+    for index, site in enumerate(sites):
+        site = on_rows(site, jnp.arange(len(site.value)))
+        if site.distribution.event_dim:
+            claim = "the model rearranges a target whose entries are vectors"
+            raise Finding("rows", claim, remedy="Give it its rows first").refusal("Cannot predict:")
+        where = jnp.unravel_index(jnp.maximum(places[:, index], 0), site.value.shape)
+        mask = jnp.broadcast_to(site.mask, site.value.shape)[where] & (places[:, index] >= 0)
+        taken = _elements(site.distribution, site.value.shape, where, 0).expand(mask.shape)
+        parts.append(Site("observed", site.value[where], taken, mask))
+    if len(parts) == 1:
+        return parts[0]
+    owner = jnp.argmax(places >= 0, axis=1)
+    value, mask = (
+        jnp.choose(owner, [getattr(p, a) for p in parts], mode="clip") for a in ("value", "mask")
+    )
+    return Site("observed", value, one_of(owner, [part.distribution for part in parts]), mask)
+
+
+def one_of(choice: Any, distributions: list[Any]) -> Any:
+    """The distribution that is, in each element of its batch, the one that `choice` numbers."""
+    if len({each.is_discrete for each in distributions}) > 1:
+        claim = "some rows are counts or classes, and others continuous"
+        raise Finding("rows", claim, remedy="Choose one site with target=").refusal(
+            "Cannot predict:"
+        )
+    weights = dist.Categorical(jax.nn.one_hot(choice, len(distributions)))
+    parts = [each.expand(choice.shape) for each in distributions]
+    support = constraints.nonnegative_integer if parts[0].is_discrete else constraints.real
+    if all(each.support is parts[0].support for each in parts) or parts[0].event_dim:
+        support = parts[0].support
+    return dist.MixtureGeneral(weights, parts, support=support)
+
+
+def _elements(node: Any, shape: tuple[int, ...], where: Any, spare: int) -> Any:
+    """All that a distribution holds, at some elements of `shape`, before `spare` more axes."""
+    if isinstance(node, weakref.ref):
+        return None
+    if type(node) in (list, tuple):
+        return type(node)(_elements(item, shape, where, spare) for item in node)
+    if isinstance(node, dist.Distribution):
+        node = core(node)
+        fields = {
+            name: _elements(held, shape, where, spare + _num_event_axes(node, name))
+            for name, held in vars(node).items()
+        }
+        own = node.batch_shape[len(node.batch_shape) - spare :] if spare else ()
+        return _with(node, {**fields, "_batch_shape": (*where[0].shape, *own)})
+    if isinstance(node, transforms.Transform | constraints.Constraint) and vars(node):
+        return _with(
+            node, {name: _elements(v, shape, where, spare) for name, v in vars(node).items()}
+        )
+    if getattr(node, "ndim", 0) <= spare:
+        return node
+    return jnp.broadcast_to(node, shape + node.shape[node.ndim - spare :])[where]
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from bayesuq._checking.row_likelihoods import target_outcomes
 from bayesuq._families.censoring import is_censored, is_missing
 from bayesuq._model.evaluation import data_size
-from bayesuq._posterior.observations import target_outcomes
 from bayesuq._posterior.record import FitState
 from bayesuq._posterior.replicates import replicates
 from bayesuq._report.figures import Panel, embedded
@@ -44,7 +44,7 @@ def histograms(parameters: dict[str, np.ndarray]) -> list[Panel]:
 def replicate_curves(state: FitState) -> list[Panel]:
     """The data's distribution function over those of replicates, unless some rows are censored."""
     bound = state.require_model()
-    observed = target_outcomes(bound, state.draws.positions[0])[0]
+    observed = target_outcomes(bound, state.draws.positions)[0]
     found: list[Panel] = []
     if is_censored(observed).any():
         return found

@@ -11,13 +11,13 @@ import pandas
 
 from bayesuq._checking.loo import loo
 from bayesuq._checking.predictive_checks import check_predictions
+from bayesuq._checking.row_likelihoods import target_outcomes
 from bayesuq._checking.sensitivity import sensitivity
 from bayesuq._errors import BayesuqError, InferenceWarning
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._posterior.call_cache import call_cache
 from bayesuq._posterior.estimates import elements, estimate
 from bayesuq._posterior.netcdf import writing
-from bayesuq._posterior.observations import target_outcomes
 from bayesuq._posterior.record import FitState
 from bayesuq._report.diagnostics import trace_plot
 from bayesuq._report.fit_figures import histograms, replicate_curves
@@ -59,7 +59,11 @@ def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remar
 
     checks = attempt("checks", check_predictions, None)
     position = state.draws.positions[0]
-    outcomes = None if checks is None else target_outcomes(state.require_model(), position)[0]
+    outcomes = (
+        None
+        if checks is None or not state.require_model().structure.target
+        else target_outcomes(state.require_model(), position[None])[0]
+    )
     priors = attempt("priors", sensitivity)
     scores = attempt("scores", loo, None, None)
     is_network = state.bound is not None and not state.bound.treatment.interpret_parameters

@@ -12,12 +12,12 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import Transform
 from numpyro.distributions.util import lazy_property
 
+from bayesuq._checking.row_likelihoods import target_outcomes
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._families.wrappers import core
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch
-from bayesuq._posterior.observations import target_outcomes
 from bayesuq._report.findings import listed
 
 _MAX_PRIORS = 12
@@ -54,7 +54,7 @@ def model_sentences(bound: BoundModel, position: np.ndarray) -> Iterator[str]:
 def _likelihood(bound: BoundModel, position: np.ndarray, family: str) -> str:
     if bound.source.placeholders:
         return f"The likelihood is {family}."
-    y = target_outcomes(bound, position)[0]
+    y = target_outcomes(bound, position[None])[0]
     lower, upper = bounds_of(y)
     sides = np.select([np.isposinf(upper), np.isneginf(lower)], ["right", "left"], "interval")
     counts = zip(*np.unique(sides[is_censored(y)], return_counts=True), strict=True)

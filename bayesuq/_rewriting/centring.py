@@ -6,36 +6,53 @@ centring follows the prior's scale, is close to Kleppe's (2019) dynamic rescalin
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.findings import Finding, listed
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates, this_step
+from bayesuq._model.coordinates import Coordinates, this_step, unconstrained, with_innermost
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.sites import Message, Site, bijection_of, bijection_to, run_model
+from bayesuq._model.sites import Message, Site, bijection_of, run_model
 from bayesuq._model.source import Batch
-from bayesuq._rewriting.location_scale import Elements, Evidence, elements_of, place, prior_score
+from bayesuq._rewriting.location_scale import (
+    FAMILIES,
+    Elements,
+    PseudoData,
+    elements_of,
+    place,
+    prior_score,
+)
+from bayesuq._rewriting.rewrite import Rewrite, Rewritten
+
+_NAME = "centre"
+
+
+class Learnt(NamedTuple):
+    """What stands in for the data, for each site that is centred."""
+
+    sites: dict[str, PseudoData]
 
 
 @dataclass(frozen=True)
 class Centring(Coordinates):
-    """The sites in `names` move in the coordinates that `data.constants["evidence"]` gives them."""
+    """The sites in `names` move in the coordinates that their `Learnt` state gives them."""
 
     names: tuple[str, ...] = ()
 
     def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
         blocks = {name: block.read(position) for name, block in self.layout.items()}
-        evidence = data.constants["evidence"]
+        pseudo = data.state(Learnt).sites
 
         def latent(message: Message) -> Any:
             name = message["name"]
             value = this_step(blocks[name], message)
             if name in self.names:
-                own = Evidence(*(this_step(part, message) for part in evidence[name]))
+                own = PseudoData(*(this_step(part, message) for part in pseudo[name]))
                 value = place(message["fn"], value, own)
                 if message["infer"].get("_scan_current_index") is None:
                     blocks[name] = value
@@ -45,8 +62,8 @@ class Centring(Coordinates):
         for name, block in blocks.items():
             site, log_volume = sites[name], jnp.zeros(())
             if name in self.names:
-                block = _unconstrained(site).reshape(block.shape) if site.scanned else block
-                spread = elements_of(site.distribution, block).centre_and_spread(evidence[name])[1]
+                block = unconstrained(site).reshape(block.shape) if site.scanned else block
+                spread = elements_of(site.distribution, block).centre_and_spread(pseudo[name])[1]
                 log_volume = jnp.log(spread).sum()
             sites[name] = replace(site, unconstrained=block, log_volume=log_volume)
         return sites
@@ -57,28 +74,52 @@ class Centring(Coordinates):
         return jnp.concatenate(parts), sum(sites[name].log_volume for name in self.names)
 
     def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
-        parts = {name: _unconstrained(sites[name]) for name in self.layout}
+        parts = {name: unconstrained(sites[name]) for name in self.layout}
         for name in self.names:
             elements = elements_of(sites[name].distribution, parts[name])
-            parts[name] = elements.coordinates(data.constants["evidence"][name])
+            parts[name] = elements.coordinates(data.state(Learnt).sites[name])
         return jnp.concatenate([jnp.ravel(part) for part in parts.values()])
-
-
-def _unconstrained(site: Site) -> jax.Array:
-    return bijection_to(site.distribution.support).inv(site.value)
 
 
 def non_centred(bound: BoundModel, names: tuple[str, ...]) -> BoundModel:
     """The model with these sites in coordinates that warm-up may go on to centre."""
     shapes = {name: bound.layout[name].shape for name in names}
-    evidence = {name: Evidence(*np.zeros((2, *shapes[name]), bound.dtype)) for name in names}
-    moved = replace(bound, coordinates=Centring(bound.layout, names))
-    return moved.with_constants(evidence=evidence)
+    pseudo = {name: PseudoData(*np.zeros((2, *shapes[name]), bound.dtype)) for name in names}
+    moved = replace(
+        bound,
+        coordinates=with_innermost(bound.coordinates, Centring(bound.structure.layout, names)),
+    )
+    return moved.with_state(Learnt(pseudo))
+
+
+def centrable(bound: BoundModel) -> tuple[str, ...]:
+    """The location-scale sites whose prior other latents set, apart from integrated effects."""
+    structure = bound.structure
+    return tuple(
+        name
+        for name in bound.layout
+        if structure.sites[name].family in FAMILIES
+        and structure.sites[name].parents
+        and structure.ancestors(name) <= bound.layout.keys()
+    )
+
+
+def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
+    if attempt or not (names := centrable(bound)):
+        return Finding(_NAME, "no site that is left has a location or scale that latents set")
+    claim = (
+        f"warm-up chose how far to centre each element of {listed(names)} (reparameterize=False "
+        "turns this off)"
+    )
+    return Rewritten(non_centred(bound, names), Finding(_NAME, claim))
+
+
+CENTRE = Rewrite(_NAME, frozenset({"coordinates"}), _centre, lambda bound: bool(centrable(bound)))
 
 
 def _describe(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Elements, Any]]:
     sites, found = bound.sites(position, data), {}
-    for name in data.constants["evidence"]:
+    for name in data.state(Learnt).sites:
         elements = elements_of(sites[name].distribution, sites[name].unconstrained)
         found[name] = elements, prior_score(sites[name].distribution, elements)
     return found
@@ -94,7 +135,7 @@ def recentre(
     """
     described = at_positions(bound, _describe, positions.reshape(-1, bound.size))
     moved, learnt = positions.copy(), {}
-    for name, old in jax.device_get(bound.data.constants["evidence"]).items():
+    for name, old in jax.device_get(bound.data.state(Learnt).sites).items():
         block = bound.layout[name]
         own, shape = np.s_[..., block.start : block.stop], (*positions.shape[:2], *block.shape)
         elements, score = jax.tree.map(
@@ -105,13 +146,13 @@ def recentre(
             slope = gradients[own].reshape(shape) / spread
             new = _regress(elements.value, slope - score, instrument=slope * spread**2)
             usable = np.isfinite(elements.coordinates(new)).all(axis=(0, 1))
-            new = Evidence(*np.where(usable, new, old).astype(bound.dtype))
+            new = PseudoData(*np.where(usable, new, old).astype(bound.dtype))
             moved[own] = elements.coordinates(new).reshape(moved[own].shape)
         learnt[name] = new
-    return bound.with_constants(evidence=learnt), moved
+    return bound.with_state(Learnt(learnt)), moved
 
 
-def _regress(value: np.ndarray, slope: np.ndarray, instrument: np.ndarray) -> Evidence:
+def _regress(value: np.ndarray, slope: np.ndarray, instrument: np.ndarray) -> PseudoData:
     """The Gaussian whose log has about this slope, `shift - precision * value`, at these draws.
 
     The slope also moves with other elements, which are correlated with this one. By Stein's lemma
@@ -130,4 +171,4 @@ def _regress(value: np.ndarray, slope: np.ndarray, instrument: np.ndarray) -> Ev
         np.maximum(covariance(slope, instrument) / strength, 0),
         np.sqrt(covariance(slope, slope) / variance),
     )
-    return Evidence(precision, np.mean(slope + precision * value, axis=(0, 1)))
+    return PseudoData(precision, np.mean(slope + precision * value, axis=(0, 1)))

@@ -1,8 +1,5 @@
 """A model with discrete latents as a plain NumPyro model without them, and their draws."""
 
-import copy
-import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,17 +12,19 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from bayesuq._conditioning.elimination import Elimination
-from bayesuq._conditioning.enumerated import cannot_sum, plan_elimination
-from bayesuq._families.wrappers import core
+from bayesuq._analysis.findings import Finding, listed
+from bayesuq._conditioning.conditional import Given
+from bayesuq._conditioning.enumerated import Enumerated
 from bayesuq._model.arguments import Arguments, Model, Static
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.coordinates import this_step
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.missing import OBSERVED, UNOBSERVED
-from bayesuq._model.sites import Message, Site, run_model
+from bayesuq._model.sites import Message, Site, run_model, site_name
 from bayesuq._model.source import Batch
 from bayesuq._seeds import split_key
+
+NAME = "sum out"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,24 +37,27 @@ class _SummedOut:
     """
 
     __wrapped__: Model
-    elimination: Elimination
+    solver: Enumerated
     rows: str | None
     gaps: tuple[str, ...]
 
     def __call__(self, *args: Any, **keywords: Any) -> None:
-        run, elimination = partial(self.__wrapped__, *args, **keywords), self.elimination
-        discrete = [site.name for site in elimination.joint + elimination.local]
+        run, elimination = partial(self.__wrapped__, *args, **keywords), self.solver.plan
+        discrete = self.solver.unknown
         left_out = {name + UNOBSERVED for name in elimination.units}
 
         def is_hidden(message: Message) -> bool:
             if message["type"] != "sample":
                 return message["type"] == "deterministic"
-            name = message["name"]
+            name = site_name(message["name"])
             is_summed = name.removesuffix(OBSERVED) in elimination.units and message["is_observed"]
             return is_summed or name in discrete or name in left_out
 
         def any_value(message: Message) -> Any:
-            if message["type"] != "sample" or message["name"] not in {*discrete, *left_out}:
+            if message["type"] != "sample" or site_name(message["name"]) not in {
+                *discrete,
+                *left_out,
+            }:
                 return None
             family = message["fn"]
             shape = family.shape(message["kwargs"]["sample_shape"])
@@ -65,17 +67,22 @@ class _SummedOut:
         # This run only hands the continuous latents, and terms free of the others, to the caller.
         with handlers.block(hide_fn=is_hidden), _WithoutDensity(set(elimination.units)):
             trace = handlers.trace(handlers.substitute(run, substitute_fn=any_value)).get_trace()
-        values = {name: message["value"] for name, message in trace.items()}
+        values = {site_name(name): message["value"] for name, message in trace.items()}
         frames = [
             frame for message in trace.values() for frame in message.get("cond_indep_stack", ())
         ]
         sized = Arguments(
             {}, Static({}, plates={frame.name: frame.size for frame in frames}, gaps=self.gaps)
         )
+
+        def at(assignment: dict[str, Any]) -> dict[str, Site]:
+            chosen = values | assignment
+            return run_model(run, sized, lambda m: this_step(chosen[m["name"]], m))
+
+        # In a minibatch the units are fewer than in the fit.
+        num_units = jnp.size(values[elimination.local[0].name]) if elimination.local else 1
         with handlers.block():
-            read = partial(_log_probs, elimination)
-            terms = _for_each_assignment(elimination, partial(run_model, run, sized), values, read)
-        table = elimination.table(terms, _count_units(elimination, values))
+            table = self.solver.table(at, num_units)
         if self.rows is None:
             numpyro.factor("/".join(("", *discrete)), elimination.log_total(table))
         else:
@@ -91,7 +98,7 @@ class _WithoutDensity(Messenger):
         self.names = names
 
     def process_message(self, message: Message) -> None:
-        if message["type"] == "sample" and message["name"] in self.names:
+        if message["type"] == "sample" and site_name(message["name"]) in self.names:
             message["fn"] = message["fn"].mask(False)
 
 
@@ -117,52 +124,28 @@ class _Anything(dist.constraints.ParameterFreeConstraint):
         return jnp.ones(jnp.shape(value), bool)
 
 
-def _for_each_assignment(
-    elimination: Elimination,
-    run: Callable[..., dict[str, Site]],
-    values: Mapping[str, Any],
-    read: Callable[[dict[str, Site]], Any],
-) -> Any:
-    """`read(sites)`, stacked over the assignments, at these values of the continuous latents."""
-    num_units = _count_units(elimination, values)
-
-    def one(index: Any) -> Any:
-        chosen = {**values, **elimination.assignment(index, num_units)}
-        return read(run(lambda message: this_step(chosen[message["name"]], message)))
-
-    return jax.vmap(one)(np.arange(math.prod(elimination.shape)))
-
-
-def _count_units(elimination: Elimination, values: Mapping[str, Any]) -> int:
-    """In a minibatch they are fewer than in the fit."""
-    return jnp.size(values[elimination.local[0].name]) if elimination.local else 1
-
-
-def _log_probs(elimination: Elimination, sites: dict[str, Site]) -> dict[str, Any]:
-    return {name: _guarded_log_prob(sites[name]) for name in elimination.units}
-
-
-def _guarded_log_prob(site: Site) -> jax.Array:
-    """A class that sets a rate to zero, as in `Poisson(z * rate)`, would make the gradient NaN."""
-    family = copy.copy(core(site.distribution))
-    bounded = [n for n, c in family.arg_constraints.items() if hasattr(c, "lower_bound")]
-    if site.role != "observed" or hasattr(family, "base_dist") or family.event_shape:
-        return site.log_prob
-    for name in vars(family).keys() & bounded:
-        value = getattr(family, name)
-        setattr(family, name, jnp.where(value == 0, jax.lax.stop_gradient(value), value))
-    return replace(site, distribution=family.expand(site.distribution.batch_shape)).log_prob
-
-
 def summed_out(bound: BoundModel) -> BoundModel:
     """What methods work on: the model itself, unless it has discrete latents."""
     return bound.derived(_summed_out) if bound.structure.discrete else bound
 
 
+def sum_of(bound: BoundModel) -> Enumerated | Finding:
+    """How the model's discrete latents are summed, or why they cannot be."""
+    return bound.derived(Enumerated.of, bound.structure.discrete)
+
+
 def _summed_out(bound: BoundModel) -> BoundModel:
-    structure, elimination = bound.structure, plan_elimination(bound)
+    structure, solver = bound.structure, sum_of(bound)
+
+    def refusal(claim: str, remedy: str) -> Exception:
+        opening = f"The discrete {listed(structure.discrete)} cannot be summed out of the model:"
+        return Finding(NAME, claim, remedy=remedy).refusal(opening)
+
+    if isinstance(solver, Finding):
+        raise refusal(solver.claim, solver.remedy)
     if set(structure.layout) == set(structure.discrete):
-        raise cannot_sum(bound, "it has no continuous latent to fit. Give a parameter a prior")
+        raise refusal("it has no continuous latent to fit", "Give a parameter a prior")
+    elimination = solver.plan
     by_row = (
         structure.target in elimination.units.keys() & structure.row_sites
         and not (elimination.joint or elimination.is_chain)
@@ -171,63 +154,47 @@ def _summed_out(bound: BoundModel) -> BoundModel:
     )
     rows_read_them = not elimination.units.keys().isdisjoint(structure.row_sites)
     if bound.source.weights is not None and rows_read_them and not by_row:
-        raise cannot_sum(bound, "rows share them, and so cannot be given weights. Drop weights=")
+        raise refusal("rows share them, and so cannot be given weights", "Drop weights=")
     # The gaps of other observed sites are found again when the summed model is bound.
     concerned = {*structure.layout, *elimination.units}
     gaps = tuple(name for name in bound.arguments.static.gaps if name in concerned)
     continuous = set(structure.layout) - set(structure.discrete)
     if imputed := set(gaps) & continuous & set(elimination.units):
-        raise cannot_sum(
-            bound, f"they set the prior of the imputed {min(imputed)!r}. Mask its rows"
-        )
+        raise refusal(f"they set the prior of the imputed {min(imputed)!r}", "Mask its rows")
     rows = structure.target if by_row else None
-    function = _SummedOut(bound.source.function, elimination, rows, gaps)
+    function = _SummedOut(bound.source.function, solver, rows, gaps)
     keeps_rows = by_row or structure.target not in elimination.units
-    target = structure.target if keeps_rows else None
+    target = structure.target if keeps_rows and len(structure.targets) == 1 else None
     return bind(replace(bound.source, function=function, target=target))
+
+
+def summing_finding(bound: BoundModel) -> Finding:
+    if not bound.structure.discrete:
+        return Finding(NAME, "the model has no discrete latent")
+    claim = (
+        f"the discrete {listed(bound.structure.discrete)} was summed out, and drawn exactly given "
+        "each draw of the rest"
+    )
+    return Finding(NAME, claim)
 
 
 def with_discrete(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:
     """Positions of `summed_out(bound)`, (draws, size), with discrete values drawn given each."""
-    inner = summed_out(bound)
     whole = np.zeros((len(positions), bound.size), bound.dtype)
-    # The summed model's fingerprint tells one plan from another.
-    drawn = at_positions(inner, _draw, (positions, split_key(key, len(positions))))
-    for name, block in bound.layout.items():
-        own = inner.layout.get(name)
-        values = drawn[name] if own is None else positions[:, own.start : own.stop]
-        whole[:, block.start : block.stop] = values.reshape(len(positions), -1)
-    return whole
+    whole[:, _continuous(bound)] = positions
+    return at_positions(bound, _draw, (whole, split_key(key, len(whole))), solver=sum_of(bound))
 
 
-def _draw(inner: BoundModel, position_and_key: Any, data: Batch) -> dict[str, Any]:
-    (position, key), elimination = position_and_key, elimination_of(inner)
-    terms = at_assignments(inner, position, data, partial(_log_probs, elimination))
-    return elimination.draw(elimination.table(terms, elimination.num_units), key)
+def _draw(bound: BoundModel, position_and_key: Any, data: Batch, *, solver: Enumerated) -> Any:
+    given = Given.at(bound, position_and_key[0], data)
+    return given.position(solver.draw(given, position_and_key[1]))
 
 
 def continuous_part(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
     """Positions, (draws, size), as those of `summed_out(bound)`."""
-    if not bound.structure.discrete:
-        return positions
+    return positions[:, _continuous(bound)] if bound.structure.discrete else positions
+
+
+def _continuous(bound: BoundModel) -> np.ndarray:
     blocks = [bound.layout[name] for name in summed_out(bound).layout]
-    return np.hstack([positions[:, block.start : block.stop] for block in blocks])
-
-
-def elimination_of(inner: BoundModel) -> Elimination:
-    """How a model that `summed_out` made sums its discrete latents."""
-    assert isinstance(inner.source.function, _SummedOut)
-    return inner.source.function.elimination
-
-
-def at_assignments(
-    inner: BoundModel, position: Any, data: Batch, read: Callable[[dict[str, Site]], Any]
-) -> Any:
-    """`read` of the original model's sites, stacked over the assignments, while tracing."""
-    summed = inner.source.function
-    assert isinstance(summed, _SummedOut)
-    values = inner.constrain(position, data)
-    values |= {site.name: jnp.zeros(site.shape) for site in summed.elimination.local}
-    static = replace(data.arguments.static, gaps=summed.gaps)
-    run = partial(run_model, summed.__wrapped__, replace(data.arguments, static=static))
-    return _for_each_assignment(summed.elimination, run, values, read)
+    return np.concatenate([np.arange(block.start, block.stop) for block in blocks])

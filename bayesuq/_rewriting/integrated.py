@@ -1,98 +1,110 @@
 """Coordinates without the effects in which the posterior is Gaussian (Lai and Sheldon 2024)."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 
-from bayesuq._conditioning.precision import (
-    Precision,
-    Sparsity,
-    colour,
-    factorise,
-    gradient_and_precision,
-    half_log_determinant,
-    whiten,
-)
+from bayesuq._analysis.analysis import GAUSSIAN, analysis_of
+from bayesuq._analysis.findings import Finding, listed
+from bayesuq._conditioning.conditional import Given
+from bayesuq._conditioning.gaussian import Gaussian
+from bayesuq._conditioning.precision import MAX_WIDTH, Sparsity, grouped_by
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates, layout_of
-from bayesuq._model.sites import Site, factor_site, weighted
+from bayesuq._model.coordinates import Wrapping, layout_of
+from bayesuq._model.evaluation import data_size
+from bayesuq._model.sites import Site, factor_site
 from bayesuq._model.source import Batch
+from bayesuq._rewriting.rewrite import Rewrite, Rewritten
+from bayesuq._rewriting.sufficient import MUCH_DATA, regressions, work_of
+
+_NAME = "integrate out"
+# On many rows, each element of a group costs a pass over the data.
+_MAX_WIDTH_ON_ROWS = 4
+# Effects whose prior is fixed sample well as they are, until there are this many.
+_MANY_EFFECTS = 200
 
 
 @dataclass(frozen=True)
-class Conditional(Coordinates):
-    """Coordinates that leave out some sites of `inner`, the effects, which `sparsity` lists.
+class WithoutEffects(Wrapping):
+    """Coordinates that leave out the sites of `inner` that `solver` solves for.
 
     Attributes:
-        work: About how many numbers one evaluation of the density holds.
-        row_sites: The sites that the rows' weights apply to.
+        row_terms: The sites that the rows' weights apply to.
     """
 
-    inner: Any
-    sparsity: Sparsity
-    work: int
-    row_sites: tuple[str, ...]
+    solver: Gaussian
+    row_terms: tuple[str, ...]
 
-    def whole(self, position: Any, effects: Any) -> jax.Array:
-        """The position in `inner`, from one in these coordinates and the packed effects."""
-        parts = {name: block.read(position) for name, block in self.layout.items()}
-        parts |= self.sparsity.unpack(effects)
-        return jnp.concatenate([jnp.ravel(parts[name]) for name in self.inner.layout])
+    def given(self, model: Model, position: Any, data: Batch) -> Given:
+        """The model in `inner`, for all but the effects."""
+        blocks = {name: block.read(position) for name, block in self.layout.items()}
+        return Given(model, self.inner, blocks, data, self.row_terms)
 
-    def joint(self, model: Model, position: Any, effects: Any, data: Batch) -> Any:
-        """The log density in `inner`."""
-        sites = self.inner.sites(model, self.whole(position, effects), data)
-        sites = weighted(sites, self.row_sites, data.weights)
-        scored = [site for site in sites.values() if site.role != "deterministic"]
-        return sum(site.log_prob.sum() + site.log_jacobian for site in scored)
+    def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
+        given = self.given(model, position, data)
+        mean, volume = self.solver.mean_and_volume(given)
+        sites = self.inner.sites(model, given.position(mean), data)
+        return sites | {"/".join(("", *self.solver.unknown)): factor_site(volume)}
+
+    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
+        given = self.given(model, position, data)
+        effects, log_density = self.solver.draw_with_density(given, key)
+        lifted, excess = self.inner.to_model(model, given.position(effects), key, data)
+        return lifted, excess - log_density
 
     def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
         whole = self.inner.locate(sites, data)
         return jnp.concatenate([self.inner.layout[n].read(whole).ravel() for n in self.layout])
 
 
-@dataclass(frozen=True)
-class Integrated(Conditional):
-    """The effects are integrated out. The density must be quadratic in them."""
-
-    def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
-        mode, factor = self._gaussian(model, position, data)
-        # The density is level at the mode, so the mode's own movement adds nothing to the gradient.
-        sites = self.inner.sites(model, self.whole(position, jax.lax.stop_gradient(mode)), data)
-        return sites | {"/".join(("", *self.sparsity.names)): factor_site(self._volume(factor))}
-
-    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
-        mode, factor = self._gaussian(model, position, data)
-        noise = jax.random.normal(key, mode.shape)
-        whole = self.whole(position, mode + colour(factor, noise))
-        lifted, excess = self.inner.to_model(model, whole, key, data)
-        return lifted, excess + self._volume(factor) + noise @ noise / 2
-
-    def _gaussian(self, model: Model, position: Any, data: Batch) -> tuple[Any, Precision]:
-        """The effects' mean given a position, and the factor of their precision."""
-        gradient, precision = gradient_and_precision(
-            lambda effects: self.joint(model, position, effects, data),
-            jnp.zeros(self.sparsity.size),
-            self.sparsity,
-            self.work,
-        )
-        factor = factorise(precision)
-        return colour(factor, whiten(factor, gradient)), factor
-
-    def _volume(self, factor: Precision) -> jax.Array:
-        return self.sparsity.size / 2 * math.log(2 * math.pi) - half_log_determinant(factor)
-
-
-def without_effects(
-    bound: BoundModel, kind: type[Conditional], sparsity: Sparsity, work: int
-) -> BoundModel:
+def without_effects(bound: BoundModel, sparsity: Sparsity) -> BoundModel:
+    """Its density is exact only if the model's is quadratic in the effects."""
     kept = {name: block.shape for name, block in bound.layout.items() if name not in sparsity.names}
-    coordinates = kind(
-        layout_of(kept), bound.coordinates, sparsity, work, bound.structure.row_sites
-    )
+    solver = Gaussian(sparsity, work_of(bound))
+    coordinates = WithoutEffects(layout_of(kept), bound.coordinates, solver, bound.row_terms)
     return replace(bound, coordinates=coordinates)
+
+
+def _integrate(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
+    if original.dtype != np.float64:
+        return Finding(_NAME, "a precision matrix squares the conditioning, too much for float32")
+    if attempt >= len(choices := _effects(original)):
+        return Finding(_NAME, "the posterior is not Gaussian in any effects of groups or a series")
+    claim = (
+        f"the posterior is Gaussian in {listed(choices[attempt].names)}, given the other sites. "
+        "These effects were integrated out, and drawn exactly afterwards (marginalize=False turns "
+        "this off)"
+    )
+    return Rewritten(without_effects(bound, choices[attempt]), Finding(_NAME, claim))
+
+
+def _effects(bound: BoundModel) -> tuple[Sparsity, ...]:
+    """What to integrate out, best first. Which elements meet is a guess, which the audit tests."""
+    return analysis_of(bound).shared("effects", lambda: _find_effects(bound))
+
+
+def _find_effects(bound: BoundModel) -> tuple[Sparsity, ...]:
+    analysis, sites, found = analysis_of(bound), bound.structure.sites, []
+    is_cheap = data_size(bound) <= MUCH_DATA or regressions(bound)
+    max_width = MAX_WIDTH if is_cheap else _MAX_WIDTH_ON_ROWS
+    gaussian = [name for name in bound.layout if sites[name].family in GAUSSIAN]
+    for axes in analysis.groups(gaussian):
+        has_parents = any(sites[name].parents for name in axes)
+        if not has_parents and grouped_by(bound.layout, axes).size < _MANY_EFFECTS:
+            continue
+        chosen = Sparsity()
+        for name in sorted(axes, key=lambda name: not sites[name].parents):
+            wider = grouped_by(bound.layout, {n: axes[n] for n in (*chosen.names, name)})
+            wider = replace(wider, banded=any(map(analysis.is_series, wider.names)))
+            is_small = wider.width <= max_width and wider.size < bound.size
+            if is_small and analysis.degrees.degrees(wider.names).density == 2:
+                chosen = wider
+        found += [chosen] if chosen.grouped else []
+    return tuple(found[:2])
+
+
+INTEGRATE = Rewrite(_NAME, frozenset({"latents"}), _integrate, lambda bound: bool(_effects(bound)))

@@ -2,34 +2,28 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._analysis.degrees import trace_polynomials
+from bayesuq._analysis.analysis import GAUSSIAN, analysis_of
 from bayesuq._conditioning.precision import (
+    MAX_BORDER,
+    MAX_WIDTH,
     Sparsity,
-    colour,
+    correlate,
     factorise,
     gradient_and_precision,
+    grouped_by,
     half_log_determinant,
     whiten,
 )
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.sites import Site
 from bayesuq._model.source import Batch
-from bayesuq._rewriting.integrated import Conditional
-from bayesuq._rewriting.opportunities import (
-    GAUSSIAN,
-    MAX_BORDER,
-    MAX_WIDTH,
-    by_length,
-    is_series,
-    shapes_of,
-)
+from bayesuq._rewriting.integrated import WithoutEffects
 from bayesuq._runtime.programs import Program
 
 # A site with no more elements, and a fixed prior, may well be a log scale or the like.
@@ -42,37 +36,28 @@ _NO_STEP = 1e-11
 
 def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
     """The Gaussian effects, with each sparsity that they may have, cheapest first."""
-    shapes = shapes_of(bound, _field(bound))
-    for grouped in by_length(shapes)[:1]:
-        banded = any(is_series(bound, name) for name, _ in grouped)
-        sparsity = Sparsity(grouped, tuple(site for site in shapes if site not in grouped), banded)
+    analysis, field = analysis_of(bound), _field(bound)
+    for axes in analysis.groups(field)[:1]:
+        banded = any(map(analysis.is_series, axes))
+        sparsity = replace(grouped_by(bound.layout, axes, field), banded=banded)
         if sparsity.width <= MAX_WIDTH and sparsity.border <= MAX_BORDER:
             yield sparsity
-    if 0 < Sparsity(shared=shapes).size <= _MAX_DENSE:
-        yield Sparsity(shared=shapes)
-
-
-def _parts(sites: dict[str, Site]) -> dict[str, Any]:
-    latents = [site for site in sites.values() if site.role == "latent"]
-    others = [site for site in sites.values() if site.role in ("observed", "factor")]
-    return {
-        "prior": sum(site.log_prob.sum() + site.log_jacobian for site in latents),
-        "parameters": jax.tree.leaves([site.distribution for site in others]),
-    }
+    if 0 < (dense := grouped_by(bound.layout, {}, field)).size <= _MAX_DENSE:
+        yield dense
 
 
 def _field(bound: BoundModel) -> list[str]:
     """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
-    polynomials, sites = trace_polynomials(bound, _parts), bound.structure.sites
+    polynomials, sites = analysis_of(bound).degrees, bound.structure.sites
     sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
     field: list[str] = []
     for name in sorted(sizes, key=lambda name: -sizes[name]):
         alone, together = (polynomials.degrees(names) for names in ([name], [*field, name]))
-        pairs = zip(alone["parameters"], together["parameters"], strict=True)
+        pairs = zip(alone.parameters, together.parameters, strict=True)
         is_linear = all(degree <= 1 for own, degree in pairs if own)
         is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
         is_gaussian = sites[name].family in {*GAUSSIAN, "ImproperUniform"}
-        if is_gaussian and is_effect and together["prior"] <= 2:
+        if is_gaussian and is_effect and together.prior <= 2:
             field.append(name)
     return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
 
@@ -101,25 +86,24 @@ def _newton_step(
 ) -> Any:
     """The log density before a step, after it, and at draws round its end; and what made those."""
     coordinates, model = bound.coordinates, bound.source.function
-    assert isinstance(coordinates, Conditional)
+    assert isinstance(coordinates, WithoutEffects)
+    given, sparsity = coordinates.given(model, position, data), coordinates.solver.sparsity
 
     def joint(effects: Any) -> Any:
-        return coordinates.joint(model, position, effects, data)
+        return given.log_density(sparsity.unpack(effects))
 
-    gradient, precision = gradient_and_precision(
-        joint, effects, coordinates.sparsity, coordinates.work
-    )
+    gradient, precision = gradient_and_precision(joint, effects, sparsity, coordinates.solver.work)
     factor = factorise(precision.damped(damping))
     white = whiten(factor, gradient)
-    ends = effects + jax.vmap(lambda w: colour(factor, w))(jnp.vstack([white, white + noise]))
+    ends = effects + jax.vmap(lambda w: correlate(factor, w))(jnp.vstack([white, white + noise]))
     values = jax.vmap(joint)(jnp.vstack([effects, ends]))
-    positions = jax.vmap(lambda draw: coordinates.whole(position, draw))(ends[1:])
+    positions = jax.vmap(lambda draw: given.position(sparsity.unpack(draw)))(ends[1:])
     return values, white @ white, half_log_determinant(factor), ends[0], positions
 
 
 @dataclass(frozen=True)
 class LatentField:
-    """Newton's method on the effects of a model in `Conditional` coordinates, for any thread."""
+    """Newton's method on the effects of a model in `WithoutEffects` coordinates, for any thread."""
 
     bound: BoundModel
     program: Program

@@ -24,7 +24,7 @@ _OTHERS = (dist.LogNormal, dist.ZeroSumNormal, dist.GaussianRandomWalk)
 FAMILIES = frozenset(family.__name__ for family in _SHIFTED + _SCALED + _VECTORS + _OTHERS)
 
 
-class Evidence(NamedTuple):
+class PseudoData(NamedTuple):
     """The Gaussian that stands in for the data, for each element of a site."""
 
     precision: Any
@@ -38,25 +38,25 @@ class Elements(NamedTuple):
     location: Any
     scale: Any
 
-    def centre_and_spread(self, evidence: Evidence) -> tuple[Any, Any]:
-        share = _prior_share(self.scale, evidence)
-        return share * (self.location + evidence.shift * self.scale**2), self.scale * share**0.5
+    def centre_and_spread(self, pseudo: PseudoData) -> tuple[Any, Any]:
+        share = _prior_share(self.scale, pseudo)
+        return share * (self.location + pseudo.shift * self.scale**2), self.scale * share**0.5
 
-    def coordinates(self, evidence: Evidence) -> Any:
-        centre, spread = self.centre_and_spread(evidence)
+    def coordinates(self, pseudo: PseudoData) -> Any:
+        centre, spread = self.centre_and_spread(pseudo)
         return (self.value - centre) / spread
 
 
-def _prior_share(scale: Any, evidence: Evidence) -> Any:
-    return 1 / (1 + evidence.precision * scale**2)
+def _prior_share(scale: Any, pseudo: PseudoData) -> Any:
+    return 1 / (1 + pseudo.precision * scale**2)
 
 
-def place(distribution: Any, coordinates: Any, evidence: Evidence) -> jax.Array:
+def place(distribution: Any, coordinates: Any, pseudo: PseudoData) -> jax.Array:
     """A site's unconstrained value at these coordinates."""
     family = core(unwrap(distribution)[0])
     if isinstance(family, _VECTORS):
-        return _place_vector(family, coordinates, evidence)
-    centre, spread = Elements(None, *_location_and_scale(family)).centre_and_spread(evidence)
+        return _place_vector(family, coordinates, pseudo)
+    centre, spread = Elements(None, *_location_and_scale(family)).centre_and_spread(pseudo)
     value = centre + spread * coordinates
     return _from_waves(value) if isinstance(family, dist.GaussianRandomWalk) else value
 
@@ -114,11 +114,11 @@ def _factor(family: Any, like: Any) -> tuple[jax.Array, jax.Array]:
     return jnp.moveaxis(factor, (-2, -1), (0, 1)), jnp.diagonal(factor, axis1=-2, axis2=-1)
 
 
-def _place_vector(family: Any, coordinates: Any, evidence: Evidence) -> jax.Array:
+def _place_vector(family: Any, coordinates: Any, pseudo: PseudoData) -> jax.Array:
     """Each element's location depends on those before it, which makes a triangular system."""
     factor, scale = _factor(family, coordinates)
-    centre, spread = Elements(None, family.loc, scale).centre_and_spread(evidence)
-    share = jnp.moveaxis(_prior_share(scale, evidence), -1, 0)
+    centre, spread = Elements(None, family.loc, scale).centre_and_spread(pseudo)
+    share = jnp.moveaxis(_prior_share(scale, pseudo), -1, 0)
     identity = np.eye(len(factor), dtype=bool).reshape(factor.shape[:2] + (1,) * (factor.ndim - 2))
     system = jnp.where(identity, factor, factor * (1 - share[:, None]))
     noise = solve_lower(system, jnp.moveaxis(centre + spread * coordinates - family.loc, -1, 0))

@@ -5,26 +5,30 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from bayesuq._analysis.rows import IndependentRows, row_structure
+from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.findings import Finding
+from bayesuq._analysis.minibatches import row_coupling
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
+from bayesuq._rewriting.rewrite import Rewrite, Rewritten
+from bayesuq._rewriting.sufficient import Statistics
 from bayesuq._runtime.programs import precision
 
+_NAME = "merge rows"
 # With fewer rows, or fewer repeats, analysing the rows costs more than merging them saves.
 _MIN_ROWS = 2000
 _MAX_DISTINCT_SHARE = 0.6
 
 
-def merged_rows(bound: BoundModel) -> tuple[BoundModel, int] | None:
-    """The model on its distinct rows, and how many they are; `None` if that is wrong or no gain."""
-    if not repeats_rows(bound):
-        return None
-    arrays = bound.arguments.arrays
-    rows = row_structure(bound)
-    if not (isinstance(rows, IndependentRows) and rows.rest_is_fixed and not rows.latents):
-        return None
-    if not (rows.is_shown and set(rows.arrays) <= set(arrays)):
-        return None
+def _merge(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
+    if bound.data.state(Statistics):
+        return Finding(_NAME, "sufficient statistics stand for the rows already")
+    if attempt or not repeats_rows(bound):
+        return Finding(_NAME, f"there are under {_MIN_ROWS:,} rows, or few of them repeat")
+    found = rows_of(original)
+    if row_coupling(original) or not (found.is_proved and found.rest_is_fixed) or found.latents:
+        return Finding(_NAME, "rows with equal entries are not shown to have equal terms")
+    arrays, rows = bound.arguments.arrays, found.arguments
     first, group = _distinct([arrays[name] for name in rows.arrays])
     # Sizes come in steps of at most an eighth, so that other data can share the compiled code.
     step = 1 << max(len(first).bit_length() - 4, 0)
@@ -32,7 +36,8 @@ def merged_rows(bound: BoundModel) -> tuple[BoundModel, int] | None:
     weights = np.bincount(group, bound.source.weights, size).astype(float)
     with precision(bound.dtype):
         data = jax.device_put(Batch(rows.take(bound.arguments, np.resize(first, size)), weights))
-    return replace(bound, data=data), len(first)
+    claim = f"the {bound.num_rows:,} rows were merged into {len(first):,} distinct ones"
+    return Rewritten(replace(bound, data=data), Finding(_NAME, claim))
 
 
 def repeats_rows(bound: BoundModel) -> bool:
@@ -53,3 +58,6 @@ def _distinct(arrays: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     table = np.hstack([np.ascontiguousarray(a.reshape(len(a), -1)).view(np.uint8) for a in arrays])
     whole_rows = table.view(f"V{table.shape[1]}").ravel()
     return np.unique(whole_rows, return_index=True, return_inverse=True)[1:]
+
+
+MERGE_ROWS = Rewrite(_NAME, frozenset({"rows"}), _merge, repeats_rows)

@@ -1,7 +1,6 @@
 """A Gaussian likelihood through its sufficient statistics, at a cost that the rows do not set."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,21 +8,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._analysis.analysis import analysis_of
+from bayesuq._analysis.findings import Finding
+from bayesuq._analysis.starts import reference_position
 from bayesuq._conditioning.precision import (
+    MAX_BORDER,
+    MAX_WIDTH,
     Precision,
     Sparsity,
-    colour,
+    correlate,
     factorise,
     gradient_and_precision,
+    grouped_by,
     whiten,
 )
 from bayesuq._families.wrappers import core
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates
+from bayesuq._model.coordinates import Wrapping
 from bayesuq._model.evaluation import data_size
 from bayesuq._model.sites import Site, factor_site
 from bayesuq._model.source import Batch
+from bayesuq._rewriting.rewrite import Rewrite, Rewritten
+
+_NAME = "sufficient statistics"
+# Gradients on fewer numbers cost less, over a whole fit, than the statistics take to compile.
+MUCH_DATA = 30_000
 
 
 class Regression(NamedTuple):
@@ -55,10 +65,9 @@ class Statistics(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Summarised(Coordinates):
-    """The coordinates `inner`, with one site scored from `data.constants["statistics"]`."""
+class Summarised(Wrapping):
+    """The coordinates `inner`, with one site scored from its `Statistics`."""
 
-    inner: Any
     regression: Regression
 
     def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
@@ -67,17 +76,11 @@ class Summarised(Coordinates):
             self.inner.sites(model, position, data),
             self.regression,
         )
-        known: Statistics = data.constants["statistics"]
+        known: Statistics = data.state(Statistics)
         fit = known.at(sparsity.pack({n: sites[n].unconstrained for n in sparsity.names}))
         scale = jnp.sum(core(sites[name].distribution).scale) if learns_scale else 1.0
         total = fit / scale**2 - known.total_weight * jnp.log(scale) - known.log_normaliser
         return sites | {name: factor_site(total)}
-
-    def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
-        return self.inner.to_model(model, position, key, data)
-
-    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
-        return self.inner.locate(sites, data)
 
 
 def _statistics(
@@ -103,7 +106,7 @@ def _statistics(
     normaliser = jnp.sum(weight * jnp.log(scale * math.sqrt(2 * math.pi)))
     # The ridge is for effects that the rows alone do not identify.
     factor = factorise(precision.damped(1e-9))
-    solution = centre + colour(factor, whiten(factor, gradient))
+    solution = centre + correlate(factor, whiten(factor, gradient))
     found = Statistics(centre, fit(centre), gradient, precision, weight.sum() * 1.0, normaliser)
     return found, solution
 
@@ -123,6 +126,52 @@ def sufficient_statistics(
     return found if np.isclose(found.at(point), first.value, rtol=1e-9) else None
 
 
-def summarised(bound: BoundModel, regression: Regression, statistics: Statistics) -> BoundModel:
-    moved = replace(bound, coordinates=Summarised(bound.layout, bound.coordinates, regression))
-    return moved.with_constants(statistics=statistics)
+def work_of(bound: BoundModel) -> int:
+    """About how many numbers one evaluation of the density holds."""
+    if not isinstance(bound.coordinates, Summarised):
+        return data_size(bound)
+    return bound.size + _cost(bound.coordinates.regression.sparsity)
+
+
+def _cost(sparsity: Sparsity) -> int:
+    return sparsity.size * sparsity.num_probes
+
+
+def regressions(bound: BoundModel) -> tuple[Regression, ...]:
+    """The ways to hold the target's statistics that would pay, best first."""
+    return analysis_of(bound).shared("regressions", lambda: _find_regressions(bound))
+
+
+def _find_regressions(bound: BoundModel) -> tuple[Regression, ...]:
+    name, analysis = bound.structure.target or "", analysis_of(bound)
+    if name not in bound.structure.row_sites or bound.structure.sites[name].family != "Normal":
+        return ()
+    if data_size(bound) <= MUCH_DATA:
+        return ()
+    mean, scale, observed = analysis.degrees.degrees(bound.layout).normals[name]
+    is_one_number = analysis.degrees.shapes.normals[name][1].size == 1
+    if mean != 1 or observed or (scale and not is_one_number):
+        return ()
+    used = [n for n in bound.layout if analysis.degrees.degrees([n]).normals[name][0]]
+    layouts = [grouped_by(bound.layout, axes, used) for axes in [{}, *analysis.groups(used)[:1]]]
+    return tuple(
+        Regression(name, sparsity, bool(scale))
+        for sparsity in sorted(layouts, key=_cost)
+        if sparsity.width <= MAX_WIDTH
+        and sparsity.border <= MAX_BORDER
+        and _cost(sparsity) < data_size(bound) / 2
+    )
+
+
+def _summarise(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
+    for regression in regressions(original)[attempt:] if bound.dtype == np.float64 else ():
+        if statistics := sufficient_statistics(bound, regression, reference_position(original)):
+            moved = replace(
+                bound, coordinates=Summarised(bound.layout, bound.coordinates, regression)
+            )
+            claim = f"the rows of {regression.site!r} were scored by their sufficient statistics"
+            return Rewritten(moved.with_state(statistics), Finding(_NAME, claim))
+    return Finding(_NAME, "the target is not a normal with a linear mean, on many rows in float64")
+
+
+SUMMARISE = Rewrite(_NAME, frozenset({"rows"}), _summarise, lambda bound: bool(regressions(bound)))

@@ -43,8 +43,25 @@ def tracing(dtype: np.dtype) -> Iterator[None]:
     products = jax.default_matmul_precision("highest") if is_vectorising() else nullcontext()
     # Without validation NumPyro gives a finite density to values outside a support.
     validation = numpyro.validation_enabled(True)
-    with _trace_lock, precision(dtype), products, validation, _trace_context(_generation):
+    context = _trace_context(_generation)
+    with _trace_lock, precision(dtype), products, validation, context, _loops_with_carries():
         yield
+
+
+@contextmanager
+def _loops_with_carries() -> Iterator[None]:
+    """JAX's upgrade switch for `scan` hides a loop's carry in mutable arrays, so it is held off.
+
+    JAX has no public way to do so for one thread, and other threads' loops compute the same.
+    """
+    if not getattr(jax.config, "jax_scan3", False):
+        yield
+        return
+    jax.config.update("jax_scan3", False)
+    try:
+        yield
+    finally:
+        jax.config.update("jax_scan3", True)
 
 
 def forget_traces() -> None:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from bayesuq._analysis.rows import analysed_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, DataError, InferenceWarning
+from bayesuq._families.censoring import is_missing
 from bayesuq._methods.base import Method
 from bayesuq._methods.problem import bind_checked
 from bayesuq._methods.registry import resolve_method
@@ -22,14 +22,15 @@ from bayesuq._model.arguments import Model
 from bayesuq._model.source import read_source
 from bayesuq._predictive.regions import check_level
 from bayesuq._progress import bar, showing
-from bayesuq._queries.new_data import observed
+from bayesuq._queries.matching import target_rows
+from bayesuq._queries.outcomes import observed
 from bayesuq._report.results import influence
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.folds import verdict_notes
 from bayesuq._workbench.lagged_inputs import leak_notes
 from bayesuq._workbench.origins import Forecaster
-from bayesuq._workbench.scores import score, scored_rows
+from bayesuq._workbench.scores import pooled, score, scored_rows
 from bayesuq.plots._forecast import fan_chart
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 _COLUMNS = ("nll", "rmse", "crps", "accuracy", "brier", "coverage", "region_size", "interval_score")
 _ORIGINS_PER_TASK = 10
+_ENTRIES = "entries"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -92,7 +94,7 @@ def backtest(
     """Fit the rows before each origin, forecast those after it, and score by horizon.
 
     Origins share their compiled code, unless the model has a latent for each step or computes a
-    statistic of the rows. With a `window` they always do.
+    statistic of the rows. A `window` keeps the clock: `arange(len(y))` counts from the first row.
 
     Args:
         model: A NumPyro model that `Posterior.forecast` can continue.
@@ -133,7 +135,7 @@ def backtest(
             raise DataError(f"{name} must be a whole number of rows, at least 1; got {value!r}.")
     source = read_source(model, series, target=target, rows=rows, dtype=dtype, network=network)
     whole = bind_checked(source)
-    size, y = analysed_rows(whole).size, observed(whole, None)
+    size, y = target_rows(whole).size, observed(whole, None)
     least = max(size - len(y) + 1, window or 0)
     if not least <= start <= size - horizon:
         raise DataError(
@@ -167,7 +169,7 @@ def backtest(
         forecasts["rmse"] **= 0.5
     return Backtest(
         table=table,
-        forecasts=forecasts,
+        forecasts=forecasts.drop(columns=_ENTRIES),
         notes=(*leaks, *notes),
         _draw=partial(fan_chart, y, size - len(y), bands, level),
     )
@@ -196,6 +198,7 @@ def _score_origins(
                 for name in (name for name in _COLUMNS if name in scores.rows):
                     columns[name] = np.full(len(y), np.nan)
                     columns[name][scores.keep] = scores.rows[name]
+                columns[_ENTRIES] = (~is_missing(y)).reshape(len(y), -1).sum(axis=1)
         except BayesuqError as error:
             raise type(error)(f"With the first {origin} rows known: {error}") from error
         found.append(_Forecast(columns, bands, diagnostics))
@@ -229,8 +232,8 @@ def _by_horizon(forecasts: pd.DataFrame, every: int) -> pd.DataFrame:
         own = own[own["nll"].notna()]
         row: dict[str, float] = {"origins": len(own)}
         table[horizon] = row
-        for name in own.columns if len(own) else ():
-            values = influence(name, own[name].to_numpy())
+        for name in own.columns.drop(_ENTRIES) if len(own) else ():
+            values = influence(name, pooled(name, own[name].to_numpy(), own[_ENTRIES].to_numpy()))
             row |= {name: values.mean(), f"{name}_se": serial_error(values, (horizon - 1) // every)}
     return pd.DataFrame.from_dict(table, "index").rename_axis("horizon")
 

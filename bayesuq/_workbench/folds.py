@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.row_traces import RowArguments
-from bayesuq._analysis.rows import analysed_rows
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.problem import bind_checked
 from bayesuq._model.arguments import nest, select
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.indexes import require_index_of
 from bayesuq._model.source import Source
 from bayesuq._seeds import derive_key, generator
 
@@ -28,6 +29,7 @@ def read_labels(name: str, given: Any, data: Any, num_rows: int) -> np.ndarray:
         if given not in data:
             raise DataError(f"{name}= names {given!r}, which is not in the data.")
         given = data[given]
+    require_index_of(data, name, given)
     if np.shape(given) != (num_rows,):
         raise DataError(
             f"{name} must give each of the {num_rows} rows a label; got shape {np.shape(given)}."
@@ -70,14 +72,19 @@ def on_rows(source: Source, rows: RowArguments, indices: np.ndarray) -> dict[str
         return value.iloc[indices] if hasattr(value, "iloc") else np.asanyarray(value)[indices]
 
     taken = {name: take(source.values[name]) for name in rows.arrays}
+    taken |= {name: np.arange(len(indices)) for name in rows.numberings}
     return nest({**source.values, **taken, **dict.fromkeys(rows.counts, len(indices))})
 
 
 def bind_rows(source: Source, whole: BoundModel, indices: np.ndarray) -> BoundModel:
     """The model on these rows alone. `whole` is `source` as it was bound."""
-    values, _ = select(source.function, on_rows(source, analysed_rows(whole).rows, indices))
+    values, _ = select(source.function, on_rows(source, rows_of(whole).arguments, indices))
     weights = None if whole.source.weights is None else whole.source.weights[indices]
-    return bind_checked(replace(source, values=values, weights=weights))
+    # A label keeps its number, unless the model counts the labels that are present.
+    labels = {n: each for n, each in whole.source.categories.items() if n in whole.arguments.arrays}
+    return bind_checked(
+        replace(source, values=values, weights=weights, categories=labels, dates=None)
+    )
 
 
 def require_fixed_units(seen: np.ndarray, expected: np.ndarray) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._analysis.row_traces import RowAnalysis, row_analysis
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._conformal.overlap import Fingerprints, fingerprints, overlap, training_data
 from bayesuq._conformal.recalibration import (
     Recalibrated,
@@ -19,11 +19,13 @@ from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._families.censoring import is_censored
 from bayesuq._model.arguments import is_frame, parameters, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._posterior.call_cache import new_rows_once, observed_once
+from bayesuq._posterior.call_cache import observed_once, query_once
+from bayesuq._posterior.posterior import predict_new
 from bayesuq._predictive.outside import required
 from bayesuq._predictive.predictive import Predictive, as_predictive
 from bayesuq._queries.matching import target_arguments
-from bayesuq._queries.new_data import read_future_rows
+from bayesuq._queries.new_data import future_of
+from bayesuq._queries.sampled_times import time_argument
 from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.scores import has_censored_rows, scored_rows
@@ -60,7 +62,7 @@ class HeldOut:
     def predict(self, fitted: Any, test: str) -> Predictive:
         if not self.is_series:
             data = self.unlabelled[test] if test in self.unlabelled else self.tests[test][0]
-            return as_predictive(fitted.predict(data))
+            return as_predictive(predict_new(fitted, data))
         if isinstance(fitted, Recalibrated) or is_outside(fitted):
             raise UnsupportedModelError("A recalibrated fit or another library's cannot forecast.")
         return fitted.forecast(self.tests[test][0])
@@ -134,8 +136,7 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
         if masked := int((~scored_rows(y)).sum()):
             held_out.notes.append(
                 f"{masked:,} of the {len(y):,} rows in {where} are masked, and are left out of the "
-                "scores. If their outcomes decided that, as with censoring, the scores are biased: "
-                "use a likelihood such as dist.RightCensoredDistribution."
+                "scores, as missing at random."
             )
         if has_censored_rows(y):
             held_out.notes.append(
@@ -167,8 +168,7 @@ def read_held_out(bound: BoundModel, test: Any, calibration_data: Any, level: fl
 
 def is_series(bound: BoundModel) -> bool:
     """Whether the order of the rows matters, so that only those which follow can be predicted."""
-    analysis = row_analysis(bound)
-    return isinstance(analysis, RowAnalysis) and bool(analysis.couplings - {"process"})
+    return rows_of(bound).kind == "series" and not bound.derived(time_argument)
 
 
 def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
@@ -188,7 +188,7 @@ def _named_sets(bound: BoundModel, test: Any) -> dict[str, Any]:
 def _lacks_target(bound: BoundModel, data: Any, where: str) -> bool:
     try:
         given, _ = select(bound.source.function, data)
-        new_rows_once(bound, data)
+        query_once(bound, data, "new")
     except DataError as error:
         raise DataError(f"In {where}: {error}") from error
     holders = {name.partition(".")[0].partition("[")[0] for name in target_arguments(bound)}
@@ -211,7 +211,7 @@ def _require_scorable(label: str, found: Any, y: np.ndarray) -> None:
 
 def _outcomes(bound: BoundModel, data: Any, where: str) -> np.ndarray:
     try:
-        (read_future_rows if is_series(bound) else new_rows_once)(bound, data)
+        _ = future_of(bound, data) if is_series(bound) else query_once(bound, data, "new")
         y = observed_once(bound, data)
     except DataError as error:
         raise DataError(f"In {where}: {error}") from error

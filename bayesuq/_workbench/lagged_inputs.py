@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._analysis.rows import analysed_rows
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._model.arguments import is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
 from bayesuq._queries.matching import target_arguments
@@ -30,7 +30,7 @@ def leak_notes(whole: BoundModel, y: np.ndarray, horizon: int) -> list[str]:
 
 
 def _input_columns(whole: BoundModel) -> Iterator[tuple[str, np.ndarray]]:
-    for name in analysed_rows(whole).rows.arrays:
+    for name in rows_of(whole).arguments.arrays:
         value: Any = whole.arguments.values[name]
         if is_frame(value):
             for label, column in value.select_dtypes("number").items():

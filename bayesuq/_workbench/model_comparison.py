@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesuq._checking.held_out import HeldOutScores, error_of_sum
 from bayesuq._errors import BayesuqError, DataError
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._posterior.posterior import Posterior, Stacked
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.stack import stack
 from bayesuq._report.findings import listed
@@ -26,7 +26,7 @@ _LEAST_CLEAR_GAP = 4.0
 _LEAST_WEIGHT = 1e-4
 
 
-class ModelComparison:
+class ModelComparison(Stacked):
     """Several models' held-out scores. It predicts as their stack. Made by `compare_models`.
 
     Attributes:
@@ -62,12 +62,15 @@ class ModelComparison:
         self.table = pd.DataFrame(columns, pd.Index(list(self.scores), name="model"))
         self.findings = _findings(self.table, self.scores)
 
-    def predict(self, data: Any) -> Predictive:
+    def predict(self, data: Any, *, units: str | None = None) -> Predictive:
         """The models' predictions for the rows of `data`, mixed by their weights.
 
-        A model that was cross-validated is fitted to all of its rows on first use.
+        A model that was cross-validated is fitted to all of its rows on first use. `units` is as
+        in `Posterior.predict`.
         """
-        predictives = [posterior.predict(data) for posterior in self.posteriors.values()]
+        predictives = [
+            posterior.predict(data, units=units) for posterior in self.posteriors.values()
+        ]
         return stack(predictives, self.table.loc[list(self.posteriors), "weight"].to_numpy())
 
     def observed(self, data: Any) -> np.ndarray:

@@ -1,22 +1,25 @@
 """A series fitted up to an origin, and forecast from there."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bayesuq._analysis.rows import agree, analysed_rows, trial_positions
+from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.findings import Finding
+from bayesuq._analysis.minibatches import row_coupling, weighing_only
+from bayesuq._analysis.trials import trial_positions, unchanged
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._methods.base import Method, prepared
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Source
-from bayesuq._posterior.discrete_draws import positions_to_predict
 from bayesuq._posterior.fit import fit_bound
-from bayesuq._predictive.predictive import Predictive, predictive_of
-from bayesuq._queries.new_data import observed, read_future_rows
-from bayesuq._queries.paths import Continuation
-from bayesuq._queries.query import NewRows
+from bayesuq._posterior.predicting import predictive_for
+from bayesuq._predictive.predictive import Predictive
+from bayesuq._queries.new_data import future_of
+from bayesuq._queries.outcomes import observed
+from bayesuq._queries.paths import Feedback
+from bayesuq._queries.query import Query, Whole
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.folds import bind_rows, on_rows, require_fixed_units
 
@@ -41,76 +44,91 @@ class Forecaster:
     seed: int
 
     def outcomes(self, origin: int) -> np.ndarray:
-        first = origin - analysed_rows(self.whole).size + len(self.y)
+        first = origin - rows_of(self.whole).size + len(self.y)
         return self.y[first : first + self.horizon]
 
     def forecast(self, origin: int) -> tuple[Predictive, Diagnostics]:
+        first = origin - (self.window or origin)
         if shared := self.whole.derived(_shared_forecast, self):
-            fitted, (bound, rows) = _up_to(self.whole, origin), shared
-            rows = self._moved(bound, rows, origin)
+            bound, query = shared[0], self._moved(*shared, origin)
+            fitted = _between(self.whole, first, origin)
         else:
-            known = np.arange(origin - (self.window or origin), origin)
+            has_clock = first and _has_clock(self.whole)
+            known = np.arange(0 if has_clock else first, origin)
             fitted = bound = prepared(self.method, bind_rows(self.source, self.whole, known))
-            rows = read_future_rows(bound, self.future(origin))
+            fitted, query = _between(bound, first, origin) if has_clock else bound, None
             require_fixed_units(observed(bound, self.future(origin)), self.outcomes(origin))
         label = f"{self.method.name} {origin}"
         key = derive_key(self.seed, label)
         fit = fit_bound(fitted, self.method, key, seed=self.seed, label=label, progress=False)
-        anchors: Any = {"anchors": fit.draws.anchors, "anchor_index": fit.draws.anchor_index}
-        positions = positions_to_predict(fit, bound, rows)
-        return predictive_of(bound, rows, positions, key=key, **anchors), fit.diagnostics
+        query = query or future_of(bound, self.future(origin), None, fit.draws.positions)
+        return predictive_for(fit, bound, query, key), fit.diagnostics
 
     def future(self, origin: int) -> dict[str, Any]:
-        rows = analysed_rows(self.whole).rows
-        return on_rows(self.source, rows, np.arange(origin, origin + self.horizon))
+        arguments = rows_of(self.whole).arguments
+        return on_rows(self.source, arguments, np.arange(origin, origin + self.horizon))
 
-    def _moved(self, last: BoundModel, rows: NewRows, origin: int) -> NewRows:
-        """The last origin's forecast rows, moved back to this origin, for the same program."""
-        if not rows.is_joint:
-            return read_future_rows(last, self.future(origin))
-        back = analysed_rows(last).size - origin
-        moved = rows.select(np.arange(self.horizon) - back)
-        return replace(moved, present=partial(_with_rows_after, rows.present, back))
+    def _moved(self, last: BoundModel, query: Query, origin: int) -> Query:
+        """The last origin's query, moved back to this origin, for the same program."""
+        if not isinstance(query.windows, Whole):
+            return future_of(last, self.future(origin))
+        (window, wanted), back = query.windows, rows_of(last).size - origin
+        if isinstance(window.conditional, Feedback):
+            window = replace(
+                window, conditional=replace(window.conditional, num_after=np.int64(back))
+            )
+        return replace(query, windows=Whole(window, wanted - back))
 
 
-def _with_rows_after(present: Any, count: int, *arguments: Any) -> Continuation:
-    return replace(present(*arguments), num_after=np.int64(count))
+def _has_clock(whole: BoundModel) -> bool:
+    """Whether a row may depend on how many came before it, as with `arange(len(y)) % 7`."""
+    reads = rows_of(whole).reads
+    return "position" in reads or ("opaque" in reads and row_coupling(whole) is not None)
 
 
-def _shared_forecast(
-    whole: BoundModel, forecaster: Forecaster
-) -> tuple[BoundModel, NewRows] | None:
-    """The model up to the last origin and its forecast rows, if those can serve every origin.
+def _shared_forecast(whole: BoundModel, forecaster: Forecaster) -> tuple[BoundModel, Query] | None:
+    """The model up to the last origin and its query, if those can serve every origin.
 
     That needs a density in which rows of weight 0 are as good as absent, even from statistics.
     """
-    analysis, source = analysed_rows(whole), forecaster.source
+    rows, source = rows_of(whole), forecaster.source
     is_weighable = whole.structure.row_sites or whole.dtype == np.float64
     if (
-        forecaster.window
+        (forecaster.window and not _has_clock(whole))
         or prepared(forecaster.method, whole) is not whole
-        or analysis.latents
+        or rows.latents
+        or rows.is_rearranged
         or whole.structure.discrete
-        or analysis.kinds & {"opaque", "process"}
-        or not (is_weighable and whole.structure.sites[analysis.target].batch_shape)
+        or (np.ma.is_masked(forecaster.y) and rows.kind == "series")
+        or rows.reads & {"opaque", "process", "statistic"}
+        or not (is_weighable and whole.structure.sites[rows.target].batch_shape)
     ):
         return None
-    for origin in (forecaster.start, analysis.size - forecaster.horizon):
-        bound, weighted = bind_rows(source, whole, np.arange(origin)), _up_to(whole, origin)
+    for origin in (forecaster.start, rows.size - forecaster.horizon):
+        bound, weighted = bind_rows(source, whole, np.arange(origin)), _between(whole, 0, origin)
         if bound.layout != whole.layout or not all(
-            agree(bound, weighted.value_and_grad(point)[0], bound.value_and_grad(point)[0])
+            unchanged(
+                bound,
+                weighted.value_and_grad(point)[0],
+                bound.value_and_grad(point)[0],
+                1e-10 if whole.dtype == np.float64 else 1e-4,
+            )
             for point in trial_positions(bound)
         ):
             return None
-    return bound, read_future_rows(bound, forecaster.future(origin))
+    return bound, future_of(bound, forecaster.future(origin))
 
 
-def _up_to(whole: BoundModel, origin: int) -> BoundModel:
-    """The whole series, with a weight of 0 on each row from the origin on."""
-    analysis, structure = analysed_rows(whole), whole.structure
-    length = structure.sites[analysis.target].shape[0]
-    if not structure.row_sites:
-        # A site inside `scan` takes weights as well as any, once it has run.
-        structure = replace(structure, row_sites=(analysis.target,), num_rows=length)
-    weights = np.arange(length) < length - analysis.size + origin
-    return replace(whole, structure=structure).with_data({}, weights.astype(float))
+def _between(bound: BoundModel, first: int, origin: int) -> BoundModel:
+    """With a weight of 0 on the rows before `first`, or their lags, and from the origin on."""
+    rows, structure = rows_of(bound), bound.structure
+    facts = structure.sites[rows.target]
+    if structure.discrete or rows.is_rearranged or facts.batch_shape[:1] != facts.shape[:1]:
+        claim = "the model counts its rows from the first, and they cannot be left out one by one"
+        finding = Finding(
+            "backtest", claim, remedy="Pass the times as an argument, or drop window="
+        )
+        raise finding.refusal("Cannot fit a window, since")
+    steps = np.arange(facts.shape[0])
+    kept = (steps >= first) & (steps < facts.shape[0] - rows.size + origin)
+    return weighing_only(bound, structure.row_sites or (rows.target,), kept)

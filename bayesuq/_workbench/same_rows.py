@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bayesuq._checking.held_out import HeldOutScores
+from bayesuq._checking.schemes import LATER_ROWS, ONE_STEP
 from bayesuq._errors import DataError
 from bayesuq._families.censoring import bounds_of
 
@@ -52,6 +53,13 @@ def _difference(a: str, first: HeldOutScores, b: str, second: HeldOutScores) -> 
         return (
             f"{discrete} is discrete and scores probabilities, while {continuous} is continuous "
             "and scores densities, which have other units. Give both the same kind of likelihood."
+        )
+    if first.scheme.startswith(ONE_STEP) != second.scheme.startswith(ONE_STEP) and any(
+        LATER_ROWS in note for note in (*first.notes, *second.notes)
+    ):
+        return (
+            f"{a} ({first.scheme}) and {b} ({second.scheme}) do not know the same rows: only one "
+            "is given a row's successors. Compare them with bq.backtest."
         )
     if not np.array_equal(first.groups, second.groups):  # type: ignore[arg-type]
         return (

@@ -11,7 +11,7 @@ from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import read_outcomes
 
 # In nats; it is what 25 effective draws out of many give.
-_MAX_ERROR = 0.2
+MAX_ERROR = 0.2
 
 
 def rests_on_enough_draws(predictive: Predictive, y: np.ndarray, draws: Draws) -> np.ndarray:
@@ -32,4 +32,4 @@ def rests_on_enough_draws(predictive: Predictive, y: np.ndarray, draws: Draws) -
             shares = shares.sum(axis=(0, 2))
         return np.linalg.norm(shares - 1 / len(shares), axis=0)
 
-    return mixture.collect(error) <= _MAX_ERROR
+    return mixture.collect(error) <= MAX_ERROR

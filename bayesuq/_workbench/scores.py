@@ -25,6 +25,7 @@ _LEAST_SAMPLES = 256
 _NUM_QUANTILES = 100
 # With more, Bonferroni's correction would lift even the smallest resampled p-value past 1%.
 _MAX_TESTED_ENTRIES = 8
+_BY_ENTRY = ("rmse", "crps", "interval_score", "accuracy", "brier", "ece", "overconfidence")
 
 
 @dataclass
@@ -32,21 +33,29 @@ class Scores:
     """What one method earned on one test set.
 
     Attributes:
-        keep: (test rows,) which rows have no outcome missing.
+        keep: (test rows,) which rows have an outcome.
+        present: (kept rows, entries) which of a row's outcomes are known; `None` if all are.
         columns: Entries of the table.
         rows: Arrays with an entry per kept row, behind the columns and the report's plots.
         outline: The predictive in brief, for distances; see `outline`.
     """
 
     keep: np.ndarray
+    present: np.ndarray | None = None
     columns: dict[str, float] = field(default_factory=dict)
     rows: dict[str, np.ndarray] = field(default_factory=dict)
     outline: np.ndarray = field(init=False)
 
     def add(self, name: str, values: np.ndarray) -> None:
         """Add the column that is the mean of (kept rows, ...) values, with its standard error."""
-        self.rows[name] = per_row(values)
-        mean, error = mean_and_error(influence(name, self.rows[name]))
+        self.rows[name] = means = per_row(values)
+        if (present := self.present) is not None:
+            counts = present.sum(axis=1)
+            if np.size(values) == present.size:
+                own = np.where(present, np.reshape(values, present.shape), 0)
+                self.rows[name] = means = own.sum(axis=1) / counts
+            means = pooled(name, means, counts)
+        mean, error = mean_and_error(influence(name, means))
         self.columns |= {name: mean, f"{name}_se": error}
 
     def add_region(self, prefix: str, region: Any, y: np.ndarray) -> None:
@@ -66,7 +75,15 @@ def without_errors(columns: dict[str, float]) -> dict[str, float]:
 
 
 def scored_rows(y: np.ndarray) -> np.ndarray:
-    return ~is_missing(y).reshape(len(y), -1).any(axis=1)
+    return ~is_missing(y).reshape(len(y), -1).all(axis=1)
+
+
+def pooled(name: str, means: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Values by row whose mean is that of all entries, from rows' means of `counts` entries."""
+    if name not in _BY_ENTRY or not np.ptp(counts) or not np.isfinite(means).all():
+        return means
+    overall = np.average(means, weights=counts)
+    return overall + (means - overall) * counts / counts.mean()
 
 
 def has_censored_rows(y: np.ndarray) -> bool:
@@ -81,7 +98,8 @@ def per_row(values: np.ndarray) -> np.ndarray:
 
 def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Scores:
     """Every column that needs no reference and no calibration rows."""
-    scores = Scores(scored_rows(y))
+    present = ~is_missing(y).reshape(len(y), -1)[scored_rows(y)]
+    scores = Scores(scored_rows(y), None if present.all() else present)
     scores.add("nll", -scores.kept(predictive.log_prob(y)))
     region = predictive.region(level=level)
     scores.add_region("", region, y)
@@ -91,7 +109,9 @@ def score(predictive: Predictive, y: np.ndarray, level: float, seed: int) -> Sco
         _score_numbers(scores, predictive, y, seed)
         if not has_censored_rows(y):
             ends = scores.kept(region.lower), scores.kept(region.upper)
-            scores.add("interval_score", interval_score_rows(*ends, scores.kept(y), level))
+            scores.add(
+                "interval_score", interval_score_rows(*ends, scores.kept(np.ma.filled(y, 0)), level)
+            )
     return scores
 
 
@@ -175,8 +195,10 @@ def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: 
     rank = scores.kept(np.concatenate(ranks)).reshape(scores.keep.sum(), -1, 2)
     below, up_to = rank[..., 0] / (count + 1), (rank[..., 1] + 1) / (count + 1)
     pit = metrics.randomized_pit(below, up_to, seed=seed).reshape(len(rank), -1)
-    scores.rows["pit"] = pit
-    scores.columns["calibration_p"] = _combined([metrics.pit_test(column) for column in pit.T])
+    present = np.ones(pit.shape, bool) if scores.present is None else scores.present
+    scores.rows["pit"] = pit if present.all() else pit[present][:, None]
+    columns = [column[known] for column, known in zip(pit.T, present.T, strict=True) if known.any()]
+    scores.columns["calibration_p"] = _combined([*map(metrics.pit_test, columns)])
     if has_censored_rows(y):
         return
     scores.add("rmse", scores.kept((predictive.mean - outcome) ** 2))
@@ -187,34 +209,38 @@ def _score_numbers(scores: Scores, predictive: Predictive, y: np.ndarray, seed: 
     # The entries of a vector share the probability that is left out, as in `Predictive.region`.
     scores.rows["curve"] = np.column_stack(
         [
-            ((jumps[..., 1] >= tail) & (jumps[..., 0] < 1 - tail)).all(axis=1)
+            ((jumps[..., 1] >= tail) & (jumps[..., 0] < 1 - tail) | ~present).all(axis=1)
             for tail in (1 - np.array(CURVE_LEVELS)) / (2 * pit.shape[1])
         ]
     )
 
 
 def _score_classes(scores: Scores, predictive: Predictive, y: np.ndarray, seed: int) -> None:
-    probs, labels = scores.kept(predictive.probs), scores.kept(y).astype(int).ravel()
     scores.outline = outline(predictive, scores.keep, NUM_SAMPLES, seed)
-    rows, (_, entries, classes) = len(probs), scores.outline.shape
-    probs = probs.reshape(-1, classes)
+    rows, (_, entries, classes) = scores.keep.sum(), scores.outline.shape
+    probs = scores.kept(predictive.probs).reshape(-1, classes)
+    labels = scores.kept(np.ma.filled(y, 0)).astype(int).ravel()
+    known = np.ones(len(labels), bool) if scores.present is None else scores.present.ravel()
     confidence, hits = top_label(probs, labels)
     scores.add("accuracy", hits.reshape(rows, entries))
     scores.add("brier", brier_rows(probs, labels).reshape(rows, entries))
     # Given the sign of each bin's gap, the ECE is a mean over rows like the others.
     index = bin_index(confidence, 15, "equal_width")
-    signs = np.sign(np.bincount(index, hits - confidence))
+    signs = np.sign(np.bincount(index, (hits - confidence) * known))
     scores.add("ece", (signs[index] * (hits - confidence)).reshape(rows, entries))
-    scores.columns["ece_floor"] = metrics.ece_floor(probs, seed=seed)
+    scores.columns["ece_floor"] = metrics.ece_floor(probs[known], seed=seed)
     scores.add("overconfidence", (confidence - hits).reshape(rows, entries))
+    entry_of = np.where(known, np.arange(len(labels)) % entries, -1)
+    tested = np.unique(entry_of[known])[:: -(-entries // _MAX_TESTED_ENTRIES)]
     scores.columns["calibration_p"] = _combined(
         [
-            metrics.calibration_test(probs[entry::entries], labels[entry::entries], seed=seed)
-            for entry in range(0, entries, -(-entries // _MAX_TESTED_ENTRIES))
+            metrics.calibration_test(probs[entry_of == e], labels[entry_of == e], seed=seed)
+            for e in tested
         ]
     )
-    scores.rows["probs"] = probs.reshape(rows, entries, classes)
-    scores.rows["labels"] = labels.reshape(rows, entries)
+    width = entries if known.all() else 1
+    scores.rows["probs"] = probs[known].reshape(-1, width, classes)
+    scores.rows["labels"] = labels[known].reshape(-1, width)
     scores.rows["curve"] = np.column_stack(
         [scores.kept(predictive.region(level=level).contains(y)) for level in CURVE_LEVELS]
     )

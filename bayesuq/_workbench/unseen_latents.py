@@ -4,7 +4,6 @@ Given the others they follow their prior, whatever a method made of them: an opt
 at its peak. So they are drawn afresh.
 """
 
-import zlib
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._conditioning.conditional import Given
+from bayesuq._conditioning.forward import Forward
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import flatten, this_step
 from bayesuq._model.evaluation import at_positions
-from bayesuq._model.sites import Message, bijection_of, run_model
 from bayesuq._model.source import Batch
 from bayesuq._posterior.draws import Draws
 from bayesuq._seeds import split_key
@@ -28,8 +27,7 @@ def find_unseen(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
     """(size,) the elements on which neither the data nor any other element depends."""
     seen = np.zeros(bound.size, bool)
     for name, block in bound.layout.items():
-        facts = bound.structure.sites[name]
-        seen[block.start : block.stop] = facts.scanned or not facts.can_sample or bool(facts.values)
+        seen[block.start : block.stop] = not _can_redraw(bound, name)
     point = positions[-1].astype(bound.dtype)
     # Away from a mode, where a gradient could vanish by chance.
     point += 0.01 * np.cos(np.arange(bound.size))
@@ -61,6 +59,11 @@ def with_unseen_redrawn(
     return replace(Draws(positions), anchors=draws.anchors, anchor_index=anchor_index)
 
 
+def _can_redraw(bound: BoundModel, name: str) -> bool:
+    facts = bound.structure.sites[name]
+    return facts.can_sample and not (facts.scanned or facts.values)
+
+
 def _events(bound: BoundModel, name: str, flat: Any) -> Any:
     """A site's elements as (*batch, elements of one event)."""
     return flat.reshape(*bound.structure.sites[name].batch_shape, -1)
@@ -85,17 +88,12 @@ def _gradient(bound: BoundModel, position: Any, seen: Any, data: Batch) -> jax.A
 def _redrawn(bound: BoundModel, inputs: Any, data: Batch) -> tuple[Any, ...]:
     position, unseen, key = inputs
 
-    def latent(message: Message) -> Any:
-        name, (bijection, _) = message["name"], bijection_of(message)
-        block, facts = bound.layout[name], bound.structure.sites[name]
-        value = this_step(block.read(position), message)
-        if facts.scanned or not facts.can_sample:
-            return bijection(value)
-        own_key = jax.random.fold_in(key, zlib.crc32(name.encode()))
-        fresh = message["fn"].sample(own_key, message["kwargs"]["sample_shape"])
-        return bijection(jnp.where(block.read(unseen), bijection.inv(fresh), value))
-
-    drawn = flatten(bound.layout, run_model(bound.source.function, data.arguments, latent))
-    moved = jnp.where(unseen, drawn, position)
+    masks = {
+        name: _events(bound, name, block.read(unseen))[..., 0]
+        for name, block in bound.layout.items()
+        if _can_redraw(bound, name) and block.stop > block.start
+    }
+    given = Given.at(bound, position, data)
+    moved = given.position(Forward(unseen=masks).draw(given, key))
     before, after = (_seen_density(bound, point, ~unseen, data) for point in (position, moved))
     return moved, before, after

@@ -13,7 +13,8 @@ from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import bayesuq as bq
-from bayesuq._checking.row_likelihoods import row_latents, row_likelihoods
+from bayesuq._checking.row_likelihoods import row_likelihoods
+from bayesuq._checking.schemes import scheme_of
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
 from bayesuq._seeds import derive_key
@@ -59,7 +60,7 @@ def test_a_row_is_scored_given_the_others_with_the_classes_summed_out(model, dat
     bound = bind(read_source(model, data))
     position = np.ones((1, bound.size))
     position[:, bound.layout["shift"].start] = 0.9
-    found = np.array(list(row_likelihoods(bound, position, row_latents(bound), derive_key(0))))
+    found = np.array(list(row_likelihoods(scheme_of(bound, position), position, derive_key(0))))
     np.testing.assert_allclose(found[..., 0].T, [expected, expected], rtol=1e-9)
 
 
@@ -67,7 +68,7 @@ def test_a_row_is_scored_given_the_others_with_the_classes_summed_out(model, dat
 def test_a_row_that_reads_several_chains_is_refused():
     bound = bind(read_source(panel_of_chains, {"y": Y}))
     with pytest.raises(bq.UnsupportedModelError, match="several discrete latents"):
-        next(row_likelihoods(bound, np.ones((1, bound.size)), (), derive_key(0)))
+        scheme_of(bound, None)
 
 
 @slow

@@ -52,14 +52,14 @@ def test_folds_match_the_closed_form(scores):
     assert (scores.scheme, scores.reliable.all(), scores.is_discrete) == ("3-fold", True, False)
 
 
-def test_an_outlier_that_few_draws_reach_is_unreliable():
+@pytest.mark.slow
+def test_an_outlier_that_few_draws_reach_is_refitted():
     far, folds = np.arange(40) == 7, np.arange(40) % 3
     data = {"x": np.where(far, 5, X), "y": np.where(far, 21, Y)}
-    with pytest.warns(bq.InferenceWarning, match="Few draws come near.* 7"):
-        scores = bq.cross_validate(line, data, Gaussian(), folds=folds)
+    scores = bq.cross_validate(line, data, Gaussian(), folds=folds)
     covariance = 100 * (1 + np.outer(data["x"], data["x"])) + NOISE**2 * np.eye(40)
     errors = np.abs(scores.pointwise - closed_form(covariance, data["y"], folds))
-    assert not scores.reliable[7]
+    assert scores.reliable[7]
     assert scores.reliable.mean() > 0.8
     assert errors[scores.reliable].max() < 0.6  # three times the error that is allowed
 

@@ -16,7 +16,8 @@ from scipy import stats
 
 import bayesuq as bq
 from bayesuq._analysis.minibatches import minibatch, require_minibatches
-from bayesuq._queries.new_data import observed, read_new_rows
+from bayesuq._queries.new_data import query_of
+from bayesuq._queries.outcomes import observed
 from tests.binding import bind_model
 
 RNG = np.random.default_rng(0)
@@ -104,7 +105,7 @@ def test_a_prior_computed_from_the_rows_rules_out_minibatches_only():
         numpyro.sample("obs", dist.Normal(a + x, 1), obs=y)
 
     problem = bind_model(empirical, DATA)
-    assert read_new_rows(problem, {"x": [0.0]}).num_rows == 1
+    assert query_of(problem, {"x": [0.0]}).num_rows == 1
     with pytest.raises(bq.UnsupportedModelError, match="computed from the rows"):
         require_minibatches(problem, "sgld")
 

@@ -6,7 +6,8 @@ import numpyro.distributions as dist
 import pytest
 
 import bayesuq as bq
-from bayesuq._jaxpr.fingerprint import transcript
+from bayesuq._jaxpr.fingerprint import fingerprint
+from bayesuq._jaxpr.graph import trace
 
 VARIANTS = [
     lambda a, b: a - b,
@@ -34,7 +35,7 @@ VARIANTS = [
 
 
 def text_of(function):
-    return transcript(jax.jit(lambda *both: function(*both)).trace(np.eye(2), np.eye(2)))
+    return fingerprint(trace(function, np.eye(2), np.eye(2))[0], None)
 
 
 def test_programs_have_the_same_text_just_when_they_are_the_same():
@@ -45,8 +46,8 @@ def test_programs_have_the_same_text_just_when_they_are_the_same():
 
 def test_only_live_single_precision_counts():
     with jax.enable_x64(True):
-        assert "f32>" in text_of(lambda a, b: a.astype(np.float32) + b)
-        assert "f32>" not in text_of(lambda a, b: (a.astype(np.float32), b)[1])
+        assert text_of(lambda a, b: a.astype(np.float32) + b).uses_float32
+        assert not text_of(lambda a, b: (a.astype(np.float32), b)[1]).uses_float32
 
 
 def test_analysing_a_model_again_lowers_nothing(monkeypatch):

@@ -10,12 +10,9 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._analysis.rows import row_structure
-from bayesuq._predictive.predictive import predictive_of
-from bayesuq._queries.new_data import read_new_rows
-from bayesuq._seeds import derive_key
+from bayesuq._analysis.minibatches import row_coupling
 from tests.binding import bind_model
-from tests.series.fixed import fixed
+from tests.series.fixed import Fixed, fixed
 
 slow = pytest.mark.slow
 RNG = np.random.default_rng(0)
@@ -105,7 +102,7 @@ def test_untraced_code_cannot_read_the_target():
 @slow
 def test_a_branch_on_the_number_of_rows_is_found_by_trial():
     bound = bind_model(through(lambda x: x if len(x) > 9 else 2 * x), {"x": X, "y": Y})
-    assert "scores a row differently" in row_structure(bound).reason
+    assert "scores a row differently" in row_coupling(bound).reason
 
 
 def grouped(group, J, u, scale=1, y=None):
@@ -136,9 +133,8 @@ def test_a_linearised_prediction_keeps_the_statistics_too():
         b = numpyro.sample("b", dist.Normal(0, 1))
         numpyro.sample("obs", dist.Normal(b**2 * (x - x.mean()), 1), obs=y)
 
-    bound = fixed(model, {"x": X, "y": Y}).bound
-    rows, anchor = read_new_rows(bound, {"x": [0.0]}), np.ones((1, 1))
-    predictive = predictive_of(bound, rows, 3 * anchor, key=derive_key(0), anchors=anchor)
+    linearised = Fixed([3.0], anchors=np.ones((1, 1)))
+    predictive = bq.fit(model, {"x": X, "y": Y}, linearised).predict({"x": [0.0]})
     assert predictive.mean == pytest.approx(-5 * X.mean())
 
 

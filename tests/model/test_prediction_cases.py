@@ -118,7 +118,14 @@ def test_latents_per_row_are_redrawn():
             numpyro.sample("obs", dist.Normal(b * x + z, 0.1), obs=y)
 
     posterior = mode(overdispersed, line_data(0, 20))
-    assert posterior.predict(line_data(1, 20)).std.mean() == pytest.approx(1.005, abs=0.03)
+    with pytest.raises(bq.DataError, match="units='same'"):
+        posterior.predict(line_data(1, 20))
+    same = posterior.predict(line_data(1, 20), units="same")
+    expected = posterior.draws["b"] * line_data(1, 20)["x"] + posterior.draws["z"][0]
+    np.testing.assert_allclose(same.mean, expected)
+    assert posterior.predict(line_data(1, 20), units="new").std.mean() == pytest.approx(
+        1.005, abs=0.03
+    )
     with pytest.raises(bq.UnsupportedModelError, match="'z'"):
         mode(overdispersed, line_data(0, 20), weights=np.ones(20))
 

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 import pytest
 from jax import lax
 
-from bayesuq._analysis.row_traces import row_analysis
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
 
@@ -18,7 +18,7 @@ X = np.random.default_rng(0).normal(size=(N, N))
 
 
 def analyse(model, data, **settings):
-    return row_analysis(bind(read_source(model, data, **settings)))
+    return rows_of(bind(read_source(model, data, **settings)))
 
 
 def with_mean(mean):
@@ -80,7 +80,7 @@ COUPLED = {
     "reversed": ("mixing", lambda x, w: (x @ w)[::-1]),
     "lagged": ("mixing", lambda x, w: jnp.append(0, (x @ w)[:-1])),
     "attention": ("mixing", lambda x, w: jax.nn.softmax(x @ x.T) @ (x @ w)),
-    "one row set": ("mixing", lambda x, w: x.at[2].set(0) @ w),
+    "one row set": ("opaque", lambda x, w: x.at[2].set(0) @ w),
     "neighbour": ("mixing", lambda x, w: (x @ w)[x.argmax(1)]),
     "shifted position": ("mixing", lambda x, w: (x @ w)[rows(x) - 1]),
     "position in flat": ("mixing", lambda x, w: (x * w).ravel()[rows(x)]),
@@ -89,7 +89,7 @@ COUPLED = {
     "scan over rows": ("recursion", lambda x, w: recur(x) @ w),
     "position": ("position", lambda x, w: x @ w + rows(x)),
     "position by NumPy": ("position", lambda x, w: x @ w + np.sin(np.arange(len(x)))),
-    "exponent": ("unknown", lambda x, w: (x @ w) ** len(x)),
+    "exponent": ("opaque", lambda x, w: (x @ w) ** len(x)),
     "callback": ("opaque", lambda x, w: jax.pure_callback(np.cumsum, x[:, 0], x[:, 0]) * w[0]),
 }
 
@@ -97,13 +97,13 @@ COUPLED = {
 @pytest.mark.parametrize("name", APART)
 def test_independent_rows_are_shown(name):
     analysis = analyse(with_mean(APART[name]), {"x": X, "y": X[0]})
-    assert (analysis.rows.arrays, analysis.kinds) == (("x", "y"), frozenset())
+    assert (analysis.arguments.arrays, analysis.reads) == (("x", "y"), frozenset())
 
 
 @pytest.mark.parametrize("name", COUPLED)
 def test_couplings_are_found_however_few_rows_they_touch(name):
     kind, mean = COUPLED[name]
-    assert kind in analyse(with_mean(mean), {"x": X, "y": X[0]}).kinds
+    assert kind in analyse(with_mean(mean), {"x": X, "y": X[0]}).reads
 
 
 def test_equal_sizes_are_not_taken_for_meaning():
@@ -116,9 +116,9 @@ def test_equal_sizes_are_not_taken_for_meaning():
 
     data = {"group": np.arange(N), "u": X[0], "J": N, "scale": N, "count": N, "y": X[1]}
     analysis = analyse(model, data)
-    assert (analysis.rows.arrays, analysis.rows.counts) == (("group", "y"), ("count",))
-    assert (analysis.latents, analysis.kinds) == ((("z", 0),), frozenset())
+    assert (analysis.arguments.arrays, analysis.arguments.counts) == (("group", "y"), ("count",))
+    assert (analysis.latents, analysis.reads) == ((("z", 0),), frozenset())
 
 
 def test_rows_on_the_second_axis_of_a_square_input_are_refused():
-    assert "rows=" in analyse(with_mean(lambda x, w: w @ x), {"x": X, "y": X[0]}).reason
+    assert "rows=" in analyse(with_mean(lambda x, w: w @ x), {"x": X, "y": X[0]}).finding.reason

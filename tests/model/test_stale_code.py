@@ -15,7 +15,7 @@ import pytest
 from jax.experimental.ode import odeint
 
 import bayesuq as bq
-from bayesuq._analysis.row_traces import row_analysis
+from bayesuq._analysis.analysis import rows_of
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
 from bayesuq._runtime.code_hash import digest
@@ -171,8 +171,10 @@ def test_an_edited_distribution_gives_the_new_samples(monkeypatch):
     posterior = bq.fit(line(family=Own), DATA, AtTwo())
     np.testing.assert_allclose(posterior.predict(DATA).sample(1, seed=0)[0], 2 * X)
     monkeypatch.setattr(Own, "sample", lambda self, key, sample_shape=(): self.loc + 1)
-    for fitted in (posterior, bq.fit(line(family=Own), DATA, AtTwo())):
-        np.testing.assert_allclose(fitted.predict(DATA).sample(1, seed=0)[0], 2 * X + 1)
+    fitted = bq.fit(line(family=Own), DATA, AtTwo())
+    np.testing.assert_allclose(fitted.predict(DATA).sample(1, seed=0)[0], 2 * X + 1)
+    with pytest.raises(bq.DataError, match="changed since the fit"):
+        posterior.predict(DATA)
 
 
 def test_a_settings_object_that_was_changed_in_place_counts():
@@ -247,5 +249,5 @@ def test_models_that_agree_on_the_training_rows_do_not_share_their_row_analysis(
     data = {"x": np.arange(5.0), "y": np.zeros(5)}
     first, second, again = (bind_model(m, data) for m in (by_constant, by_length, by_constant))
     assert first.structure.fingerprint == second.structure.fingerprint
-    assert row_analysis(first) is row_analysis(again)
-    assert row_analysis(second).kinds > row_analysis(first).kinds
+    assert rows_of(first) is rows_of(again)
+    assert rows_of(second).reads > rows_of(first).reads

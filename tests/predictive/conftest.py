@@ -1,10 +1,7 @@
-import numpy as np
 import pytest
 
-from bayesuq._predictive.predictive import predictive_of
-from bayesuq._queries.new_data import read_new_rows
-from bayesuq._seeds import derive_key
-from tests.binding import bind_model
+import bayesuq as bq
+from tests.series.fixed import Fixed
 
 
 @pytest.fixture(scope="session")
@@ -12,9 +9,7 @@ def predict():
     """The predictive of chosen unconstrained draws, with no inference to blur the comparison."""
 
     def build(model, train, positions, test=None, dtype="float64", **linearisation):
-        problem = bind_model(model, train, dtype=dtype)
-        rows = read_new_rows(problem, train if test is None else test)
-        positions = np.reshape(positions, (-1, problem.size))
-        return predictive_of(problem, rows, positions, key=derive_key(0), **linearisation)
+        posterior = bq.fit(model, train, Fixed(positions, **linearisation), dtype=dtype)
+        return posterior.predict(train if test is None else test, units="new")
 
     return build

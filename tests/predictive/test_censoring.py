@@ -17,7 +17,7 @@ import bayesuq as bq
 from bayesuq._families.censoring import bounds_of, is_censored, with_bounds
 from bayesuq._families.corrections import corrected
 from bayesuq._families.tails import log_mass, log_tail
-from bayesuq._queries.new_data import observed
+from bayesuq._queries.outcomes import observed
 from tests.binding import bind_model
 
 INF = np.inf
@@ -239,8 +239,10 @@ def test_censoring_by_hand_is_not_taken_for_missing_rows():
 
     time = np.random.default_rng(0).exponential(size=80)
     train, held_out = ({"censored": t > 1, "time": t.clip(max=1)} for t in np.split(time, 2))
-    with pytest.raises(bq.UnsupportedModelError, match="'survival'"):
-        bq.conformalize(bq.fit(by_hand, train, "map"), held_out)
+    posterior = bq.fit(by_hand, train, "map")
+    rate, is_exact = posterior.draws["rate"][0], ~held_out["censored"]
+    scores = posterior.predict(held_out).log_prob(posterior.observed(held_out))
+    np.testing.assert_allclose(scores, is_exact * np.log(rate) - rate * held_out["time"])
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 
 from bayesuq._conditioning.precision import (
     Sparsity,
-    colour,
+    correlate,
     factorise,
     gradient_and_precision,
     half_log_determinant,
@@ -17,10 +17,10 @@ from bayesuq._conditioning.precision import (
 )
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
-from bayesuq._rewriting.centring import non_centred
-from bayesuq._rewriting.location_scale import Evidence
-from bayesuq._rewriting.opportunities import centrable, opportunities
-from bayesuq._rewriting.rewritten import compress, rewrite
+from bayesuq._rewriting.centring import Learnt, centrable, non_centred
+from bayesuq._rewriting.integrated import INTEGRATE
+from bayesuq._rewriting.location_scale import PseudoData
+from bayesuq._rewriting.pipeline import rewritten
 from tests.rewriting import models
 
 KEY = np.zeros(2, np.uint32)
@@ -59,8 +59,8 @@ def test_any_centring_has_the_jacobian_that_it_claims_and_can_be_undone(model):
     bound, rng = bound_to(model), np.random.default_rng(1)
     names = centrable(bound)
     shapes = {name: bound.layout[name].shape for name in names}
-    evidence = {n: Evidence(rng.exponential(3, s), rng.normal(size=s)) for n, s in shapes.items()}
-    moved = non_centred(bound, names).with_constants(evidence=evidence)
+    pseudo = {n: PseudoData(rng.exponential(3, s), rng.normal(size=s)) for n, s in shapes.items()}
+    moved = non_centred(bound, names).with_state(Learnt(pseudo))
     position = rng.uniform(-1, 1, bound.size)
     actual, claimed, back = run(moved, _change_of_variables, position)
     assert "a" in names
@@ -78,7 +78,8 @@ def _derivatives(bound, position, data):
 )
 def test_integrating_out_gives_the_dense_gaussian_integral(model):
     bound = bound_to(model, weights=np.arange(40) % 3 if model is models.intercepts else None)
-    moved = rewrite(bound, reparameterize=False, marginalize=True).bound
+    moved = rewritten(bound, {"latents"}).bound
+    assert "a" not in moved.layout
     effects = np.arange(bound.layout["a"].start, bound.layout["a"].stop)
 
     def integral(kept):
@@ -97,7 +98,7 @@ def test_integrating_out_gives_the_dense_gaussian_integral(model):
 
 @pytest.mark.parametrize("banded", [True, *slow(False)])
 def test_a_sparse_precision_with_a_border_solves_as_the_dense_one_does(banded):
-    sparsity = Sparsity((("a", (5, 2)),), (("b", (2,)),), banded)
+    sparsity = Sparsity((("a", (5, 2)),), (("b", (2,)),), banded, (0,))
     rng, group = np.random.default_rng(3), np.r_[np.tile(np.arange(5), 2), -1, -1]
     allowed = (np.abs(group[:, None] - group) <= banded) | (group < 0) | (group[:, None] < 0)
     noise, vector = rng.normal(size=(12, 12)), rng.normal(size=12)
@@ -107,7 +108,7 @@ def test_a_sparse_precision_with_a_border_solves_as_the_dense_one_does(banded):
     def solve(vector):
         _, precision = gradient_and_precision(lambda x: -x @ dense @ x / 2, vector, sparsity, 1)
         factor = factorise(precision)
-        return colour(factor, whiten(factor, vector)), half_log_determinant(factor)
+        return correlate(factor, whiten(factor, vector)), half_log_determinant(factor)
 
     with jax.enable_x64():
         solution, half = jax.device_get(solve(vector))
@@ -133,14 +134,14 @@ def _effects_with(likelihood):
     ],
 )
 def test_effects_that_are_not_shown_to_be_gaussian_are_not_integrated(likelihood):
-    assert not opportunities(bound_to(_effects_with(likelihood))).effects
-    assert opportunities(bound_to(_effects_with(lambda a: dist.Normal(2 * a - 1, 1)))).effects
+    assert not INTEGRATE.is_likely(bound_to(_effects_with(likelihood)))
+    assert INTEGRATE.is_likely(bound_to(_effects_with(lambda a: dist.Normal(2 * a - 1, 1))))
 
 
 def test_a_wrong_guess_at_the_sparsity_is_dropped():
     bound = bound_to(_effects_with(lambda a: dist.Normal(a + 0.1 * a[0], 1)))
-    assert opportunities(bound).effects
-    assert rewrite(bound, reparameterize=False, marginalize=True) is None
+    assert INTEGRATE.is_likely(bound)
+    assert not rewritten(bound, {"latents"}).applied
 
 
 def regression(group, x, keep, y=None):
@@ -162,10 +163,10 @@ def test_compressed_rows_give_the_same_density(model, note):
     data |= {"keep": rng.random(12000) < 0.9, "y": rng.integers(2, size=12000)}
     data["y"] = data["y"] + 1e6 * (model is regression)
     bound = bound_to(model, data, weights=rng.exponential(size=12000))
-    compressed = compress(bound)
+    compressed = rewritten(bound, {"rows"})
     position = rng.uniform(-1, 1, bound.size)
     fast, plain = (
-        compressed.finish(compressed.bound).value_and_grad(position),
+        compressed.bound.value_and_grad(position),
         bound.value_and_grad(position),
     )
     assert note in compressed.notes[0]

@@ -1,37 +1,29 @@
-"""A posterior of one chosen draw, with no inference to blur a comparison."""
-
-from dataclasses import dataclass
+"""A posterior of chosen draws, with no inference to blur a comparison."""
 
 import numpy as np
 
-from bayesuq._model.bound import BoundModel, bind
-from bayesuq._model.source import read_source
-from bayesuq._predictive.predictive import predictive_of
-from bayesuq._queries.new_data import observed, read_future_rows, read_new_rows
-from bayesuq._seeds import derive_key
+import bayesuq as bq
 
 
-@dataclass
-class Fixed:
-    bound: BoundModel
-    positions: np.ndarray
+class Fixed(bq.Method):
+    """Gives `positions`, (draws, size); or zeros, but for the sites that are named."""
 
-    def forecast(self, future=None, steps=None):
-        rows = read_future_rows(self.bound, future, steps)
-        return predictive_of(self.bound, rows, self.positions, key=derive_key(0))
+    _can_be_ok = False
 
-    def predict(self, data=None):
-        rows = read_new_rows(self.bound, data)
-        return predictive_of(self.bound, rows, self.positions, key=derive_key(0))
+    def __init__(self, positions=None, sites=None, num_draws=1, anchors=None, anchor_index=None):
+        self.positions, self.sites, self.num_draws = positions, sites or {}, num_draws
+        self.linearisation = {"anchors": anchors, "anchor_index": anchor_index}
 
-    def observed(self, data):
-        return observed(self.bound, data)
+    def run(self, problem, key):
+        positions = np.zeros((self.num_draws, problem.size))
+        if self.positions is not None:
+            positions = np.reshape(self.positions, (-1, problem.size))
+        for name, value in self.sites.items():
+            block = problem.layout[name]
+            width = min(np.size(value), block.stop - block.start)
+            positions[:, block.start : block.stop] = np.reshape(value, (-1, width))
+        return bq.Approximation(positions[None], **self.linearisation)
 
 
-def fixed(model, data, rows=None, **unconstrained):
-    """Sites that are not named are at zero."""
-    bound = bind(read_source(model, data, rows=rows))
-    position = np.zeros(bound.size)
-    for name, value in unconstrained.items():
-        position[bound.layout[name].start : bound.layout[name].stop] = np.ravel(value)
-    return Fixed(bound, position[None])
+def fixed(model, data, rows=None, num_draws=1, **unconstrained):
+    return bq.fit(model, data, Fixed(sites=unconstrained, num_draws=num_draws), rows=rows)

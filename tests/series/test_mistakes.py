@@ -22,16 +22,21 @@ def zero_filled(y):
     numpyro.sample("obs", step.mask(is_seen[1:] & is_seen[:-1]), obs=y[1:])
 
 
-def test_a_forecast_from_a_placeholder_warns():
-    with pytest.warns(bq.InferenceWarning, match="obs_mask"):
+def test_a_forecast_from_a_placeholder_is_refused():
+    with pytest.raises(bq.UnsupportedModelError, match="obs_mask"):
         fixed(zero_filled, {"y": np.append(Y, np.nan)}, a=1.0).forecast(steps=2)
 
 
 def test_reversed_dates_and_misspelt_arguments_are_named():
     frame = pd.DataFrame({"y": Y}, pd.date_range("2020", periods=20))
-    posterior = fixed(zero_filled, frame[::-1], a=1.0)
-    with pytest.warns(bq.InferenceWarning, match="newest to oldest"):
-        posterior.forecast(steps=2)
+    for disordered in (
+        frame[::-1],
+        frame.sample(frac=1, random_state=0),
+        frame[::-1].reset_index(),
+    ):
+        with pytest.raises(bq.DataError, match="oldest to newest"):
+            fixed(zero_filled, disordered, a=1.0)
+    posterior = fixed(zero_filled, frame, a=1.0)
     with pytest.raises(bq.DataError, match=r"none of \['prom'\]"):
         posterior.forecast({"prom": 5.0}, steps=2)
     with pytest.raises(bq.DataError, match="steps="):
@@ -54,19 +59,22 @@ def counted_process(y):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "y"), [(heavy_tailed, np.append(np.nan, Y)), (counted_process, Y)]
-)
-def test_fitted_rows_that_cannot_be_smoothed_say_so(model, y):
-    with pytest.warns(bq.InferenceWarning, match="from the rows before it alone"):
-        fixed(model, {"y": y}).predict()
+def test_gaps_in_a_joint_normal_leave_its_margin():
+    y, t = np.where(np.arange(20) % 7 == 3, np.nan, Y), np.arange(20)
+    kernel, known = np.exp(-((t[:, None] - t) ** 2) / 8) + 0.1 * np.eye(20), ~np.isnan(y)
+    margin = stats.multivariate_normal(np.ones(17), kernel[known][:, known]).logpdf(y[known])
+    value = bq.Problem(counted_process, {"y": y}).value_and_grad([1.0])[0]
+    assert value == pytest.approx(margin + stats.norm.logpdf(1))
+    mean = 1 + kernel[~known][:, known] @ np.linalg.solve(kernel[known][:, known], y[known] - 1)
+    np.testing.assert_allclose(fixed(counted_process, {"y": y}, a=1.0).predict().mean[~known], mean)
 
 
-@pytest.mark.slow
-def test_a_gap_in_a_joint_normal_is_refused_for_the_right_reason():
-    with pytest.raises(bq.DataError, match="scores values jointly"):
-        bq.Problem(counted_process, {"y": np.append(np.nan, Y)})
+def test_a_gap_with_heavy_tails_is_given_both_sides():
+    grid = np.linspace(-60, 60, 12001)
+    weights = stats.t.pdf(grid, 4) * stats.t.pdf(4 - grid, 4)
+    predictive = bq.fit(heavy_tailed, {"y": [0, 0, np.nan, 4, 3.6]}).predict()
+    sd = np.sqrt(np.average((grid - 2) ** 2, weights=weights))
+    assert (predictive.mean[2], predictive.std[2]) == pytest.approx((2, sd), abs=0.15)
 
 
 def carries_its_mean(y, dtype=float):
@@ -86,9 +94,17 @@ def test_a_mask_inside_scan_may_deal_with_its_own_gaps():
     assert value == pytest.approx(stats.poisson.logpmf([3, 5], [1, 5]).sum() + stats.norm.logpdf(1))
 
 
-@pytest.mark.slow
-def test_a_carry_of_32_bits_is_named_and_fits_in_float32():
-    data = {"y": [3.0, 5.0], "dtype": jnp.float32}
-    with pytest.raises(bq.DataError, match="mixes 32 and 64 bits"):
-        bq.Problem(carries_its_mean, data)
-    assert bq.Problem(carries_its_mean, data, dtype="float32").size == 1
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.int32])
+def test_a_carry_of_32_bits_is_widened(dtype):
+    def counted(y):
+        slope = numpyro.sample("slope", dist.Normal())
+
+        def step(count, value):
+            numpyro.sample(f"obs_{count}", dist.Normal(slope * count), obs=value)
+            return count + 1, None
+
+        scan(step, jnp.zeros((), dtype), y)
+
+    posterior = fixed(counted, {"y": [0.0, 1.0, 2.0]}, slope=2.0)
+    np.testing.assert_allclose(posterior.forecast(steps=2).mean, [6, 8])
+    assert list(posterior.to_arviz()["observed_data"]) == ["obs"]

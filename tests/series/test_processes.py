@@ -88,14 +88,13 @@ def whitened(x, y=None):
 def test_a_latent_process_is_drawn_given_its_fitted_values(model):
     prior = np.exp(-0.5 * np.subtract.outer(X, X) ** 2) + 1e-6 * np.eye(15)
     values = {"f": Y} if model is centred else {"z": np.linalg.solve(np.linalg.cholesky(prior), Y)}
-    posterior = fixed(model, {"x": X, "y": 0 * Y}, **values)
-    posterior.positions = np.repeat(posterior.positions, 2**14, axis=0)
+    posterior = fixed(model, {"x": X, "y": 0 * Y}, num_draws=2**14, **values)
     mean, covariance = conditional(NEW, 1e-6)
     assert_gaussian(posterior.predict({"x": NEW}), mean, covariance + 0.09 * np.eye(4))
 
 
 @slow
-def test_the_kernel_never_sees_more_than_a_block_of_new_points():
+def test_the_kernel_of_very_many_new_points_is_made_in_blocks():
     sizes = []
 
     def watched(x, y=None):

@@ -1,0 +1,49 @@
+"""Running a method on the rewritten model, for draws of the model as it was written."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+import numpy as np
+
+from bayesuq._methods.base import Approximation
+from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting.pipeline import Pipeline, with_rewrites
+from bayesuq._rewriting.rewrite import Loss
+from bayesuq._seeds import derive_key
+
+# From a model, an answer and the model whose coordinates that is in: a method may learn those.
+Run = Callable[[BoundModel], tuple[Approximation, BoundModel]]
+
+
+def allowed_losses(*, reparameterize: bool, marginalize: bool) -> frozenset[Loss]:
+    """What the two public switches let rewrites take away."""
+    losses: list[Loss] = ["coordinates"] * reparameterize
+    return frozenset([*losses, "rows", "latents"] if marginalize else losses)
+
+
+def run_rewritten(
+    bound: BoundModel, allowed: Collection[Loss], run: Run, key: np.ndarray
+) -> Approximation:
+    """The answer of `run` after the rewrites, lifted, with a note on each."""
+
+    def attempt(pipeline: Pipeline) -> Approximation | None:
+        answer, moved = run(pipeline.bound)
+        lifted = _lifted(replace(pipeline, bound=moved), answer, derive_key(int(key[0]), "effects"))
+        return lifted and replace(lifted, notes=(*pipeline.notes, *lifted.notes))
+
+    return with_rewrites(bound, allowed, attempt)
+
+
+def _lifted(pipeline: Pipeline, answer: Approximation, key: np.ndarray) -> Approximation | None:
+    if not pipeline.applied:
+        return answer
+    positions, excess = pipeline.lift(answer.positions, key)
+    if not pipeline.keeps_density(answer.positions, positions, excess):
+        return None
+    left = answer.abandoned
+    return replace(
+        answer,
+        positions=positions,
+        log_q=None if answer.log_q is None else answer.log_q - excess,
+        abandoned=left if left is None or not len(left) else pipeline.lift(left, key)[0],
+    )

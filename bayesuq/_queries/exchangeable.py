@@ -1,0 +1,88 @@
+"""New rows that each read only their own entries, and so may come in any order and company."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.minibatches import independent_rows
+from bayesuq._analysis.validation import index_suspects, refuse_bad_indices
+from bayesuq._conditioning.forward import Forward
+from bayesuq._model.bound import BoundModel
+from bayesuq._queries.checks import (
+    ancestors,
+    grown_sites,
+    require_groups_apart,
+    require_rows_apart,
+    require_settings_to_keep_rows,
+    require_statistics_held,
+    target_parameters,
+)
+from bayesuq._queries.matching import Matched
+from bayesuq._queries.other_terms import refuse_row_factors, refuse_terms_on
+from bayesuq._queries.places import every_row
+from bayesuq._queries.query import Apart, Query, whole_query
+from bayesuq._queries.window import Window
+
+
+def exchangeable_query(matched: Matched) -> Query:
+    bound = matched.bound
+    refuse_row_factors(bound)
+    query, whole, grown = presented(matched)
+    if grown and not _needs_training_rows(bound):
+        require_settings_to_keep_rows(matched, grown)
+    if matched.appended:
+        require_groups_apart(matched, grown)
+    refuse_terms_on(bound, whole, {*grown, *whole.latents.afresh}, matched.values)
+    _refuse_bad_indices(matched, query, whole)
+    return replace(
+        query,
+        has_row_latents=bool(ancestors(bound).intersection(whole.latents.afresh)),
+        has_new_members=bool(grown & ancestors(bound)),
+    )
+
+
+def _needs_training_rows(bound: BoundModel) -> bool:
+    """Whether the traces leave something open, which only the fit's own rows can settle."""
+    return not rows_of(bound).reads <= {"statistic"}
+
+
+def presented(matched: Matched) -> tuple[Query, Window, frozenset[str]]:
+    """The query, a window on all its rows, and the latents that grew with the settings."""
+    bound, rows, size = matched.bound, matched.rows, matched.size
+    shape, own = bound.structure.sites[rows.target].outcome_shape[1:], tuple(dict(rows.latents))
+    statistics = matched.for_statistics if "statistic" in rows.reads else None
+    window = Window(rows.targets, matched.arguments, None, statistics, Forward(own))
+    if _needs_training_rows(bound):
+        whole = replace(window, arguments=rows.arguments.joined(bound.arguments, matched.arguments))
+        grown = grown_sites(bound, whole) - {*own}
+        require_rows_apart(matched, bound.arguments if grown else matched.training, whole)
+        return (
+            whole_query(whole, matched.arguments, every_row(bound, whole)[-size:], shape),
+            whole,
+            grown,
+        )
+    if statistics is None:
+        independent_rows(bound, "Cannot predict, since")
+    else:
+        bound.derived(require_statistics_held)
+    windows = Apart(window, rows.arguments)
+    whole = windows.on(np.arange(size))
+    return Query(windows, matched.arguments, size, shape), whole, grown_sites(bound, whole) - {*own}
+
+
+def chunk_size(num_rows: int) -> int:
+    """One of few sizes for checks, so that other numbers of rows need no compilation."""
+    return 256 if num_rows <= 1024 else 4096
+
+
+def _refuse_bad_indices(matched: Matched, query: Query, whole: Window) -> None:
+    bound, size = matched.bound, chunk_size(matched.size)
+    if not index_suspects(bound, matched.arguments):
+        return
+    if _needs_training_rows(bound):
+        windows = {-matched.rows.size: whole}
+    else:
+        windows = {start: query.chunk(start, size) for start in range(0, matched.size, size)}
+    for first_row, window in windows.items():
+        refuse_bad_indices(bound, window.arguments, target_parameters, first_row, window)

@@ -1,9 +1,9 @@
 """Summing over discrete elements that are independent or form a chain, and drawing them.
 
 The model is run once for each *assignment*: a value of the `joint` sites, which are enumerated
-whole, and one value for all elements of the `local` sites, or in a chain one for the even elements
-and one for the odd. No term of the density reads elements that an assignment cannot set freely, so
-these few runs hold every value that each term can take.
+whole, and one value for all units of the `local` sites; in a chain, a few values that the units
+take in turn. No term of the density reads elements that an assignment cannot set freely, so these
+few runs hold every value that each term can take.
 """
 
 import math
@@ -18,13 +18,17 @@ from jax.scipy.special import logsumexp
 
 
 class Discrete(NamedTuple):
-    """A discrete latent site, whose elements take `num_values` values from `least`."""
+    """A discrete latent site, whose elements take `num_values` values from `least`.
+
+    `width` of its elements belong to one unit: one, or all in an entry of its first axis.
+    """
 
     name: str
     shape: tuple[int, ...]
     least: int
     num_values: int
     scanned: bool
+    width: int = 1
 
     @property
     def size(self) -> int:
@@ -32,7 +36,8 @@ class Discrete(NamedTuple):
 
     def arranged(self, flat: Any) -> Any:
         """Elements in their order of numbering, as the site holds them. Time runs fastest."""
-        return flat.reshape(self.shape[::-1]).T if self.scanned else flat.reshape(self.shape)
+        is_turned = self.scanned and self.width == 1
+        return flat.reshape(self.shape[::-1]).T if is_turned else flat.reshape(self.shape)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,34 +46,38 @@ class Elimination:
 
     Attributes:
         joint: Sites of which every combination of values is tried.
-        local: Sites of one shape. Their elements at one index form a *unit*.
-        is_chain: Whether a term may read two neighbouring units.
+        local: Sites whose elements at one index form a *unit*.
+        order: How many units back a term may read.
         units: For each site whose density reads them, the last unit that each of its terms reads.
             A term that reads none is given to the first. `None` if its first axis is the units'.
     """
 
     joint: tuple[Discrete, ...]
     local: tuple[Discrete, ...]
-    is_chain: bool
+    order: int
     units: Mapping[str, np.ndarray | None]
+
+    @property
+    def is_chain(self) -> bool:
+        return self.order > 0
 
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the grid of assignments."""
         joint = math.prod(site.num_values**site.size for site in self.joint)
-        local = math.prod(site.num_values for site in self.local)
-        return (joint, local, local) if self.is_chain else (joint, local)
+        local = math.prod(site.num_values**site.width for site in self.local)
+        return (joint, *[local] * (self.order + 1))
 
     @property
     def num_units(self) -> int:
-        return self.local[0].size if self.local else 1
+        return self.local[0].size // self.local[0].width if self.local else 1
 
     def assignment(self, index: Any, num_units: int) -> dict[str, Any]:
         """The sites' values in the assignment with this flat index."""
         joint, *local = jnp.unravel_index(index, self.shape)
         if not self.is_chain:  # Nothing then depends on a row's place, so rows can be resampled.
             return self._values(joint, jnp.full(num_units, local[0]))
-        return self._values(joint, jnp.where(np.arange(num_units) % 2, local[1], local[0]))
+        return self._values(joint, jnp.stack(local)[np.arange(num_units) % len(local)])
 
     def _values(self, joint: Any, local: Any) -> dict[str, Any]:
         values = {}
@@ -78,9 +87,10 @@ class Elimination:
             joint = joint // site.num_values**site.size
         for site in self.local:
             # In a minibatch there are fewer units than the site had.
-            sized = site if len(local) == site.size else site._replace(shape=(-1, *site.shape[1:]))
-            values[site.name] = site.least + sized.arranged(local % site.num_values)
-            local = local // site.num_values
+            digits = local[:, None] // site.num_values ** np.arange(site.width) % site.num_values
+            sized = site if digits.size == site.size else site._replace(shape=(-1, *site.shape[1:]))
+            values[site.name] = site.least + sized.arranged(digits)
+            local = local // site.num_values**site.width
         return values
 
     def table(self, log_probs: Mapping[str, Any], num_units: int) -> jax.Array:
@@ -113,32 +123,46 @@ class Elimination:
         if not self.is_chain:
             return self._values(joint, jnp.argmax(scores, axis=-1))
 
+        num_values, num_states = table.shape[-1], scores.shape[-1]
+
         def back(later: Any, unit: Any) -> Any:
-            own = jnp.argmax(unit[0] + unit[1][:, later])
+            states = (np.arange(num_values) * num_states + later) // num_values
+            own = states[jnp.argmax(unit[0][states] + unit[1][:, later])]
             return own, own
 
         last, steps = jnp.argmax(scores[-1]), _transitions(table)[1:, joint]
         earlier = jax.lax.scan(back, last, (scores[:-1], steps), reverse=True)[1]
-        return self._values(joint, jnp.append(earlier, last))
+        return self._values(joint, jnp.append(earlier, last) % num_values)
 
     def _forward(self, table: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """For each joint value its log total, and each unit's log weights given those before it."""
+        """For each joint value its log total, and each unit's log weights given those before it.
+
+        In a chain those are of its *state*: its own value and those that the next unit reads.
+        """
         if not self.is_chain:
             return _log_sum(table, -1).sum(axis=0), table
 
         def step(before: Any, transition: Any) -> Any:
-            now = _log_sum(before[..., None] + transition, -2)
+            ahead = jnp.repeat(before, table.shape[-1], axis=-1).reshape(transition.shape)
+            now = _log_sum(ahead + transition, -2)
             return now, now
 
         steps = _transitions(table)
-        last, later = jax.lax.scan(step, steps[0, :, 0], steps[1:])
-        return _log_sum(last, -1), jnp.concatenate([steps[:1, :, 0], later])
+        # No term reads a unit before the first, so those keep their least value.
+        first = jnp.where(np.arange(steps.shape[-1]) < table.shape[-1], steps[0, :, 0], -np.inf)
+        last, later = jax.lax.scan(step, first, steps[1:])
+        return _log_sum(last, -1), jnp.concatenate([first[None], later])
 
 
 def _transitions(table: jax.Array) -> jax.Array:
-    """From axes for the even and the odd units' values to axes for the last unit's and its own."""
-    is_odd = (np.arange(len(table)) % 2 == 1).reshape(-1, 1, 1, 1)
-    return jnp.where(is_odd, table, table.swapaxes(-1, -2))
+    """(units, joint, values, states): by the oldest value that a unit reads, and by its state."""
+    period = table.ndim - 2
+    phases = (np.arange(len(table)) % period).reshape(-1, *[1] * (table.ndim - 1))
+    turned = table
+    for phase in range(period - 1):
+        axes = np.roll(np.arange(2, table.ndim), -phase - 1)
+        turned = jnp.where(phases == phase, table.transpose(0, 1, *axes), turned)
+    return turned.reshape(*table.shape[:3], -1)
 
 
 def _log_sum(values: jax.Array, axis: int) -> jax.Array:

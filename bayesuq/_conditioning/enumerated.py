@@ -136,27 +136,39 @@ def _plan(bound: BoundModel, unknown: tuple[str, ...]) -> Elimination | Finding:
     ]
     readers = [n for n, site in facts.items() if n in unknown or site.reads.intersection(unknown)]
     largest = max(sites, key=lambda site: site.size)
-    local = tuple(site for site in sites if site.shape == largest.shape and site.size > 1)
     for name in bound.layout.keys() - bound.structure.discrete:
         if names(facts[name].value_from, "latent").intersection(unknown):
             return _declined(f"the support of {name!r} depends on them", "Give it a fixed one")
-    numbering = tuple((Origin("latent", site.name), None) for site in local)
-    terms = reaches(bound, [numbering], readers)[0] if local else {}
-    widest, candidates = max(terms, key=lambda name: terms[name].width, default=""), []
-    if local and terms[widest].width <= 1:
-        units = {name: _last_units(reach.greatest, largest.size) for name, reach in terms.items()}
-        joint = tuple(site for site in sites if site not in local)
-        candidates.append(Elimination(joint, local, bool(terms[widest].width), units))
     as_one = {name: np.zeros(facts[name].batch_shape, int) for name in readers}
-    candidates.append(Elimination(tuple(sites), (), False, as_one))
     most = min(_MAX_ASSIGNMENTS, _MAX_TERMS // sum(each.size for each in as_one.values()))
-    for candidate in candidates:
-        if math.prod(candidate.shape) <= most:
-            return candidate
-    if local and terms[widest].width > 1:
+    # A unit is one element of the largest sites; or else one entry of a first axis that sites share.
+    groupings: dict[int | None, list[Discrete]] = {
+        None: [site for site in sites if site.shape == largest.shape and site.size > 1],
+        0: [
+            site._replace(width=site.size // site.shape[0])
+            for site in sites
+            if len(largest.shape) > 1 and site.shape[:1] == largest.shape[:1]
+        ],
+    }
+    plans, widest = [Elimination(tuple(sites), (), 0, as_one)], ""
+    for axis, local in groupings.items():
+        if not local:
+            continue
+        terms = reaches(bound, [tuple((Origin("latent", s.name), axis) for s in local)], readers)[0]
+        order, name = max((int(reach.width), name) for name, reach in terms.items())
+        widest = widest or name * (order > 1)
+        size = local[0].size // local[0].width
+        units = {name: _last_units(reach.greatest, size) for name, reach in terms.items()}
+        joint = tuple(site for site in sites if all(site.name != each.name for each in local))
+        plans.append(Elimination(joint, tuple(local), order, units))
+        if not joint and order <= 1:
+            break
+    if math.prod((best := min(plans, key=_cost)).shape) <= most:
+        return best
+    if widest:
         return _declined(
             f"one term of site {widest!r} reads several elements of {largest.name!r}, so they are "
-            "neither independent nor a first-order Markov chain, and there are too many to try "
+            "neither independent nor a Markov chain of low order, and there are too many to try "
             "every combination",
             "Use a continuous prior, such as a horseshoe for spike and slab",
         )
@@ -165,6 +177,11 @@ def _plan(bound: BoundModel, unknown: tuple[str, ...]) -> Elimination | Finding:
         "Give each kind of discrete latent one site, with a plate or scan over its elements, or "
         "give them fewer values",
     )
+
+
+def _cost(plan: Elimination) -> tuple[int, int, bool]:
+    """The number of assignments, then what breaks a tie."""
+    return math.prod(plan.shape), max(plan.order, 1), not plan.local
 
 
 def _declined(claim: str, remedy: str) -> Finding:

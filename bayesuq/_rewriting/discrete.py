@@ -80,7 +80,8 @@ class _SummedOut:
             return run_model(run, sized, lambda m: this_step(chosen[m["name"]], m))
 
         # In a minibatch the units are fewer than in the fit.
-        num_units = jnp.size(values[elimination.local[0].name]) if elimination.local else 1
+        local = elimination.local
+        num_units = jnp.size(values[local[0].name]) // local[0].width if local else 1
         with handlers.block():
             table = self.solver.table(at, num_units)
         if self.rows is None:

@@ -169,7 +169,7 @@ def _described(
         found = {o for o in flow.origins if o.kind not in ("argument", "latent", "mixed")}
         if not set(guess.arrays) <= set(bound.arguments.arrays):
             found.add(OPAQUE)
-        if structure.sites[name].scanned and flow.axes:
+        if structure.sites[name].scanned and 0 in flow.axes:
             found.add(Origin("recursion", "scan"))
         if name not in latents and not (flow.is_by_row and flow.axes == (0,)):
             found.add(Origin("layout"))

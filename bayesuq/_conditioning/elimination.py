@@ -110,9 +110,15 @@ class Elimination:
         """The log of the sum over all discrete values."""
         return logsumexp(self._forward(table)[0])
 
-    def log_gains(self, table: jax.Array) -> jax.Array:
-        """(units,) what each unit of a chain adds to the log total of those before it."""
-        return jnp.diff(logsumexp(self._forward(table)[1], axis=(1, 2)), prepend=0.0)
+    def log_gains(self, table: jax.Array, rest: jax.Array) -> jax.Array:
+        """(units,) what the terms that `rest` lacks add to a chain's log total, unit by unit.
+
+        The others need not add up to one over a unit's values: a mask gives each value a one.
+        """
+        filtered, steps = self._forward(table)[1], _transitions(rest)
+        before = jnp.concatenate([_start(steps)[None], filtered[:-1]])
+        without = jax.vmap(_advance)(before, steps)
+        return logsumexp(filtered, axis=(1, 2)) - logsumexp(without, axis=(1, 2))
 
     def draw(self, table: jax.Array, key: Any) -> dict[str, Any]:
         """Values of the discrete sites, in proportion to the density."""
@@ -143,15 +149,22 @@ class Elimination:
             return _log_sum(table, -1).sum(axis=0), table
 
         def step(before: Any, transition: Any) -> Any:
-            ahead = jnp.repeat(before, table.shape[-1], axis=-1).reshape(transition.shape)
-            now = _log_sum(ahead + transition, -2)
-            return now, now
+            return (_advance(before, transition),) * 2
 
         steps = _transitions(table)
-        # No term reads a unit before the first, so those keep their least value.
-        first = jnp.where(np.arange(steps.shape[-1]) < table.shape[-1], steps[0, :, 0], -np.inf)
-        last, later = jax.lax.scan(step, first, steps[1:])
-        return _log_sum(last, -1), jnp.concatenate([first[None], later])
+        last, filtered = jax.lax.scan(step, _start(steps), steps)
+        return _log_sum(last, -1), filtered
+
+
+def _start(steps: jax.Array) -> jax.Array:
+    """No term reads a unit before the first, so those keep their least value."""
+    return jnp.full_like(steps[0, :, 0], -np.inf).at[:, 0].set(0)
+
+
+def _advance(before: jax.Array, transition: jax.Array) -> jax.Array:
+    """From the log weights of one unit's states, (joint, states), to the next one's."""
+    ahead = jnp.repeat(before, transition.shape[-2], axis=-1).reshape(transition.shape)
+    return _log_sum(ahead + transition, -2)
 
 
 def _transitions(table: jax.Array) -> jax.Array:

@@ -91,7 +91,10 @@ class Enumerated(Conditional):
 
     def one_step_ahead(self, given: Given, target: str) -> jax.Array:
         """(steps,) the log probability of each step of a hidden chain, given those before it."""
-        gains = self.plan.log_gains(self.table(_run_of(given), self.plan.num_units))
+        plan = self.plan
+        terms = self._stacked(_run_of(given), plan.num_units, self._log_probs)
+        rest = terms | {target: jnp.zeros_like(terms[target])}
+        gains = plan.log_gains(*(plan.table(each, plan.num_units) for each in (terms, rest)))
         return gains.reshape(-1, len(self._units_by_row(target))).sum(axis=0)
 
     def _units_by_row(self, target: str) -> np.ndarray:

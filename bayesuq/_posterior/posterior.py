@@ -19,6 +19,7 @@ from bayesuq._predictive.new_labels import new_labels
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._queries.new_data import future_of
 from bayesuq._queries.query import Query
+from bayesuq._queries.time_axis import along_time
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ class Posterior:
             steps: How many rows follow, where the target is the only per-row argument.
             target: Another observed site to forecast.
         """
-        bound = self._aimed_at(target)
+        bound, future = along_time(self._aimed_at(target), future, steps)
         query = future_of(bound, future, steps, self._state.draws.positions)
         return self._predictive(bound, query, future)
 

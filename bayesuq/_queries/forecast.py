@@ -153,10 +153,10 @@ def _with_feedback(matched: Matched, window: Window) -> Window:
     outcomes = (
         window.arguments.arrays[name] if is_traced else outcomes_in(bound, target, window.arguments)
     )
-    values, new = (
-        scores(bound, window, window)[0].values[..., 0],
-        every_row(bound, window)[-matched.size :],
-    )
+    wanted = every_row(bound, window)
+    # The first rows may serve only as lags, and have no place in the site.
+    is_held = (wanted >= 0).reshape(len(wanted), -1).any(axis=1)
+    values, new = scores(bound, window, window)[0].values[is_held, ..., 0], wanted[-matched.size :]
     feedback = None if is_joint_target(bound) else Feedback.find(name, outcomes, values, new)
     if feedback and not is_traced:
         marked = np.concatenate([outcomes[: -matched.size], markers(feedback.shape)])

@@ -20,6 +20,7 @@ from bayesuq._model.labels import with_labels
 from bayesuq._model.source import read_source
 from bayesuq._queries.matching import target_arguments, target_rows
 from bayesuq._queries.new_data import future_of, own_latents, query_of
+from bayesuq._queries.time_axis import along_time
 from bayesuq._queries.sampled_times import time_argument
 from bayesuq._rewriting.discrete import summed_out, summing_finding
 from bayesuq._rewriting.pipeline import rewritten
@@ -151,6 +152,7 @@ def _predict(bound: BoundModel) -> str:
 
 
 def _forecast(bound: BoundModel) -> str:
+    bound = along_time(bound, None, 1)[0]
     rows = target_rows(bound)
     inputs = sorted(set(rows.arguments.arrays) - target_arguments(bound))
     if rows.kind == "series" and bound.derived(time_argument):

@@ -1,0 +1,121 @@
+"""Kinds of model that other people write, against brute force and closed forms."""
+
+from itertools import product
+
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpyro import handlers
+from numpyro.contrib.control_flow import scan
+from scipy import stats
+
+import bayesuq as bq
+from bayesuq._checking.row_likelihoods import row_likelihoods
+from bayesuq._checking.schemes import scheme_of
+from bayesuq._posterior.posterior import fit_state
+from tests.series.fixed import Fixed, fixed
+
+RNG = np.random.default_rng(0)
+MOVES = np.array([[0.8, 0.2], [0.3, 0.7]])
+
+
+def normal(name, *shape):
+    return numpyro.sample(name, dist.Normal().expand(shape))
+
+
+def at_gap(model, data, num_draws=100):
+    """Draws that all have `gap` at 1.5, and discrete values given that."""
+    return bq.fit(model, data, Fixed(sites={"gap": 1.5}, num_draws=num_draws))
+
+
+def test_discrete_latents_within_a_discrete_latent_are_summed_out():
+    def model(y):
+        gap = normal("gap")
+        with numpyro.plate("items", len(y), dim=-2):
+            kind = numpyro.sample("kind", dist.Bernoulli(0.4))
+            with numpyro.plate("readings", 3):
+                works = numpyro.sample("works", dist.Bernoulli(0.8))
+                numpyro.sample("obs", dist.Normal(gap * kind * works, 1), obs=y)
+
+    y = RNG.normal(1, 1, (30, 3))
+    on, off = stats.norm.pdf(y, 1.5), stats.norm.pdf(y)
+    joint = 0.4 * (0.8 * on + 0.2 * off).prod(axis=1)
+    chances = joint / (joint + 0.6 * off.prod(axis=1))
+    draws = at_gap(model, {"y": y}, 2000).draws
+    np.testing.assert_allclose(draws["kind"].mean(axis=0)[:, 0], chances, atol=0.05)
+    works = chances[:, None] * 0.8 * on / (0.8 * on + 0.2 * off) + (1 - chances[:, None]) * 0.8
+    np.testing.assert_allclose(draws["works"].mean(axis=0), works, atol=0.05)
+
+
+def one_step_scores(posterior):
+    state = fit_state(posterior)
+    scheme = scheme_of(state.bound, state.draws.positions)
+    rows = row_likelihoods(scheme, state.draws.positions[:1], np.zeros(2, np.uint32))
+    return [plain[0] for plain, _ in rows]
+
+
+def test_a_chain_of_second_order_is_summed_out():
+    chance = np.array([[0.1, 0.6], [0.8, 0.3]])
+
+    def model(y):
+        gap = normal("gap")
+
+        def step(last, y):
+            state = numpyro.sample("state", dist.Bernoulli(jnp.asarray(chance)[last]))
+            numpyro.sample("obs", dist.Normal(gap * state, 1), obs=y)
+            return (last[1], state), None
+
+        scan(step, (0, 0), y)
+
+    y = RNG.normal(0.7, 1, 8)
+    paths = np.array([(0, 0, *path) for path in product([0, 1], repeat=len(y))])
+    prior = stats.bernoulli.pmf(paths[:, 2:], chance[paths[:, :-2], paths[:, 1:-1]]).prod(axis=1)
+    joint = prior[:, None] * stats.norm.pdf(y, 1.5 * paths[:, 2:]).cumprod(axis=1)
+    posterior = at_gap(model, {"y": y}, 2000)
+    chances = joint[:, -1] @ paths[:, 2:] / joint[:, -1].sum()
+    np.testing.assert_allclose(posterior.draws["state"].mean(axis=0), chances, atol=0.05)
+    expected = np.diff(np.log(joint.sum(axis=0)), prepend=0)
+    np.testing.assert_allclose(one_step_scores(posterior), expected)
+
+
+def padded_chains(y, lengths):
+    """`y` is (series, steps)."""
+    gap = normal("gap")
+
+    def step(last, inputs):
+        with numpyro.plate("series", len(y)), handlers.mask(mask=inputs[0] < lengths):
+            state = numpyro.sample("state", dist.Categorical(jnp.asarray(MOVES)[last]))
+            numpyro.sample("obs", dist.Normal(gap * state, 1), obs=inputs[1])
+        return state, None
+
+    scan(step, jnp.zeros(len(y), int), (jnp.arange(y.shape[1]), y.T))
+
+
+def test_a_loop_over_time_leaves_its_series_independent_and_padding_adds_no_score():
+    y, lengths = RNG.normal(0.7, 1, (3, 4)), np.array([4, 2, 3])
+    posterior = at_gap(padded_chains, {"y": y, "lengths": lengths}, 2000)
+    expected = np.zeros(4)
+    for series, length in zip(y, lengths, strict=True):
+        belief = MOVES[0]
+        for step in range(length):
+            joint = belief * stats.norm.pdf(series[step], [0, 1.5])
+            expected[step] += np.log(joint.sum())
+            belief = joint / joint.sum() @ MOVES
+    np.testing.assert_allclose(one_step_scores(posterior), expected)
+    means = [1.5 * np.linalg.matrix_power(MOVES, step)[0, 1] for step in range(1, 5)]
+    predictive = posterior.predict({"lengths": np.array([4, 4])})
+    np.testing.assert_allclose(predictive.mean, [means, means], atol=0.07)
+
+
+def test_a_panel_with_time_last_is_forecast():
+    def model(x, y):
+        mean = normal("slope") * y[:, :-1] + normal("effect") * x[:, 1:]
+        numpyro.sample("obs", dist.Normal(mean, 1e-3), obs=y[:, 1:])
+
+    x, y = RNG.normal(size=(3, 9)), RNG.normal(size=(3, 7))
+    posterior = fixed(model, {"x": x[:, :7], "y": y}, slope=0.5, effect=2.0)
+    first = 0.5 * y[:, -1] + 2 * x[:, 7]
+    forecast = posterior.forecast({"x": x[:, 7:]}, steps=2)
+    np.testing.assert_allclose(forecast.mean, [first, 0.5 * first + 2 * x[:, 8]], atol=0.01)

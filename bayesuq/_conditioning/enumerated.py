@@ -14,7 +14,7 @@ from bayesuq._analysis.elements import reaches
 from bayesuq._analysis.findings import Finding, listed
 from bayesuq._conditioning.conditional import Conditional, Given
 from bayesuq._conditioning.elimination import Discrete, Elimination
-from bayesuq._families.wrappers import core
+from bayesuq._families.wrappers import core, with_trailing_axes
 from bayesuq._jaxpr.origins import Origin, names
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import sites_with
@@ -75,12 +75,16 @@ class Enumerated(Conditional):
             return sum(each.reshape(*each.shape[:2], -1).sum(2) for each in arrays)
 
         terms, plain = self._stacked(_run_of(given), self.plan.num_units, read)
-        terms |= {n: jnp.maximum(terms[n], terms[n].max(axis=0) - _RULED_OUT) for n in scored}
+        # The floor is on a row's total: those of several terms would add up to an underflow.
+        own, first = by_row(terms[name] for name in scored), terms[scored[0]]
+        own = jnp.maximum(own, own.max(axis=0) - _RULED_OUT)
+        terms |= {name: jnp.zeros_like(terms[name]) for name in scored}
+        terms[scored[0]] += with_trailing_axes(own, first.ndim - 2) / first[0, 0].size
         table = self.plan.table(terms, self.plan.num_units)
         # The gradient of the log total is each unit's posterior over the assignments.
         chances = jax.grad(self.plan.log_total)(table).reshape(len(table), -1)
         units = self._units_by_row(scored[0])[:, 0]
-        without = jnp.log(chances[units].T) - by_row(terms[name] for name in scored)
+        without = jnp.log(chances[units].T) - own
         total = jax.nn.logsumexp(without, axis=0)
         return jax.nn.logsumexp(without + by_row(plain), axis=0) - total, -total
 

@@ -49,11 +49,24 @@ def test_discrete_latents_within_a_discrete_latent_are_summed_out():
     np.testing.assert_allclose(draws["works"].mean(axis=0), works, atol=0.05)
 
 
-def one_step_scores(posterior):
+def row_scores(posterior):
     state = fit_state(posterior)
     scheme = scheme_of(state.bound, state.draws.positions)
     rows = row_likelihoods(scheme, state.draws.positions[:1], np.zeros(2, np.uint32))
     return [plain[0] for plain, _ in rows]
+
+
+def test_a_row_that_rules_a_class_out_many_times_is_scored_with_that_class():
+    def model(seen):
+        chance = 1 / (1 + jnp.exp(-normal("gap")))
+        with numpyro.plate("ponds", len(seen), dim=-2):
+            occupied = numpyro.sample("occupied", dist.Bernoulli(0.3))
+            numpyro.sample("obs", dist.Bernoulli(occupied * chance), obs=seen)
+
+    seen = np.tril(np.ones((6, 5), int), -1)
+    likelihood = stats.bernoulli.pmf(seen, 1 / (1 + np.exp(-1.5))).prod(axis=1)
+    expected = np.log(0.3 * likelihood + 0.7 * ~seen.any(axis=1))
+    np.testing.assert_allclose(row_scores(at_gap(model, {"seen": seen})), expected)
 
 
 def test_a_chain_of_second_order_is_summed_out():
@@ -77,7 +90,7 @@ def test_a_chain_of_second_order_is_summed_out():
     chances = joint[:, -1] @ paths[:, 2:] / joint[:, -1].sum()
     np.testing.assert_allclose(posterior.draws["state"].mean(axis=0), chances, atol=0.05)
     expected = np.diff(np.log(joint.sum(axis=0)), prepend=0)
-    np.testing.assert_allclose(one_step_scores(posterior), expected)
+    np.testing.assert_allclose(row_scores(posterior), expected)
 
 
 def padded_chains(y, lengths):
@@ -103,7 +116,7 @@ def test_a_loop_over_time_leaves_its_series_independent_and_padding_adds_no_scor
             joint = belief * stats.norm.pdf(series[step], [0, 1.5])
             expected[step] += np.log(joint.sum())
             belief = joint / joint.sum() @ MOVES
-    np.testing.assert_allclose(one_step_scores(posterior), expected)
+    np.testing.assert_allclose(row_scores(posterior), expected)
     means = [1.5 * np.linalg.matrix_power(MOVES, step)[0, 1] for step in range(1, 5)]
     predictive = posterior.predict({"lengths": np.array([4, 4])})
     np.testing.assert_allclose(predictive.mean, [means, means], atol=0.07)

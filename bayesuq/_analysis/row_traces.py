@@ -223,7 +223,8 @@ def _trace(
                 )
                 is_outcome = site.role == "observed" and not site.scanned
                 weight = site.weight * site.outcome[1] if is_outcome else site.weight
-                found += [_parameters(site), site.value, weight]
+                # A factor's value is empty, and how it was made says nothing.
+                found += [_parameters(site), site.value if 0 not in shape else 0.0, weight]
         return found
 
     values = {

@@ -148,7 +148,7 @@ def _plan(bound: BoundModel, unknown: tuple[str, ...]) -> Elimination | Finding:
             return _declined(f"the support of {name!r} depends on them", "Give it a fixed one")
     as_one = {name: np.zeros(facts[name].batch_shape, int) for name in readers}
     most = min(_MAX_ASSIGNMENTS, _MAX_TERMS // sum(each.size for each in as_one.values()))
-    # A unit is one element of the largest sites; or else one entry of a first axis that sites share.
+    # A unit is one element of the largest sites, or else one entry of their first axis.
     groupings: dict[int | None, list[Discrete]] = {
         None: [site for site in sites if site.shape == largest.shape and site.size > 1],
         0: [

@@ -20,8 +20,8 @@ from bayesuq._model.labels import with_labels
 from bayesuq._model.source import read_source
 from bayesuq._queries.matching import target_arguments, target_rows
 from bayesuq._queries.new_data import future_of, own_latents, query_of
-from bayesuq._queries.time_axis import along_time
 from bayesuq._queries.sampled_times import time_argument
+from bayesuq._queries.time_axis import along_time
 from bayesuq._rewriting.discrete import summed_out, summing_finding
 from bayesuq._rewriting.pipeline import rewritten
 from bayesuq._rewriting.rewrite import Loss

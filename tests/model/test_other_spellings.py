@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from scipy import stats
@@ -67,6 +66,18 @@ def test_a_row_that_rules_a_class_out_many_times_is_scored_with_that_class():
     likelihood = stats.bernoulli.pmf(seen, 1 / (1 + np.exp(-1.5))).prod(axis=1)
     expected = np.log(0.3 * likelihood + 0.7 * ~seen.any(axis=1))
     np.testing.assert_allclose(row_scores(at_gap(model, {"seen": seen})), expected)
+
+
+def test_a_factor_in_the_rows_plate_is_scored_with_its_row():
+    def model(x, y):
+        gap = normal("gap")
+        with numpyro.plate("rows", len(y)):
+            numpyro.factor("extra", -gap * x**2)
+            numpyro.sample("obs", dist.Normal(gap, 1), obs=y)
+
+    x, y = RNG.normal(size=(2, 6))
+    expected = stats.norm.logpdf(y, 1.5) - 1.5 * x**2
+    np.testing.assert_allclose(row_scores(at_gap(model, {"x": x, "y": y})), expected)
 
 
 def test_a_chain_of_second_order_is_summed_out():

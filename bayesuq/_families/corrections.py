@@ -1,4 +1,4 @@
-"""Log densities that replace NumPyro's where those are clipped or lose their digits in a tail."""
+"""Log densities that replace NumPyro's where those are clipped, slow, or inexact in a tail."""
 
 import copy
 from collections.abc import Callable
@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jax.scipy.special import xlog1py
 from numpyro.distributions import Distribution
 from numpyro.distributions.util import log1mexp
 
 from bayesuq._families.censoring import observation
+from bayesuq._families.log_beta import log_beta
 from bayesuq._families.tails import TRUNCATED, log_kept, log_mass, log_tail
 from bayesuq._families.wrappers import components_of, parts_of
 
@@ -73,10 +75,43 @@ def _interval(distribution: Any, value: Any) -> jax.Array:
     return jnp.where(lower == upper, exact, jnp.where(is_outside, outside, inside))
 
 
+def _on_support(distribution: Any, value: Any, log_prob: Any) -> jax.Array:
+    return jnp.where(distribution.support(value), log_prob, -jnp.inf)
+
+
+def _log_ways(shape: Any, count: Any) -> jax.Array:
+    """log Gamma(shape + count) - log Gamma(shape) - log count!"""
+    return -log_beta(shape, count + 1) - jnp.log(shape + count)
+
+
+def _gamma_poisson(distribution: Any, value: Any) -> jax.Array:
+    shape, rate, count = distribution.concentration, distribution.rate, jnp.asarray(value, float)
+    log_prob = (
+        _log_ways(shape, count) - shape * jnp.log1p(jnp.divide(1.0, rate)) - xlog1py(count, rate)
+    )
+    return _on_support(distribution, value, log_prob)
+
+
+def _negative_binomial(distribution: Any, value: Any) -> jax.Array:
+    shape, logits, count = distribution.total_count, distribution.logits, jnp.asarray(value, float)
+    trials = shape * jax.nn.softplus(logits) + count * jax.nn.softplus(-logits)
+    return _on_support(distribution, value, _log_ways(shape, count) - trials)
+
+
+def _beta_binomial(distribution: Any, value: Any) -> jax.Array:
+    first, second = distribution.concentration1, distribution.concentration0
+    count, total = jnp.asarray(value, float), jnp.asarray(distribution.total_count, float)
+    ways = _log_ways(first, count) + _log_ways(second, total - count)
+    return _on_support(distribution, value, ways - _log_ways(first + second, total))
+
+
 # By method, so that a subclass is corrected unless it has a density of its own.
 _CORRECTIONS: dict[Any, Callable[..., jax.Array]] = {
     **{family.log_prob: _truncated for family in TRUNCATED},
     dist.LeftCensoredDistribution.log_prob: partial(_one_sided, above=False),
     dist.RightCensoredDistribution.log_prob: partial(_one_sided, above=True),
     dist.IntervalCensoredDistribution.log_prob: _interval,
+    dist.GammaPoisson.log_prob: _gamma_poisson,
+    dist.NegativeBinomialLogits.log_prob: _negative_binomial,
+    dist.BetaBinomial.log_prob: _beta_binomial,
 }

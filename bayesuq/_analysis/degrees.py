@@ -44,7 +44,9 @@ class Polynomials:
         """For each part, a bound on its degree in these sites; `inf` if it is no polynomial."""
         inputs = [float(name in variables) for name in self.latents]
         inputs += [0.0] * (len(self.graph.inputs) - len(inputs))
-        return jax.tree.structure(self.shapes).unflatten(Degrees().through(self.graph, inputs))
+        return jax.tree.unflatten(
+            jax.tree.structure(self.shapes), Degrees().through(self.graph, inputs)
+        )
 
 
 def trace_polynomials(bound: BoundModel) -> Polynomials:

@@ -187,7 +187,7 @@ def unfollowed(
     for name, site in bound.structure.sites.items():
         parts = [*map(flow, (site.distribution_from, site.value_from, site.mask_from))]
         reads_rows = any(parts) and site.role != "deterministic"
-        sites[name] = SiteFlow(parts[0] | ({cause} if reads_rows else set()), *parts[1:])
+        sites[name] = SiteFlow(parts[0] | ({cause} if reads_rows else set()), parts[1], parts[2])
     kept = {n: f for n, f in sites.items() if bound.structure.sites[n].role != "deterministic"}
     return RowTraces(kept, tuple(latents.items()))
 

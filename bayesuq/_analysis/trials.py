@@ -33,7 +33,7 @@ def trial(
     return jax.tree.map(lambda *each: np.stack(each, axis=-1), *results)
 
 
-def unchanged(bound: BoundModel, before: Any, after: Any, tolerance: float = 1e-10) -> bool:
+def unchanged(bound: BoundModel, before: Any, after: Any, *, tolerance: float = 1e-10) -> bool:
     """Whether two pytrees are equal but for rounding. Far from the mode, log densities are huge."""
     tolerance = max(tolerance, 1e-4 * bound.astype("float64").structure.uses_float32)
     return all(

@@ -99,13 +99,10 @@ def _is_moved(bound: BoundModel, name: str, value: np.ndarray) -> bool:
     given = [
         bound.arguments.values[n] for n in nan_arguments(bound.arguments, bound.structure, name)
     ]
-    count = sum(np.isnan(each).sum() for each in given)
+    count, found = sum(int(np.isnan(each).sum()) for each in given), int(np.isnan(value).sum())
     if all(each.shape != value.shape and each.size == value.size for each in given):
-        return np.isnan(value).sum() == count
-    return (
-        name in bound.structure.targets[1:] + bound.structure.targets[:-1]
-        and np.isnan(value).sum() <= count
-    )
+        return found == count
+    return name in bound.structure.targets[1:] + bound.structure.targets[:-1] and found <= count
 
 
 def refuse_rounded_counts(bound: BoundModel) -> None:

@@ -138,8 +138,8 @@ def _part(bound: BoundModel, sites: tuple[str, ...]) -> Part:
             raise finding.refusal("Cannot leave single rows out, since")
         return replace(part, solver=solver, is_ahead=is_lagged(bound, sites[0]))
     if facts.scanned and states:
-        solver = _filter(bound, sites[0], tuple(states))
-        return replace(part, solver=solver, is_ahead=bool(solver) or is_lagged(bound, sites[0]))
+        gaussian = _filter(bound, sites[0], tuple(states))
+        return replace(part, solver=gaussian, is_ahead=bool(gaussian) or is_lagged(bound, sites[0]))
     is_walk = facts.family in ("GaussianRandomWalk", "GaussianStateSpace") and not facts.batch_shape
     return replace(part, is_ahead=is_walk or facts.scanned or is_lagged(bound, sites[0]))
 

@@ -1,6 +1,7 @@
 """Which solver serves some of a model's latent sites."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from bayesuq._analysis.findings import Finding
 from bayesuq._conditioning.conditional import Conditional
@@ -19,9 +20,9 @@ def condition(
     bound: BoundModel, unknown: Collection[str], solvers: Sequence[Solver] = SOLVERS
 ) -> Conditional | Finding:
     """The first of `solvers` that serves these sites, or why none does."""
-    names, claims = tuple(name for name in bound.layout if name in unknown), []
+    names, declined = tuple(name for name in bound.layout if name in unknown), []
     for solver in solvers:
         if not isinstance(found := solver(bound, names), Finding):
             return found
-        claims.append(found.claim)
-    return Finding(found.subject, "; ".join(claims), found.basis, found.remedy)
+        declined.append(found)
+    return replace(declined[-1], claim="; ".join(each.claim for each in declined))

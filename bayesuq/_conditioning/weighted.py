@@ -119,7 +119,7 @@ class Weighted(Conditional):
     def _by_row(self, terms: Callable[[str], Any]) -> Any:
         """The sum over the sites of each row's member of `terms(site)`."""
         moved = [jnp.moveaxis(terms(name), axis, 0) for name, axis in self.axes]
-        return sum(per_row(each, len(each)) for each in moved)[self.members]
+        return jnp.stack([per_row(each, len(each)) for each in moved]).sum(axis=0)[self.members]
 
     def _log_ratios(self, sites: Mapping[str, Site], blocks: Mapping[str, Any]) -> Any:
         """(rows,) the prior's density over that of the fresh values."""

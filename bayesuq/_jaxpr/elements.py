@@ -39,9 +39,9 @@ def tracked(array: Any, numberings: Sequence[Any], freedom: float) -> Tracked:
 def follow_elements(function: Callable[..., Any], *inputs: Any) -> Any:
     """The span of each array in `function(*arrays)`, for pytrees of `Tracked`, while tracing."""
     leaves, structure = jax.tree.flatten(inputs, lambda node: isinstance(node, Tracked))
-    graph, shapes = trace(function, *structure.unflatten(leaf.array for leaf in leaves))
+    graph, shapes = trace(function, *jax.tree.unflatten(structure, [leaf.array for leaf in leaves]))
     found = Elements(len(leaves[0].span) // 2).through(graph, leaves)
-    return jax.tree.structure(shapes).unflatten(each.span for each in found)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [each.span for each in found])
 
 
 class Elements(Domain[Tracked]):
@@ -162,7 +162,7 @@ def _merged(step: Step, arrays: list[Any], spans: list[Any], shape: tuple[int, .
 def _by_start(step: Step, arrays: list[Any], spans: list[Any]) -> jax.Array:
     """A slice that is read or written at a start which is computed."""
     count = 1 if rule_of(step).kind == "lookup" else 2
-    start, axes = _union(spans[count:] or [_over(spans[0])]), (mixed_axes(step) or [()])[0]
+    start, axes = _union(spans[count:] or [_over(spans[0])]), (mixed_axes(step) or [set()])[0]
     moved = jax.vmap(lambda *own: step.run(*own, *arrays[count:])[0])(*spans[:count])
     anywhere = _union(_over(span, axes, keepdims=True) for span in spans[:count])
     if count == 2:  # Only what is written reads the start, unless that is free.

@@ -68,7 +68,8 @@ def with_statistics_of(
     else:
         rows = Flow(frozenset({Origin("argument")}))
         walk.through(old, [rows if v.shape != v.twin.shape else Flow() for v in old.inputs])
-    marked, held = {*walk.statistics, *(value.twin for value in walk.statistics)}, {}
+    marked = {*walk.statistics, *(value.twin for value in walk.statistics)}
+    held: dict[Value, Any] = {}
 
     def has_statistic(call: Step) -> bool:
         body = call.bodies[0]
@@ -81,7 +82,7 @@ def with_statistics_of(
     # The compiler drops all else that is computed of the training rows.
     Evaluation(kept, has_statistic).through(old, jax.tree.leaves(training))
     leaves = Evaluation(held.get, has_statistic).arrays(new, jax.tree.leaves(arguments))
-    return jax.tree.structure(shapes).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
 def with_constants(
@@ -101,4 +102,4 @@ def with_constants(
         return not replaced.keys().isdisjoint(call.bodies[0].constants())
 
     leaves = Evaluation(replaced.get, holds_one).arrays(graph, jax.tree.leaves(arguments))
-    return jax.tree.structure(shapes).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)

@@ -15,7 +15,7 @@ _tag.def_impl(lambda value, *, label: value)
 _tag.def_abstract_eval(lambda value, *, label: value)
 mlir.register_lowering(_tag, lambda _, value, *, label: [value])
 batching.defvectorized(_tag)
-ad.primitive_jvps[_tag] = lambda values, slopes, *, label: (tagged(*values, label), *slopes)
+ad.primitive_jvps[_tag] = lambda values, slopes, *, label: (tagged(values[0], label), *slopes)
 
 
 def tagged(value: Any, label: str) -> Any:

@@ -6,8 +6,8 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
+from bayesuq._model.bound import BoundModel
 
 _MAX_SIZE = 2000
 
@@ -26,6 +26,9 @@ class FullRank(GaussianFamily):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+        reparameterize: Whether a hierarchy may be re-centred first.
+        marginalize: Whether Gaussian effects may be integrated out, and rows compressed. With both
+            off, it is the textbook method.
 
     Examples:
         >>> fitted = bq.fit(model, train.assign(x=train["x"] + 10), bq.FullRank())
@@ -35,8 +38,7 @@ class FullRank(GaussianFamily):
 
     name = "full_rank"
 
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
+    def _approximate(self, bound: BoundModel, key: np.ndarray) -> Approximation:
         if bound.size > _MAX_SIZE:
             raise UnsupportedModelError(
                 f"full_rank holds a dense covariance, so it takes at most {_MAX_SIZE:,} "

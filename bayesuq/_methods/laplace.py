@@ -13,6 +13,7 @@ from bayesuq._analysis.few_rows import few_rows, is_costly
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
+from bayesuq._methods.approximating import RewritingApproximation
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
 from bayesuq._methods.curvature.gaussians import Dense
@@ -24,8 +25,8 @@ from bayesuq._methods.optimising.modes import Mode, search
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.scales import has_minibatches, site_mask, site_names
-from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting import rewrite
 from bayesuq._seeds import generator, split_key
 
 _DRAW_ELEMENTS = 20_000_000
@@ -34,7 +35,7 @@ _MAX_MASS_ELSEWHERE = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
-class Laplace(LaplaceSettings):
+class Laplace(LaplaceSettings, RewritingApproximation):
     """A Gaussian round the mode of the unconstrained posterior.
 
     From Tierney and Kadane (1986); for networks, Daxberger et al. (2021), "Laplace redux", and
@@ -60,6 +61,10 @@ class Laplace(LaplaceSettings):
         batch_size: Rows in a network's minibatch.
         at: Values of the latent sites, by name, to expand round instead of optimising. Scales
             that are left out are tuned. By default a trained `Network`'s weights.
+        reparameterize: Whether a hierarchy may be re-centred first.
+        marginalize: Whether Gaussian effects may be integrated out, and rows compressed. With both
+            off, it is the textbook method, as it is with any setting above but `num_draws` and
+            `num_steps`.
 
     Examples:
         >>> fitted = bq.fit(model, train, bq.Laplace(num_draws=1000))
@@ -71,12 +76,20 @@ class Laplace(LaplaceSettings):
 
     at: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
 
+    @property
+    def _allowed(self) -> frozenset[rewrite.Loss]:
+        """The other settings speak of the model's own sites and rows."""
+        shaping = self.curvature, self.structure, self.sites, self.batch_size, self.at
+        is_plain = all(each is None for each in shaping)
+        is_plain &= not (self.linearize or self.tune_scales or self.tune_prior)
+        return super()._allowed if is_plain else frozenset()
+
     def _compile_ahead(self, bound: BoundModel) -> None:
-        if not bound.treatment.train_stochastically and bound.dtype == np.float64:
+        is_exact = not bound.treatment.train_stochastically and bound.dtype == np.float64
+        if is_exact and not self._may_rewrite(bound):
             Objective(bound, Loss()).second_order  # noqa: B018
 
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        bound = bound_model(problem)
+    def _approximate(self, bound: BoundModel, key: np.ndarray) -> Approximation:
         scale_key, fit_key, draw_key = split_key(key, 3)
         given = None if self.at is None else _given_mask(bound, self.at)
         plan = LaplacePlan(bound, self, scale_key, given)

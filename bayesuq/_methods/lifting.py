@@ -1,13 +1,14 @@
 """Running a method on the rewritten model, for draws of the model as it was written."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bayesuq._methods.base import Approximation
+from bayesuq._errors import DataError
+from bayesuq._methods.base import Approximation, Method
 from bayesuq._model.bound import BoundModel
-from bayesuq._rewriting.pipeline import Pipeline, with_rewrites
+from bayesuq._rewriting.pipeline import Pipeline, may_rewrite, with_rewrites
 from bayesuq._rewriting.rewrite import Loss
 from bayesuq._seeds import derive_key
 
@@ -15,9 +16,33 @@ from bayesuq._seeds import derive_key
 Run = Callable[[BoundModel], tuple[Approximation, BoundModel]]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RewritingMethod(Method):
+    """The two switches, which subclasses document."""
+
+    reparameterize: bool = True
+    marginalize: bool = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for setting in "reparameterize", "marginalize":
+            if not isinstance(value := getattr(self, setting), bool):
+                raise DataError(
+                    f"{type(self).__name__}'s {setting} must be True or False; got {value!r}."
+                )
+
+    @property
+    def _allowed(self) -> frozenset[Loss]:
+        """What its settings let rewrites take away."""
+        return allowed_losses(reparameterize=self.reparameterize, marginalize=self.marginalize)
+
+    def _may_rewrite(self, bound: BoundModel) -> bool:
+        """If so, a program for the model as written may never be needed."""
+        return may_rewrite(bound, self._allowed)
+
+
 def allowed_losses(*, reparameterize: bool, marginalize: bool) -> frozenset[Loss]:
-    """What the two public switches let rewrites take away."""
-    losses: list[Loss] = ["coordinates"] * reparameterize
+    losses: list[Loss] = ["coordinates"] if reparameterize else []
     return frozenset([*losses, "rows", "latents"] if marginalize else losses)
 
 

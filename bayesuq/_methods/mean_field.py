@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.variational.densities import Batching, Densities
 from bayesuq._methods.variational.gaussian_family import GaussianFamily, fit_gaussian
 from bayesuq._model.bound import BoundModel
@@ -25,6 +24,8 @@ class MeanField(GaussianFamily):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+        reparameterize: As for `FullRank`, but off, since the family is this method's point.
+        marginalize: Likewise.
 
     Examples:
         >>> bq.fit(model, train, bq.MeanField()).diagnostics.verdict
@@ -36,10 +37,13 @@ class MeanField(GaussianFamily):
 
     name = "mean_field"
 
+    reparameterize: bool = False
+    marginalize: bool = False
+
     def _compile_ahead(self, bound: BoundModel) -> None:
         is_plain = self.batch_size is None and self.augment is None
         if is_plain and not bound.treatment.train_stochastically and bound.dtype == np.float64:
             Densities(bound, Batching())
 
-    def run(self, problem: Problem, key: np.ndarray) -> Approximation:
-        return fit_gaussian(bound_model(problem), key, self, dense=False)
+    def _approximate(self, bound: BoundModel, key: np.ndarray) -> Approximation:
+        return fit_gaussian(bound, key, self, dense=False)

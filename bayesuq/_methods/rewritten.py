@@ -9,16 +9,14 @@ from typing import Any
 import numpy as np
 
 from bayesuq._diagnostics.mixing import mixing_checks, sd_errors
-from bayesuq._errors import DataError
-from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.lifting import allowed_losses, run_rewritten
+from bayesuq._methods.base import Approximation
+from bayesuq._methods.lifting import RewritingMethod, allowed_losses, run_rewritten
 from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._methods.sampling.chains import Chains, Trace
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._rewriting.centring import Learnt, recentre
-from bayesuq._rewriting.pipeline import may_rewrite
 from bayesuq._rewriting.rewrite import Loss
 
 # Twice what the checks ask for, since an estimate of the ESS is itself noisy.
@@ -35,20 +33,10 @@ Revise = Callable[[Chains, Trace], Trace]
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewritingSampler(Method):
+class RewritingSampler(RewritingMethod):
     """The settings that `NUTS`, which documents them, shares with `HMC` and `MCLMC`."""
 
     temperature: float = 1.0
-    reparameterize: bool = True
-    marginalize: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for setting in "reparameterize", "marginalize":
-            if not isinstance(value := getattr(self, setting), bool):
-                raise DataError(
-                    f"{type(self).__name__}'s {setting} must be True or False; got {value!r}."
-                )
 
     @abstractmethod
     def _sample(self, bound: BoundModel, key: np.ndarray, revise: Revise) -> Approximation:
@@ -59,10 +47,6 @@ class RewritingSampler(Method):
         # A tempered density's integral is not the integral, tempered.
         marginalize = self.marginalize and self.temperature == 1
         return allowed_losses(reparameterize=self.reparameterize, marginalize=marginalize)
-
-    def _may_rewrite(self, bound: BoundModel) -> bool:
-        """If so, a program for the model as written may never be needed."""
-        return may_rewrite(bound, self._allowed)
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         def sample(bound: BoundModel) -> tuple[Approximation, BoundModel]:

@@ -126,7 +126,9 @@ class SVI(Method):
             raise DataError(
                 "AutoLaplaceApproximation takes neither batch_size nor augment. Drop them."
             )
-        result = Laplace(num_draws=self.num_draws).run(as_problem(bound), key)
+        result = Laplace(num_draws=self.num_draws, reparameterize=False, marginalize=False).run(
+            as_problem(bound), key
+        )
         note = "AutoLaplaceApproximation was fitted by the method laplace."
         return replace(result, notes=(note, *result.notes))
 

@@ -49,6 +49,11 @@ class Coordinates:
     def size(self) -> int:
         return sum(block.stop - block.start for block in self.layout.values())
 
+    @property
+    def has_second_derivatives(self) -> bool:
+        """Whether differentiating the density twice gives its Hessian."""
+        return True
+
     def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
         """The model's sites at a position. Their densities and Jacobians add up to its density."""
         return sites_at(model, self.layout, position, data.arguments)

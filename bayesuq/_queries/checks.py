@@ -78,8 +78,8 @@ def ancestors(bound: BoundModel) -> frozenset[str]:
 class Scores(NamedTuple):
     """A target's values and log densities, (rows, ..., positions)."""
 
-    values: np.ndarray
-    densities: np.ndarray
+    values: Any
+    densities: Any
 
 
 def scores(bound: BoundModel, *windows: Window, positions: Any = None) -> list[Scores]:

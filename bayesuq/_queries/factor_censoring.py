@@ -86,6 +86,7 @@ def _intervals(
     except NotImplementedError:
         return None
     masses = np.where(is_masked[:, None], masses, 0)
+    actual: Any
     if all(term.shape[:-1] == value.shape for term in terms):
         actual = sum(terms)
     else:  # Their sum is all that is known, so every row must be censored in the same way.

@@ -107,7 +107,9 @@ def is_causal(matched: Matched, window: Window, before: Arguments) -> bool:
     if is_joint_target(bound):
         return has_same_margin(bound, fitted, window)
     old, new = scores(bound, fitted, window)
-    return unchanged(bound, old, of_rows(new, slice(len(old.values))), _tolerance(matched))
+    return unchanged(
+        bound, old, of_rows(new, slice(len(old.values))), tolerance=_tolerance(matched)
+    )
 
 
 def _refuse_looking_ahead(matched: Matched, window: Window) -> None:
@@ -118,7 +120,7 @@ def _refuse_looking_ahead(matched: Matched, window: Window) -> None:
 
     def is_same_with(arguments: Arguments, count: int) -> bool:
         other = scores(bound, window, replace(window, arguments=arguments))[1].densities
-        return unchanged(bound, whole[:count], other[:count], _tolerance(matched))
+        return unchanged(bound, whole[:count], other[:count], tolerance=_tolerance(matched))
 
     # An array of fixed length has no room for one more row.
     with suppress(TypeError, ValueError):
@@ -188,7 +190,7 @@ def _replaces_markers(
         marked, arguments=with_outcomes(bound, marked.target, other, np.concatenate([past, future]))
     )
     inputs = replace(marked, conditional=feedback), future.astype(float), plain
-    return unchanged(bound, *trial(bound, _both_ways, *inputs), 1e-8)
+    return unchanged(bound, *trial(bound, _both_ways, *inputs), tolerance=1e-8)
 
 
 def _both_ways(bound: BoundModel, position: Any, marked: Window, future: Any, plain: Window) -> Any:
@@ -231,7 +233,7 @@ def _refuse_placeholders(matched: Matched, window: Window, positions: Any) -> No
     fillings += [np.take_along_axis(outcomes, last, 0), *scalar_constants(bound)]
     as_it_is = densities(np.nan, None)
     if not np.isfinite(as_it_is).all() or any(
-        unchanged(bound, as_it_is, densities(filling, None), 1e-8) for filling in fillings
+        unchanged(bound, as_it_is, densities(filling, None), tolerance=1e-8) for filling in fillings
     ):
         raise _cannot_forecast(
             f"{name!r} is NaN in row {np.argwhere(gaps)[-1, 0]}, and the next steps would read the "

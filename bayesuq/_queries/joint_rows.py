@@ -88,7 +88,7 @@ def has_same_margin(bound: BoundModel, fitted: Window, window: Window) -> bool:
     """Whether the training rows, which `window` starts with, have the distribution of `fitted`."""
     places = every_row(bound, fitted)
     pairs = [(fitted, places), (window, every_row(bound, window)[: len(places)])]
-    return unchanged(bound, *trial(bound, _margins, pairs), 1e-6)
+    return unchanged(bound, *trial(bound, _margins, pairs), tolerance=1e-6)
 
 
 def _margins(bound: BoundModel, position: Any, pairs: list[tuple[Window, Any]]) -> list[Any]:

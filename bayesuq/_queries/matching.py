@@ -125,7 +125,7 @@ def match_fitted_rows(bound: BoundModel, data: Any, *, outcomes: bool = False) -
     rows, training = rows_of(wider), wider.arguments.values
     held = bound.structure.observed_arguments(rows.targets)
     for name, new in values.items():
-        old = training.get(name)
+        old: Any = training.get(name)
         if is_frame(old) and is_frame(new) and len(new) == len(old):
             kept = () if outcomes else observed_columns(bound.structure, rows.target, name, old)
             values[name] = old.assign(

@@ -105,7 +105,7 @@ def _longer_series(bound: BoundModel, data: Any, positions: Any) -> Query | None
     counts = [given[name] for name in rows.arguments.counts if name in given]
     if not (counts and isinstance(counts[0], Integral) and int(counts[0]) > rows.size):
         return None
-    query = future_query(match_inputs(bound, data, counts[0] - rows.size), _few(positions))
+    query = future_query(match_inputs(bound, data, int(counts[0]) - rows.size), _few(positions))
     if query.has_paths:
         raise rows.finding.refusal("Cannot predict, since")
     window = query.chunk(0, 1)

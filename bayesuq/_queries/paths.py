@@ -102,4 +102,4 @@ class Feedback:
                     found = jnp.where(places >= 0, values, constant if found is None else found)
             return found
 
-        return window.sites(bound, position, *keys, constants=in_place_of)
+        return window.sites(bound, position, keys[0], keys[1], in_place_of)

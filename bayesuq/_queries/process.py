@@ -147,7 +147,9 @@ def _ignores_stand_ins(matched: Matched, window: Window) -> bool:
     changed = matched.with_other_stand_ins(window.arguments, slice(size, None))
     both = scores(bound, window, replace(window, arguments=changed))
     count = size + 1 if is_joint_target(bound) else None
-    return unchanged(bound, *(of_rows(each.densities, slice(count)) for each in both), 1e-3)
+    return unchanged(
+        bound, *(of_rows(each.densities, slice(count)) for each in both), tolerance=1e-3
+    )
 
 
 def _is_consistent(bound: BoundModel, window: Window) -> bool:
@@ -155,7 +157,10 @@ def _is_consistent(bound: BoundModel, window: Window) -> bool:
     before, after, linear, actual = trial(bound, _prior_of_parameters, window)
     scale = np.abs(before[1]).max() or 1.0
     return bool(before[1].any()) and unchanged(
-        bound, (before[0], before[1] / scale, linear), (after[0], after[1] / scale, actual), 1e-5
+        bound,
+        (before[0], before[1] / scale, linear),
+        (after[0], after[1] / scale, actual),
+        tolerance=1e-5,
     )
 
 

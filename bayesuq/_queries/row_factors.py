@@ -29,7 +29,7 @@ class Censoring(NamedTuple):
 
 
 def with_row_factors(
-    bound: BoundModel, positions: np.ndarray
+    bound: BoundModel, positions: np.ndarray | None
 ) -> tuple[BoundModel, tuple[str, ...]]:
     """The names of those terms in `with_censored_rows`, and the model that carries what they need.
 

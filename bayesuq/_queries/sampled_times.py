@@ -47,7 +47,7 @@ def _keeps(bound: BoundModel, kept: np.ndarray) -> bool:
     whole = Window(rows.targets, bound.arguments)
     part = _window(bound, rows.arguments.take(bound.arguments, kept), bound.arguments)
     before, after = scores(bound, whole, part)
-    return unchanged(bound, of_rows(before, kept), after, _TOLERANCE)
+    return unchanged(bound, of_rows(before, kept), after, tolerance=_TOLERANCE)
 
 
 def _window(bound: BoundModel, arguments: Arguments, training: Arguments) -> Window:
@@ -87,7 +87,9 @@ def query_at_times(matched: Matched, name: str) -> Query:
     grown = grown_sites(bound, window)
     refuse_terms_on(bound, window, grown, matched.values)
     after, before = scores(bound, window)[0], scores(bound, Window(rows.targets, training))[0]
-    if not unchanged(bound, of_rows(before, kept), of_rows(after, places[: len(kept)]), _TOLERANCE):
+    if not unchanged(
+        bound, of_rows(before, kept), of_rows(after, places[: len(kept)]), tolerance=_TOLERANCE
+    ):
         raise cannot_predict(
             "the training rows change when these rows are put among them",
             "For the rows that follow the training rows, use forecast",

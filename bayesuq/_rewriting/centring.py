@@ -108,8 +108,8 @@ def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten 
     if attempt or not (names := centrable(bound)):
         return Finding(_NAME, "no site that is left has a location or scale that latents set")
     claim = (
-        f"warm-up chose how far to centre each element of {listed(names)} (reparameterize=False "
-        "turns this off)"
+        f"each element of {listed(names)} was centred as far as the data pin it down "
+        "(reparameterize=False turns this off)"
     )
     return Rewritten(non_centred(bound, names), Finding(_NAME, claim))
 

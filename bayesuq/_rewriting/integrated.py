@@ -39,6 +39,11 @@ class WithoutEffects(Wrapping):
     solver: Gaussian
     row_terms: tuple[str, ...]
 
+    @property
+    def has_second_derivatives(self) -> bool:
+        """The effects' mean is held still, which only the gradient does not notice."""
+        return False
+
     def given(self, model: Model, position: Any, data: Batch) -> Given:
         """The model in `inner`, for all but the effects."""
         blocks = {name: block.read(position) for name, block in self.layout.items()}

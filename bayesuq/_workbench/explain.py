@@ -98,7 +98,9 @@ def explain(
 
     settings = {"target": target, "rows": rows, "weights": weights, "dtype": dtype}
     bound = bind(read_source(model, data, network=network, coords=coords, **settings))
-    found = [(each.subject, "", each.note, each.basis) for each in analysis_of(bound).findings]
+    found: list[tuple[str, ...]] = [
+        (each.subject, "", each.note, each.basis) for each in analysis_of(bound).findings
+    ]
     fit = _attempt("fit", _fit, bound)
     if fit[1] == "works":
         found += _rewrites(bound)

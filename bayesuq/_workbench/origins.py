@@ -111,7 +111,7 @@ def _shared_forecast(whole: BoundModel, forecaster: Forecaster) -> tuple[BoundMo
                 bound,
                 weighted.value_and_grad(point)[0],
                 bound.value_and_grad(point)[0],
-                1e-10 if whole.dtype == np.float64 else 1e-4,
+                tolerance=1e-10 if whole.dtype == np.float64 else 1e-4,
             )
             for point in trial_positions(bound)
         ):

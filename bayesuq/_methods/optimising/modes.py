@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._analysis.starts import initial_positions
 from bayesuq._methods.optimising.bfgs import cross_kinks, limited_memory
 from bayesuq._methods.optimising.newton import Optima, Status, newton
-from bayesuq._methods.optimising.objective import Loss, Objective, site_at
+from bayesuq._methods.optimising.objective import DifferencedObjective, Loss, Objective, site_at
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import data_size
 
@@ -116,7 +116,9 @@ def search(
 ) -> Mode:
     """The best mode from several starts. Unless `thorough`, they stop once two agree on it."""
     bound = bound.astype("float64")
-    objective, only = Objective(bound, loss), np.zeros(1, int)
+    is_differenced = loss == Loss() and not bound.coordinates.has_second_derivatives
+    objective = DifferencedObjective(bound) if is_differenced else Objective(bound, loss)
+    only = np.zeros(1, int)
     starts = initial_positions(bound, key, _MAX_STARTS if bound.size <= 200 else 2)
     results: list[Optima] = []
     agreed = False

@@ -186,7 +186,9 @@ class Objective:
         members = take(self.members, np.zeros(self._batch, int))
         inputs = (_derivatives, positions, members, vectors, self._data)
         # A `custom_vjp` has no forward mode, and its rule may have no derivative at all.
-        for multiply in (_forward, _reverse):
+        for multiply in (
+            (_forward, _reverse) if self.bound.coordinates.has_second_derivatives else ()
+        ):
             with suppress(TypeError, ValueError, NotImplementedError):
                 return self.bound.compile(*inputs, loss=self.loss, multiply=multiply)
         return self.bound.compile(*inputs, loss=self.loss, multiply=_differenced)

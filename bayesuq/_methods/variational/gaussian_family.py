@@ -9,7 +9,8 @@ import numpy as np
 
 from bayesuq._analysis.starts import initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS
-from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.approximating import RewritingApproximation
+from bayesuq._methods.base import Approximation
 from bayesuq._methods.variational.densities import Augment, Batching
 from bayesuq._methods.variational.fixed_draws import (
     MAX_DENSE,
@@ -20,19 +21,26 @@ from bayesuq._methods.variational.fixed_draws import (
 )
 from bayesuq._methods.variational.noisy_descent import NoisyDescent, StepPlan
 from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting.rewrite import Loss
 from bayesuq._seeds import generator, split_key
 
 _DEFAULT_STEPS = 20_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class GaussianFamily(Method):
+class GaussianFamily(RewritingApproximation):
     """The settings of both methods, which document them."""
 
     num_draws: int = 1000
     num_steps: int | None = None
     batch_size: int | None = None
     augment: Augment | None = None
+
+    @property
+    def _allowed(self) -> frozenset[Loss]:
+        """Every rewrite would make the density read all rows at once."""
+        is_plain = self.batch_size is None and self.augment is None
+        return super()._allowed if is_plain else frozenset()
 
 
 def fit_gaussian(

@@ -119,6 +119,8 @@ class RowFlow(Domain[Flow]):
 
     def read(self, value: Value, fact: Flow) -> Flow:
         """A value without a row axis, whatever it was computed from, is a statistic of the rows."""
+        if 0 in value.shape:  # As the value of a factor is.
+            return Flow()
         origins = fact.spent
         if self._depth or _axes(value) or all(o in (STATISTIC, OPAQUE) for o in origins):
             return fact

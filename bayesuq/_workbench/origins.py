@@ -100,7 +100,7 @@ def _shared_forecast(whole: BoundModel, forecaster: Forecaster) -> tuple[BoundMo
         or rows.is_rearranged
         or whole.structure.discrete
         or (np.ma.is_masked(forecaster.y) and rows.kind == "series")
-        or rows.reads & {"opaque", "process", "statistic"}
+        or rows.reads & {"opaque", "process"}
         or not (is_weighable and whole.structure.sites[rows.target].batch_shape)
     ):
         return None

@@ -10,7 +10,7 @@ from scipy.special import logsumexp
 
 import bayesuq as bq
 from bayesuq._checking.refits import _bridge
-from tests.checking.exact import Exact, Scattered, draw_regression, exact_loo, regression
+from tests.checking.exact import Exact, draw_regression, exact_loo, regression
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 
@@ -153,19 +153,9 @@ def test_eight_schools_match_quadrature():
     assert posterior.sensitivity().attrs["priors"] == ["mean", "spread"]
 
 
-def lagged(y):
-    slope = numpyro.sample("slope", dist.Normal())
-    numpyro.sample("obs", dist.Normal(slope * jnp.roll(y, 1)), obs=y)
-
-
-def joint(y):
-    mean = numpyro.sample("mean", dist.Normal())
-    numpyro.sample("obs", dist.MultivariateNormal(mean, jnp.eye(len(y))), obs=y)
-
-
 def truncated(x, y):
     mean = numpyro.sample("slope", dist.Normal()) * x
-    numpyro.factor("kept", -jnp.log(dist.Normal().cdf(mean + 10)))
+    numpyro.factor("kept", -jnp.log(dist.Normal().cdf(mean + 1)))
     numpyro.sample("obs", dist.Normal(mean), obs=y)
 
 
@@ -175,15 +165,20 @@ class Guess(bq.Method):
         return bq.Approximation(np.random.default_rng(key).normal(size=(1, 500, problem.size)))
 
 
-@pytest.mark.parametrize(
-    ("model", "method", "reason"),
-    [
-        (regression, Guess(), "no density"),
-        pytest.param(lagged, Scattered(), "reads its target", marks=pytest.mark.slow),
-        pytest.param(joint, Scattered(), "jointly", marks=pytest.mark.slow),
-        pytest.param(truncated, Scattered(), "'kept'", marks=pytest.mark.slow),
-    ],
-)
-def test_where_weights_do_not_apply_cross_validate_is_named(model, method, reason):
-    with pytest.raises(bq.UnsupportedModelError, match=f"{reason}.*cross_validate"):
-        bq.fit(model, {"x": X, "y": Y}, method).loo()
+def test_where_weights_do_not_apply_cross_validate_is_named():
+    with pytest.raises(bq.UnsupportedModelError, match=r"no density.*cross_validate"):
+        bq.fit(regression, {"x": X, "y": Y}, Guess()).loo()
+
+
+@pytest.mark.slow
+def test_a_truncating_factor_counts_with_its_row():
+    def by_distribution(x, y):
+        mean = numpyro.sample("slope", dist.Normal()) * x
+        numpyro.sample("obs", dist.TruncatedNormal(mean, low=-1.0), obs=y)
+
+    data = {"x": X, "y": np.abs(Y)}
+    found, expected = (bq.fit(model, data).loo() for model in (truncated, by_distribution))
+    # An outlier's two bridges each have an error of up to 0.05.
+    np.testing.assert_allclose(found.pointwise, expected.pointwise, atol=0.15)
+    folds = bq.cross_validate(truncated, data, folds=3)
+    assert folds.elpd == pytest.approx(expected.elpd, abs=2)

@@ -95,8 +95,10 @@ def test_untraced_code_predicts_more_rows_than_a_chunk_holds(function):
 @slow
 def test_untraced_code_cannot_read_the_target():
     posterior = fixed(lambda x, y: line(x + np.asarray(y), y), {"x": X, "y": Y}, b=1.0)
-    with pytest.raises(bq.UnsupportedModelError, match="own target"):
+    with pytest.raises(bq.UnsupportedModelError, match="couples its rows"):
         posterior.predict({"x": [1.0]})
+    with pytest.raises(bq.UnsupportedModelError, match="its own outcome"):
+        posterior.forecast({"x": [1.0]})
 
 
 @slow

@@ -100,3 +100,16 @@ def test_a_window_keeps_its_clock(arange):
     result = bq.backtest(model, {"y": y}, "map", start=24, window=7)
     expected = [abs(y[t] - is_weekend[t] * y[t - 7 : t].sum() / 2) for t in range(24, 30)]
     np.testing.assert_allclose(result.forecasts["rmse"], expected, atol=1e-3)
+
+
+def test_a_weight_reaches_its_rows_factor():
+    def censored(event, y=None, total=jnp.asarray):
+        rate = jnp.exp(numpyro.sample("log_rate", dist.Normal()))
+        numpyro.sample("obs", dist.Exponential(rate).mask(event), obs=y)
+        numpyro.factor("survived", total(jnp.where(event, 0, -rate * y)))
+
+    data, weights = {"event": X > 0, "y": np.abs(Y)}, np.arange(12) % 3
+    value = bq.Problem(censored, data, weights=weights).value_and_grad([1.0])[0]
+    assert value == pytest.approx(stats.norm.logpdf(1) + weights @ ((X > 0) - np.e * np.abs(Y)))
+    with pytest.raises(bq.UnsupportedModelError, match="'survived'"):
+        bq.Problem(censored, data | {"total": jnp.sum}, weights=weights)

@@ -78,13 +78,15 @@ def test_a_latent_process_matches_the_closed_form(method):
     assert_close(predictive, y @ weights, np.sqrt(1.25 - (weights * cross).sum(axis=0)))
 
 
-def test_the_training_rows_warn_that_their_latents_are_drawn_afresh():
+def test_as_many_rows_as_the_fits_must_say_whose_they_are():
     def players(tries, y=None):
         skill = numpyro.sample("skill", dist.Normal(0, 1).expand([len(tries)]))
         numpyro.sample("obs", dist.Binomial(tries, logits=skill), obs=y)
 
     posterior = bq.fit(players, {"tries": [45] * 3, "y": [5, 20, 40]}, "map")
-    with pytest.warns(bq.InferenceWarning, match=r"predict\(\) with no data"):
+    with pytest.raises(bq.DataError, match="units='same'"):
         posterior.predict({"tries": [45] * 3})
     expected = 45 / (1 + np.exp(-posterior.draws["skill"][0]))
     np.testing.assert_allclose(posterior.predict().mean, expected)
+    more = posterior.predict({"tries": [90] * 3}, units="same")
+    np.testing.assert_allclose(more.mean, 2 * expected)

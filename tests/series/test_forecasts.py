@@ -217,7 +217,7 @@ def test_a_hidden_markov_chain_goes_on_from_its_last_state():
 
         scan(step, 0, y)
 
-    forecast = fixed(chain, {"y": Y.round()}, phi=4.0, z=np.ones(20)).forecast(steps=STEPS)
+    forecast = fixed(chain, {"y": np.append(Y[1:].round(), 30)}, phi=4.0).forecast(steps=STEPS)
     shares = [np.linalg.matrix_power(moves, h + 1)[1, 1] for h in range(STEPS)]
     np.testing.assert_allclose(forecast.mean, 1 + 4 * np.array(shares), atol=4 * 2 / 2**7)
 
@@ -255,12 +255,14 @@ def with_mean(mean):
         lambda y, z: z[::-1].cumsum()[::-1],
         lambda y, z: z + jnp.linspace(0, 1, len(y)),
         lambda y, z: z + y.cumsum(),
-        lambda y, z: z.cumsum() + np.append(0, np.asarray(y)[:-1]),
+        lambda y, z: z.cumsum() + np.append(0, np.cumsum(np.asarray(y))[:-1]),
         lambda y, z: z + jnp.asarray(Y)[jnp.arange(len(y))],
     ],
 )
 def test_what_cannot_be_continued_is_refused(mean):
-    with pytest.raises((bq.UnsupportedModelError, bq.DataError), match=r"continue|element 20"):
+    with pytest.raises(
+        (bq.UnsupportedModelError, bq.DataError), match=r"continue|element 20|written back"
+    ):
         fixed(with_mean(mean), {"y": Y}).forecast(steps=3)
 
 

@@ -67,8 +67,8 @@ def test_blocks_of_new_points_and_the_fitted_rows():
     np.testing.assert_allclose(
         posterior.predict({"x": new}).mean, conditional(new, 0.04)[0], atol=1e-9
     )
-    with pytest.warns(bq.InferenceWarning, match="blocks of 256"):
-        posterior.predict({"x": new}).sample(2)
+    with pytest.raises(bq.UnsupportedModelError, match="up to 4,096"):
+        posterior.predict({"x": np.linspace(-2, 12, 5000)}).sample(2)
     np.testing.assert_allclose(posterior.predict().mean, conditional(X, 0.04)[0], atol=1e-9)
 
 

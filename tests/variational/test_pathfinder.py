@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
-from bayesuq._methods.pathfinder import _PathGaussian
+from bayesuq._methods.variational.paths import PathGaussian
 from tests.variational import shapes
 from tests.variational.shapes import assert_moments, exact, linear, linear_data
 
@@ -21,7 +21,7 @@ def test_the_factored_covariance_is_the_bfgs_inverse_hessian():
         projection = np.eye(6) - np.outer(step, change) / (step @ change)
         inverse = projection @ inverse @ projection.T + np.outer(step, step) / (step @ change)
 
-    component = _PathGaussian(np.zeros(6), scale).updated(steps, changes, gradient)
+    component = PathGaussian(np.zeros(6), scale).updated(steps, changes, gradient)
     factor = component.spread(np.eye(6))
     np.testing.assert_allclose(factor.T @ factor, inverse, atol=1e-10)
     np.testing.assert_allclose(component.mean, -inverse @ gradient)

@@ -21,6 +21,7 @@ Origins = frozenset[Origin]
 NETWORK = Origin("network")
 _HIDDEN = Origin("hidden units")
 _MIN_HIDDEN_UNITS = 3
+_KEEP_COUNTING = ("broadcast_in_dim", "convert_element_type", "reshape")
 
 
 def names(origins: Origins, kind: str) -> frozenset[str]:
@@ -37,6 +38,7 @@ class Dataflow(Domain[Origins]):
         convolves: Whether it holds a convolution.
         index_arguments: The arguments from which such indices are computed.
         nan_tested: The arguments in which the model looks for NaN.
+        one_hots: The arguments that are compared with 0, 1, ..., each with how many those are.
     """
 
     closed_over_data: bool = False
@@ -44,6 +46,8 @@ class Dataflow(Domain[Origins]):
     convolves: bool = False
     index_arguments: set[str] = field(default_factory=set)
     nan_tested: set[str] = field(default_factory=set)
+    one_hots: dict[str, int] = field(default_factory=dict)
+    _counters: set[Value] = field(default_factory=set, repr=False)
 
     def constant(self, value: Value) -> Origins:
         return frozenset()
@@ -73,6 +77,12 @@ class Dataflow(Domain[Origins]):
         if rule_of(step).kind == "lookup":
             self.indexes = True
             self.index_arguments |= names(frozenset().union(*operands[1:]), "argument")
+        counters = [value for value in step.operands if value in self._counters]
+        if step.name == "iota" or (counters and step.name in _KEEP_COUNTING):
+            self._counters.update(step.results)
+        elif step.name == "eq" and counters and not any(names(each, "latent") for each in operands):
+            for name in names(operands[0] | operands[1], "argument"):
+                self.one_hots[name] = max(counters[0].shape, default=1)
         is_nan_test = step.name == "ne" and step.operands[0] is step.operands[1]
         if (is_nan_test or step.name == "is_finite") and not names(operands[0], "latent"):
             self.nan_tested |= names(operands[0], "argument")

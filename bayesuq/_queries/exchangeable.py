@@ -8,6 +8,7 @@ from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.minibatches import independent_rows
 from bayesuq._analysis.validation import index_suspects, refuse_bad_indices
 from bayesuq._conditioning.forward import Forward
+from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
 from bayesuq._queries.checks import (
     ancestors,
@@ -18,7 +19,7 @@ from bayesuq._queries.checks import (
     require_statistics_held,
     target_parameters,
 )
-from bayesuq._queries.matching import Matched
+from bayesuq._queries.matching import Matched, target_inputs
 from bayesuq._queries.other_terms import refuse_row_factors, refuse_terms_on
 from bayesuq._queries.places import every_row
 from bayesuq._queries.query import Apart, Query, whole_query
@@ -35,6 +36,8 @@ def exchangeable_query(matched: Matched) -> Query:
         require_groups_apart(matched, grown)
     refuse_terms_on(bound, whole, {*grown, *whole.latents.afresh}, matched.values)
     _refuse_bad_indices(matched, query, whole)
+    if not grown:
+        _refuse_empty_one_hots(matched)
     return replace(
         query,
         has_row_latents=bool(ancestors(bound).intersection(whole.latents.afresh)),
@@ -86,3 +89,18 @@ def _refuse_bad_indices(matched: Matched, query: Query, whole: Window) -> None:
         windows = {start: query.chunk(start, size) for start in range(0, matched.size, size)}
     for first_row, window in windows.items():
         refuse_bad_indices(bound, window.arguments, target_parameters, first_row, window)
+
+
+def _refuse_empty_one_hots(matched: Matched) -> None:
+    """A group past the end gets no effect at all, which is meant only if the fit had it too."""
+    training, widths = matched.bound.arguments.arrays, matched.bound.structure.dataflow.one_hots
+    for name in sorted(widths.keys() & matched.values.keys() - matched.hidden):
+        old, new = training[name], matched.values[name]
+        is_outside = (new < min(old.min(), 0)) | (new > max(old.max(), widths[name] - 1))
+        if old.dtype.kind == "i" and name in target_inputs(matched.bound) and is_outside.any():
+            first = tuple(np.argwhere(is_outside)[0])
+            raise DataError(
+                f"Argument {name!r} is {new[first]} in row {first[0]} (counting from 0), which a "
+                f"one-hot of {widths[name]} turns into zeros. For a new group, also pass the "
+                "larger number of groups."
+            )

@@ -28,7 +28,7 @@ from bayesuq._report.results import influence
 from bayesuq._seeds import derive_key
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.folds import verdict_notes
-from bayesuq._workbench.lagged_inputs import leak_notes
+from bayesuq._workbench.lagged_inputs import refuse_leaks
 from bayesuq._workbench.origins import Forecaster
 from bayesuq._workbench.scores import pooled, score, scored_rows
 from bayesuq.plots._forecast import fan_chart
@@ -115,7 +115,7 @@ def backtest(
         progress: As in `fit`.
 
     Warns:
-        InferenceWarning: Some fit's verdict is `"bad"`, or an input is a lag of the target.
+        InferenceWarning: Some fit's verdict is `"bad"`.
 
     Examples:
         >>> def walk(y):
@@ -142,9 +142,7 @@ def backtest(
             f"start must leave {least} row(s) to fit and {horizon} to forecast, in a series of "
             f"{size}; got {start}."
         )
-    leaks = leak_notes(whole, y, horizon)
-    for leak in leaks:
-        warnings.warn(leak, InferenceWarning, stacklevel=2)
+    refuse_leaks(whole, y, horizon)
     forecaster = Forecaster(source, whole, y, method, start, horizon, window, seed)
     origins = range(start, size - horizon + 1, every)
     # The fan shows no forecasts that overlap, and its quantiles cost as much as a small fit.
@@ -170,7 +168,7 @@ def backtest(
     return Backtest(
         table=table,
         forecasts=forecasts.drop(columns=_ENTRIES),
-        notes=(*leaks, *notes),
+        notes=tuple(notes),
         _draw=partial(fan_chart, y, size - len(y), bands, level),
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bayesuq._analysis.analysis import rows_of
+from bayesuq._errors import DataError
 from bayesuq._model.arguments import is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
 from bayesuq._queries.matching import target_arguments
@@ -14,19 +15,18 @@ from bayesuq._queries.matching import target_arguments
 _FEWEST_ROWS = 20
 
 
-def leak_notes(whole: BoundModel, y: np.ndarray, horizon: int) -> list[str]:
-    """A sentence if an input is `y` (rows, ...) of fewer than `horizon` rows ago, in any units."""
+def refuse_leaks(whole: BoundModel, y: np.ndarray, horizon: int) -> None:
+    """Refuse an input that is `y` (rows, ...) of fewer than `horizon` rows ago, in any units."""
     outcomes = np.ma.filled(y.astype(float), np.nan).reshape(len(y), -1)[:, 0]
     columns = [(name, column[-len(y) :]) for name, column in _input_columns(whole)]
     for lag in range(1, min(horizon, len(y))):
         for name, column in columns:
             if _is_copy(column[lag:], outcomes[:-lag]) and not _is_copy(column, outcomes):
-                return [
+                raise DataError(
                     f"{name} holds the target of {lag} row(s) earlier, so forecasts past horizon "
-                    f"{lag} are given outcomes that are not yet known, and score too well. Take "
-                    "the lag inside the model, as in y[:-1]."
-                ]
-    return []
+                    f"{lag} would be given outcomes that are not yet known. Take the lag inside "
+                    f"the model, as in y[:-1], or pass horizon={lag}."
+                )
 
 
 def _input_columns(whole: BoundModel) -> Iterator[tuple[str, np.ndarray]]:

@@ -146,7 +146,7 @@ def test_compare_scores_a_series_on_the_rows_that_follow(tmp_path):
     assert "CRPS" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_an_input_that_lags_the_target_is_reported_where_it_leaks():
+def test_an_input_that_lags_the_target_is_refused_where_it_leaks():
     def regression(earlier, y=None):
         slope = numpyro.sample("slope", dist.Normal(0, 1))
         numpyro.sample("obs", dist.Normal(slope * earlier, 1), obs=y)
@@ -155,6 +155,5 @@ def test_an_input_that_lags_the_target_is_reported_where_it_leaks():
     assert not any(
         "earlier" in n for n in backtest(regression, data, "map", start=20, horizon=2).notes
     )
-    with pytest.warns(bq.InferenceWarning, match="'earlier' holds the target of 2 row"):
-        result = backtest(regression, data, "map", start=19, horizon=3)
-    assert "past horizon 2" in result.notes[0]
+    with pytest.raises(bq.DataError, match=r"'earlier' holds the target of 2 row.*horizon=2"):
+        backtest(regression, data, "map", start=19, horizon=3)

@@ -1,5 +1,6 @@
 """Every row counts, in its place and under its label."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -113,3 +114,14 @@ def test_a_weight_reaches_its_rows_factor():
     assert value == pytest.approx(stats.norm.logpdf(1) + weights @ ((X > 0) - np.e * np.abs(Y)))
     with pytest.raises(bq.UnsupportedModelError, match="'survived'"):
         bq.Problem(censored, data | {"total": jnp.sum}, weights=weights)
+
+
+def test_a_new_group_is_not_lost_in_a_one_hot():
+    def model(g, count, y=None):
+        b = numpyro.sample("b", dist.Normal(5).expand([count]))
+        numpyro.sample("obs", dist.Normal(jax.nn.one_hot(g, count) @ b), obs=y)
+
+    posterior = fixed(model, {"g": np.arange(12) % 3, "count": 3, "y": Y})
+    with pytest.raises(bq.DataError, match="turns into zeros"):
+        posterior.predict({"g": [3]})
+    assert posterior.predict({"g": [3], "count": 4}).mean == pytest.approx(5, abs=0.1)

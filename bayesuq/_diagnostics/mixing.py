@@ -22,7 +22,7 @@ def mixing_checks(draws: Mapping[str, np.ndarray], *, on_predictions: bool) -> t
 
     Args:
         draws: Arrays of shape (chains, draws, ...) by name.
-        on_predictions: Whether they describe a network's predictions instead of its weights.
+        on_predictions: Whether they describe predictions instead of parameters.
     """
     from arviz_stats.base import array_stats
 
@@ -35,7 +35,7 @@ def mixing_checks(draws: Mapping[str, np.ndarray], *, on_predictions: bool) -> t
         reason = "No chain ever moved. Check that the model's density is finite and smooth."
         return (Check.at_most("r_hat", np.nan, _MAX_R_HAT, reason),)
     if on_predictions:
-        labels = [f"the network's predictions ({label})" for label in labels]
+        labels = [f"the predictions ({label})" for label in labels]
 
     # One chain can only be compared with itself.
     parts = series if num_chains > 1 else np.stack(np.split(series[:, 0, num_draws % 2 :], 2, 1), 1)

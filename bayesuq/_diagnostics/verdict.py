@@ -61,6 +61,7 @@ class Diagnostics:
     Attributes:
         checks: Every check that was run.
         notes: What the method chose or changed by itself.
+        prediction_checks: For chains that are not `ok`, the checks that bear on their predictions.
 
     Examples:
         >>> posterior.diagnostics.verdict
@@ -73,6 +74,7 @@ class Diagnostics:
 
     checks: tuple[Check, ...] = ()
     notes: tuple[str, ...] = ()
+    prediction_checks: tuple[Check, ...] = ()
 
     @property
     def verdict(self) -> Verdict:
@@ -80,6 +82,11 @@ class Diagnostics:
         if not all(check.passed for check in self.checks):
             return "bad"
         return "ok" if any(check.certifies for check in self.checks) else "unchecked"
+
+    @property
+    def prediction_verdict(self) -> Verdict:
+        """As `verdict`, but for predictions alone, on which chains in mirror images agree."""
+        return Diagnostics(self.prediction_checks or self.checks).verdict
 
     @property
     def reasons(self) -> list[str]:

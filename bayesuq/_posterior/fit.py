@@ -160,8 +160,13 @@ def fit_bound(
     values, omissions = site_draws(bound, draws)
     latents = {name: values[name] for name in bound.layout}
     checks = (*answer.checks, *_overflow_checks(latents))
+    prediction_checks: tuple[Check, ...] = ()
     if answer.markov:
-        checks += _mixing(bound, draws.positions, latents, num_chains)
+        of_parameters, of_predictions = _mixing(bound, draws.positions, latents, num_chains)
+        # A short trajectory only slows a chain, which the predictions' own checks would show.
+        kept_checks = tuple(check for check in checks if check.name != "tree_depth")
+        prediction_checks = of_predictions and kept_checks + of_predictions
+        checks += of_parameters
     if not isinstance(answer, Checked) and method.name != "prior":
         # Linearised draws stand for predictions, not for the weights' posterior.
         if answer.log_q is not None and answer.anchors is None:
@@ -175,7 +180,7 @@ def fit_bound(
     notes += [bound.treatment.reason] if bound.treatment.reason else []
     return FitState(
         values=values,
-        diagnostics=Diagnostics(checks, (*notes, *omissions)),
+        diagnostics=Diagnostics(checks, (*notes, *omissions), prediction_checks),
         info=dict(answer.info),
         method=method.name,
         seconds=time.perf_counter() - started,
@@ -248,17 +253,23 @@ def _overflow_checks(latents: dict[str, np.ndarray]) -> tuple[Check, ...]:
 
 def _mixing(
     bound: BoundModel, positions: np.ndarray, latents: dict[str, np.ndarray], num_chains: int
-) -> tuple[Check, ...]:
+) -> tuple[tuple[Check, ...], tuple[Check, ...]]:
+    """The checks for the verdict; and those on predictions, if the parameters' do not all pass."""
+
     def checks_on(values: dict[str, np.ndarray], on_predictions: bool) -> tuple[Check, ...]:
         chains = {name: v.reshape(num_chains, -1, *v.shape[1:]) for name, v in values.items()}
         return mixing_checks(chains, on_predictions=on_predictions)
 
+    def on_predictions() -> tuple[Check, ...]:
+        summary = at_positions(few_rows(bound), prediction_summary, positions)
+        return checks_on({"prediction": summary}, True)
+
     if bound.treatment.interpret_parameters:
-        return checks_on(latents, False)
-    checks = checks_on(
-        {"prediction": at_positions(few_rows(bound), prediction_summary, positions)}, True
-    )
+        checks = checks_on(latents, False)
+        may_differ = bound.structure.target and not all(check.passed for check in checks)
+        return checks, on_predictions() if may_differ else ()
+    checks = on_predictions()
     # Being a network is a guess, so it may spare a fit the verdict "bad" but never earn it "ok".
     if all(c.passed for c in checks) and all(c.passed for c in checks_on(latents, False)):
-        return checks
-    return tuple(replace(check, certifies=False) for check in checks)
+        return checks, ()
+    return tuple(replace(check, certifies=False) for check in checks), checks

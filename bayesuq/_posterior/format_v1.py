@@ -97,11 +97,14 @@ def from_tree(tree: xarray.DataTree, model: Model | None) -> FitState:
     safe = variable_names(record["sites"])
     values = {site_name(name): flat(tree["posterior"][safe[name]]) for name in record["sites"]}
     stats = tree["sample_stats"].data_vars if "sample_stats" in tree else {}
-    checks = tuple(Check(**check) for check in record["diagnostics"]["checks"])
+    checks, prediction_checks = (
+        tuple(Check(**check) for check in record["diagnostics"].get(name, ()))
+        for name in ("checks", "prediction_checks")
+    )
     return FitState(
         **{name: record[name] for name in _PLAIN_FIELDS},
         values=values,
-        diagnostics=Diagnostics(checks, tuple(record["diagnostics"]["notes"])),
+        diagnostics=Diagnostics(checks, tuple(record["diagnostics"]["notes"]), prediction_checks),
         info=unpack(tree, "info", record["info"]),
         bound=None if model is None else _verified(model, tree, record, state, values),
         draws=Draws(

@@ -130,6 +130,12 @@ COLUMNS = {
         meaning="A method matches if every distance and its floor are within tolerance, and does "
         "not if one is past it by more than two floors.",
     ),
+    "matches_predictions": Metric(
+        "Predictions match",
+        "verdict",
+        is_main=False,
+        meaning="Predictions are judged alone wherever the reference's have converged.",
+    ),
     **_regions("", "Credible"),
     "interval_score": Metric("Interval score", "region", 1, scales=True, is_main=False),
     **_regions("conformal_", "Split conformal"),

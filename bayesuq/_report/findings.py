@@ -58,7 +58,7 @@ def doubt(results: Results) -> str:
         return f"The reference, {results.reference}, failed, so there are no distances to it."
     return (
         f"The reference, {results.reference}, is not known to have converged (its verdict is "
-        f"{verdict}). A distance to it does not show that a method is right or wrong."
+        f"{verdict}). Only where matches_predictions says so does a distance to it decide anything."
     )
 
 
@@ -83,8 +83,8 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
     if base["verdict"] != "ok":
         return (
             f"The reference, {reference}, is not known to have converged (its verdict is "
-            f"{base['verdict']}), so no method can be said to match it."
-        )
+            f"{base['verdict']}), so no method can be said to match it in full."
+        ) + _by_predictions(rows)
     others = {label: row for label, row in rows.items() if label != reference}
     if not others:
         return f"The reference, {reference}, passed its checks; no other method was given."
@@ -112,6 +112,20 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
         text += f" In predictions alone, {_verb(predicting, 'matches', 'match')} it"
         text += "." if matching else f"; {_cost(predicting, rows, base)}."
     return f"{text} {_advice(reference, matching, predicting, rows)}"
+
+
+def _by_predictions(rows: dict[str, Row]) -> str:
+    verbs = {"yes": ("matches it", "match it"), "no": ("differs from it", "differ from it")}
+    found = [
+        _verb(labels, *verbs[word])
+        for word in verbs
+        if (
+            labels := [
+                label for label, row in rows.items() if row.get("matches_predictions") == word
+            ]
+        )
+    ]
+    return f" In predictions alone, {', and '.join(found)}." if found else ""
 
 
 def _advice(
@@ -154,6 +168,8 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
         sentences += ["It and the reference may not share a posterior."] * bool(results.reference)
     elif row.get("reference_verdict") == "ok":
         sentences += _parameters(results, label, row) + _predictions(row)
+    elif row.get("matches_predictions") in ("yes", "no"):
+        sentences += _predictions(row)
     elif row.get("reference_verdict") not in (None, "failed"):
         sentences.append("Its distances are to an unreliable reference, and decide nothing.")
     own = {"ok": "Its own checks passed.", "bad": "Its own checks failed."}

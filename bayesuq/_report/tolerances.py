@@ -43,6 +43,21 @@ def matches_reference(row: Mapping[str, Any]) -> str:
     return joint_standing(row, TOLERANCES) or "undecided"
 
 
+def matches_predictions(row: Mapping[str, Any], has_converged: bool) -> str:
+    """The table's word for a method's predictions alone.
+
+    A reference whose predictions have not converged can still rule out what is far from all its
+    chains.
+    """
+    if row["verdict"] == "failed":
+        return "undecided"
+    if has_converged:
+        return joint_standing(row, PREDICTIONS) or "undecided"
+    spreads = {name: row.get(f"{name}_between_chains", np.nan) for name in PREDICTIONS}
+    is_far = any(differs(name, row.get(name, np.nan), spread) for name, spread in spreads.items())
+    return "no" if is_far else "undecided"
+
+
 def _size(name: str, values: Any) -> np.ndarray:
     """A distance on a scale where 0 is a perfect match."""
     with np.errstate(divide="ignore"):

@@ -19,6 +19,7 @@ from bayesuq._workbench.scores import NUM_SAMPLES, outline, scored_rows, without
 
 MIN_DRAWS = 16
 _BLOCKS = 8
+_MAX_CHAINS = 8
 # Past this kurtosis a few draws decide the sd, and no floor could be trusted.
 _MAX_KURTOSIS = 10
 
@@ -29,11 +30,13 @@ class Likeness(NamedTuple):
     Attributes:
         draws: Of the sites to compare; none for a network.
         outlines: Of its predictions, by test set.
+        unmixed_chains: How many chains it has, if their predictions are not shown to agree.
     """
 
     num_draws: int
     draws: Mapping[str, np.ndarray]
     outlines: Mapping[str, np.ndarray]
+    unmixed_chains: int = 0
 
 
 class Yardstick:
@@ -41,7 +44,7 @@ class Yardstick:
 
     def __init__(self, reference: Likeness, predictor: Any, held_out: HeldOut, seed: int) -> None:
         self._tests, self._parameters, self._predictions = held_out.names, None, {}
-        self._is_series = held_out.is_series
+        self._is_series, self._between = held_out.is_series, {}
         self.notes: list[str] = []
         if reference.draws:
             # Classes are drawn exactly given the rest, and a nearly certain one has no steady sd.
@@ -61,6 +64,7 @@ class Yardstick:
             self._predictions[test] = PredictionYardstick(
                 held_out.predict(predictor, test), base, keep, reference.num_draws, seed
             )
+            self._between[test] = self._predictions[test].between_chains(reference.unmixed_chains)
             if keep.sum() > len(base):
                 self.notes.append(
                     f"Distances between predictions are measured on a random {len(base):,} of the "
@@ -76,6 +80,7 @@ class Yardstick:
         for test in self._predictions.keys() & fit.outlines.keys():
             found = self._predictions[test].measure(fit.outlines[test], fit.num_draws)
             columns[test] |= without_errors(found) if self._is_series else found
+            columns[test] |= self._between[test]
         return columns, details
 
 
@@ -184,6 +189,17 @@ class PredictionYardstick:
             # A reference with very few draws cannot be halved.
             columns.setdefault(f"{name}_floor", np.nan)
         return columns
+
+    def between_chains(self, count: int) -> dict[str, float]:
+        """Each distance from one of the reference's chains to the others, at its largest."""
+        chains, found = np.arange(self._num_draws) * count // self._num_draws, {}
+        for chain in range(min(count, _MAX_CHAINS)) if count > 1 else ():
+            sides = np.flatnonzero(chains == chain), np.flatnonzero(chains != chain)
+            gaps = self._gaps(self._outline(sides[0], 100 + chain), self._outline(sides[1], 99))
+            for name, values in gaps.items():
+                found[chain, name] = float(values.mean())
+        ordered = sorted(found.items(), key=lambda item: item[1])
+        return {f"{name}_between_chains": value for (_, name), value in ordered}
 
     def _floor(self, num_draws: int) -> dict[str, float]:
         if num_draws not in self._floors:

@@ -12,7 +12,7 @@ from bayesuq._posterior.posterior import fit_state
 from bayesuq._progress import bar
 from bayesuq._report.columns import COMPARISON_ORDER, with_errors
 from bayesuq._report.results import FitRecord, Results, has_sites, paired_difference
-from bayesuq._report.tolerances import matches_reference
+from bayesuq._report.tolerances import matches_predictions, matches_reference
 from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.distances import Likeness, Yardstick
@@ -63,6 +63,7 @@ def tabulate(
                 len(state.draws.positions),
                 {site: state.values[site] for site in shapes if is_alike},
                 {test: scores.outline for test, scores in card.tests.items()},
+                state.draws.num_chains * (state.diagnostics.prediction_verdict != "ok"),
             )
             if label == reference:
                 yardstick = Yardstick(likeness, fitted, held_out, scorer.seed)
@@ -101,7 +102,8 @@ def _status(fitted: Fitted | str) -> dict[str, Any]:
         return {"verdict": "unchecked", "seconds": np.nan, "reason": reason}
     posterior = posterior_of(fitted)
     verdict, reason = posterior.diagnostics.verdict, " ".join(posterior.diagnostics.reasons)
-    return {"verdict": verdict, "seconds": posterior.seconds, "reason": reason}
+    status = {"verdict": verdict, "seconds": posterior.seconds, "reason": reason}
+    return status | {"prediction_verdict": posterior.diagnostics.prediction_verdict}
 
 
 def _shapes(bound: BoundModel, fits: Mapping[str, Fitted | str]) -> dict[str, tuple[int, ...]]:
@@ -146,3 +148,7 @@ def _relate(
             is_fair = records[label].same_posterior and records[reference].same_posterior
             word = matches_reference(columns) if is_fair else "undecided"
             columns["matches_reference"] = "" if label == reference else word
+            base = table[reference, test]
+            has_converged = base["verdict"] != "failed" and base.get("prediction_verdict") == "ok"
+            word = matches_predictions(columns, has_converged) if is_fair else "undecided"
+            columns["matches_predictions"] = "" if label == reference else word

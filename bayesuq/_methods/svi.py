@@ -9,8 +9,9 @@ import numpy as np
 from numpyro.infer.autoguide import AutoLaplaceApproximation
 
 from bayesuq._errors import DataError
-from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.base import Approximation
 from bayesuq._methods.laplace import Laplace
+from bayesuq._methods.lifting import RewritingMethod
 from bayesuq._methods.mean_field import MeanField
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.variational.densities import Augment, Batching
@@ -28,7 +29,7 @@ _DRAW_BLOCK = 100
 
 
 @dataclass(frozen=True, kw_only=True)
-class SVI(Method):
+class SVI(RewritingMethod):
     """Fit a NumPyro guide by maximising the ELBO.
 
     From Hoffman et al. (2013), "Stochastic variational inference", with the gradients of Kingma and
@@ -45,6 +46,8 @@ class SVI(Method):
         batch_size: Rows that each draw of the parameters is evaluated on; by default all.
         augment: A JAX function of `(key, batch)` that returns the batch, a dict of the per-row
             arguments, randomly changed.
+        reparameterize: As for `MeanField`, with the default guide alone.
+        marginalize: Likewise.
 
     Examples:
         >>> from numpyro.infer.autoguide import AutoMultivariateNormal
@@ -58,6 +61,8 @@ class SVI(Method):
     num_steps: int | None = None
     batch_size: int | None = None
     augment: Augment | None = None
+    reparameterize: bool = False
+    marginalize: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +70,11 @@ class SVI(Method):
             raise DataError(
                 "SVI's guide must be a NumPyro autoguide, such as AutoNormal, or a function; "
                 f"got {self.guide!r}."
+            )
+        if self.guide is not None and (self.reparameterize or self.marginalize):
+            raise DataError(
+                "A guide is written for the model's own sites, so SVI cannot rewrite them. Leave "
+                "reparameterize and marginalize off, or use full_rank."
             )
 
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:

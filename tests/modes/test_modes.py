@@ -62,7 +62,7 @@ def test_collinear_columns_have_no_single_mle():
 def test_a_funnel_has_no_mode():
     toys.fit_bad("no finite mode.*'tau'", toys.funnel, toys.FUNNEL_DATA, "map")
     with pytest.raises(bq.InferenceError, match=r"no finite mode.*nested_laplace"):
-        bq.fit(toys.funnel, toys.FUNNEL_DATA, "laplace")
+        bq.fit(toys.funnel, toys.FUNNEL_DATA, bq.Laplace(reparameterize=False, marginalize=False))
 
 
 def test_a_saddle_is_left():

@@ -99,7 +99,7 @@ def test_images_stay_bytes():
 
 
 @pytest.mark.parametrize("scaled_in_fit", [False, True])
-def test_images_scaled_on_one_side_only_are_reported(scaled_in_fit):
+def test_images_scaled_on_one_side_only_are_refused(scaled_in_fit):
     def brightness(x, y=None):
         slope = numpyro.sample("slope", dist.Normal(0, 1))
         numpyro.sample("obs", dist.Normal(slope * x.mean(axis=1), 1), obs=y)
@@ -108,7 +108,7 @@ def test_images_scaled_on_one_side_only_are_reported(scaled_in_fit):
     fitted, other = (raw / 255, raw) if scaled_in_fit else (raw, raw / 255)
     posterior = bq.fit(brightness, {"x": fitted, "y": np.zeros(20)}, "map")
     posterior.predict({"x": fitted + 0.25})
-    with pytest.warns(bq.InferenceWarning, match="scale them as you did for the fit"):
+    with pytest.raises(bq.DataError, match="Scale images as in the fit"):
         posterior.predict({"x": other})
 
 

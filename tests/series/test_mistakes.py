@@ -69,6 +69,7 @@ def test_gaps_in_a_joint_normal_leave_its_margin():
     np.testing.assert_allclose(fixed(counted_process, {"y": y}, a=1.0).predict().mean[~known], mean)
 
 
+@pytest.mark.slow
 def test_a_gap_with_heavy_tails_is_given_both_sides():
     grid = np.linspace(-60, 60, 12001)
     weights = stats.t.pdf(grid, 4) * stats.t.pdf(4 - grid, 4)

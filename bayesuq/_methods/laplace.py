@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from bayesuq._analysis.few_rows import few_rows, is_costly
+from bayesuq._analysis.few_rows import few_rows
 from bayesuq._diagnostics.importance import CHECK_DRAWS
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.approximating import RewritingApproximation
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.curvature.calibration import expand_given, train_and_expand
+from bayesuq._methods.curvature.evidence import log_evidence, tune_and_expand
 from bayesuq._methods.curvature.gaussians import Dense
 from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
-from bayesuq._methods.curvature.tempering import tempered
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.optimising.modes import Mode, search
@@ -29,8 +29,6 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._rewriting import rewrite
 from bayesuq._seeds import generator, split_key
 
-_DRAW_ELEMENTS = 20_000_000
-_COSTLY_DRAWS = 50
 _MAX_MASS_ELSEWHERE = 0.05
 
 
@@ -51,12 +49,14 @@ class Laplace(LaplaceSettings, RewritingApproximation):
         sites: The latent sites that get a spread, such as a last layer's. Others stay at the mode.
         linearize: Whether predictions are linearised round the mode; by default for networks.
         tune_scales: Whether the sites that are scales of the prior or the noise are fixed where
-            they maximise the marginal likelihood; by default for networks.
+            they maximise the marginal likelihood; by default for networks, whose noise is then
+            set on held-out rows.
         tune_prior: Whether to narrow each site's fixed normal prior where that raises the
-            marginal likelihood, which changes the model. A prior that is far too wide makes a
-            network's linearised predictions far too wide. Round a classifier's given weights, the
-            Gaussian is then narrowed until it predicts the training rows as well as they do.
-            A `Network` without a `prior_scale` is always tuned.
+            marginal likelihood, and to give a network's Gaussian the width that best predicts
+            held-out rows. Both change the model. By default a `Network` without a `prior_scale`
+            gets both, and other networks get the second unless `at` is given.
+        validation: Rows that the network was not trained on, in the form of the data. By default
+            rows are held out from copies of the network, which costs up to five trainings.
         num_steps: The most steps of the optimiser.
         batch_size: Rows in a network's minibatch.
         at: Values of the latent sites, by name, to expand round instead of optimising. Scales
@@ -94,7 +94,7 @@ class Laplace(LaplaceSettings, RewritingApproximation):
         given = None if self.at is None else _given_mask(bound, self.at)
         plan = LaplacePlan(bound, self, scale_key, given)
         bound, rivals = plan.bound, None
-        if is_post_hoc := self.at is not None or bound.treatment.is_trained:
+        if self.at is not None or bound.treatment.is_trained:
             component = _expand_given(plan, self.at, fit_key)
         elif plan.defaults.trained:
             component = train_and_expand(plan, fit_key)
@@ -107,8 +107,6 @@ class Laplace(LaplaceSettings, RewritingApproximation):
             component = component._replace(checks=(*component.checks, check))
         info = {"log_evidence": log_evidence(plan, component)}
         result = draw_mixture(plan, [component], np.zeros(1), draw_key, info)
-        if plan.is_tuning and (is_post_hoc or bound.treatment.tune_prior):
-            result = tempered(bound, result)
         return replace(result, abandoned=rivals)
 
 
@@ -117,10 +115,10 @@ def _expand_given(
 ) -> LocalGaussian:
     bound = plan.bound
     position = np.nan_to_num(given_weights(bound)) if at is None else _given_position(plan, at)
-    component = tune_and_expand(plan, position, key, optimise=False)
+    component = expand_given(plan, position, key)
     if not plan.defaults.trained:
         return component
-    checks = given_weight_checks(bound, component.position, key)
+    checks = given_weight_checks(bound, component.position, key, plan.noise_at(position))
     return component._replace(checks=(*checks, *component.checks))
 
 
@@ -206,9 +204,7 @@ def draw_mixture(
 ) -> Approximation:
     """Draws from the components, with their density if that can be held against the posterior."""
     bound, free, random = plan.bound, plan.free, generator(key)
-    affordable = max(100, _DRAW_ELEMENTS // bound.size)
-    affordable = _COSTLY_DRAWS if is_costly(bound) else affordable
-    kept = plan.settings.num_draws or min(plan.defaults.num_draws, affordable)
+    kept, affordable = plan.num_draws, plan.affordable_draws
     comparable = not (plan.linearize or plan.tightened) and len(free) == bound.size
     count = max(kept, min(CHECK_DRAWS, affordable)) if comparable else kept
     log_shares = log_shares - logsumexp(log_shares)
@@ -219,7 +215,7 @@ def draw_mixture(
         for number, component in enumerate(components):
             rows = part[index[part] == number]
             white = random.standard_normal((len(rows), len(free)))
-            positions[np.ix_(rows, free)] += component.gaussian.colour(white)
+            positions[np.ix_(rows, free)] += component.spread * component.gaussian.colour(white)
         if comparable:
             each = [c.gaussian.log_density(positions[part] - c.position) for c in components]
             log_q[part] = logsumexp(log_shares[:, None] + each, axis=0)
@@ -227,7 +223,9 @@ def draw_mixture(
     for check in (check for component in components for check in component.checks):
         if check.name not in worst or worst[check.name].passed:
             worst[check.name] = check
-    notes = plan.notes()
+    notes = (*plan.notes(), *dict.fromkeys(note for c in components for note in c.notes))
+    if plan.tuning.spread:
+        info = {**info, "temperature": float(np.mean([c.spread**2 for c in components]))}
     if improper := _improper_sites(plan):
         info = {name: None if "log_evidence" in name else value for name, value in info.items()}
         notes += (

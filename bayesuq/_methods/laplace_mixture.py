@@ -10,9 +10,9 @@ from bayesuq._analysis.rough_prior import rough_prior_positions
 from bayesuq._analysis.starts import initial_positions
 from bayesuq._errors import DataError, InferenceError
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.curvature.evidence import log_evidence, train_and_expand, tune_and_expand
+from bayesuq._methods.curvature.calibration import train_and_expand
+from bayesuq._methods.curvature.evidence import log_evidence, tune_and_expand
 from bayesuq._methods.curvature.plan import LaplacePlan, LaplaceSettings, LocalGaussian
-from bayesuq._methods.curvature.tempering import tempered
 from bayesuq._methods.laplace import draw_mixture
 from bayesuq._methods.optimising.modes import explain, finite_starts, minimise
 from bayesuq._methods.optimising.newton import Status
@@ -74,8 +74,6 @@ class LaplaceMixture(LaplaceSettings):
             "mode_weights": softmax(log_shares),
         }
         result = draw_mixture(plan, components, log_shares, draw_key, info)
-        if plan.bound.treatment.tune_prior:
-            result = tempered(plan.bound, result)
         note = f"Distinct modes from {count} starts: {len(components)}, with {weighting} weights."
         return replace(result, notes=(note, *result.notes))
 

@@ -7,6 +7,7 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import InferenceError
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.held_out.trained_noise import with_held_out_noise
 from bayesuq._methods.optimising.ensemble import (
     Optimiser,
     Recipe,
@@ -50,7 +51,8 @@ def point_estimate(
 ) -> Approximation:
     """The minimum of `loss`, as one draw."""
     if bound.treatment.train_stochastically:
-        return with_masks(bound, key, train_members(bound, key, Recipe(loss, 1), settings))
+        network = train_members(bound, key, Recipe(loss, 1), settings)
+        return with_held_out_noise(bound, key, with_masks(bound, key, network))
     notes = full_data_notes(settings)
     mode = search(bound, key, loss, settings.num_steps)
     if mode.status == Status.UNDEFINED:

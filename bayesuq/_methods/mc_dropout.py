@@ -6,6 +6,7 @@ import numpy as np
 
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.held_out.trained_noise import with_held_out_noise
 from bayesuq._methods.optimising.ensemble import Optimiser, trained_network, with_masks
 from bayesuq._methods.problem import Problem, bound_model
 from bayesuq._model.bound import BoundModel, as_written, layer_names
@@ -69,4 +70,5 @@ class MCDropout(Optimiser):
             network = Approximation(np.zeros((1, 1, bound.size), bound.dtype), checks=checks)
         else:
             network = trained_network(bound, train_key, self)
-        return replace(with_masks(bound, mask_key, network, self.num_draws), notes=network.notes)
+        masked = replace(with_masks(bound, mask_key, network, self.num_draws), notes=network.notes)
+        return with_held_out_noise(bound, train_key, masked)

@@ -8,6 +8,7 @@ import numpy as np
 from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.held_out.trained_noise import with_held_out_noise
 from bayesuq._methods.optimising.ensemble import Optimiser, trained_network, with_masks
 from bayesuq._methods.optimising.objective import Loss
 from bayesuq._methods.optimising.spread import network_collapse_check
@@ -97,7 +98,8 @@ class SWAG(Optimiser):
         draws = np.array([trainer.settled(draw, random) for draw in draws], bound.dtype)
         checks = (*network.checks, network_collapse_check(bound, draws))
         answer = replace(network, positions=draws[None], checks=checks)
-        return replace(with_masks(bound, draw_key, answer, 1), notes=answer.notes)
+        masked = replace(with_masks(bound, draw_key, answer, 1), notes=answer.notes)
+        return with_held_out_noise(bound, train_key, masked)
 
 
 def gaussian_draws(

@@ -28,11 +28,15 @@ class Treatment:
 
 
 class Declaration(NamedTuple):
-    """What a model that is a network by construction says of itself."""
+    """What a model that is a network by construction says of itself.
+
+    `unfrozen` is the same network with every layer uncertain.
+    """
 
     is_trained: bool
     tune_prior: bool
     needs_float64: bool
+    unfrozen: Any
 
 
 @singledispatch

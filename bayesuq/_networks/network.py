@@ -1,5 +1,6 @@
 """A trained network as a NumPyro model."""
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -217,7 +218,9 @@ class Network:
 
     def _declaration(self) -> Declaration:
         is_double = any(np.asarray(a).dtype == np.float64 for a in self._module.weights.values())
-        return Declaration(self._trained, self._prior_scale is None, is_double)
+        unfrozen = copy.copy(self) if self._layers else self
+        unfrozen._layers = None  # noqa: SLF001 (its own)
+        return Declaration(self._trained, self._prior_scale is None, is_double, unfrozen)
 
 
 def _is_one_hot(y: np.ndarray) -> bool:

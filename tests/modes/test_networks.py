@@ -14,16 +14,15 @@ from tests.modes import toys
 
 DATA = toys.curve_data()
 STEPS = 2400
-OVERFITS = pytest.mark.xfail(reason="With about a weight a row the mode overfits; see laplace.md.")
 
 
 @pytest.mark.parametrize(
     "method",
     [
         bq.Laplace(num_steps=STEPS),
-        pytest.param(bq.Laplace(num_steps=STEPS, structure="kronecker"), marks=OVERFITS),
+        bq.Laplace(num_steps=STEPS, structure="kronecker"),
         bq.Laplace(num_steps=STEPS, structure="low_rank"),
-        pytest.param(bq.LaplaceMixture(num_steps=STEPS, num_members=2), marks=OVERFITS),
+        bq.LaplaceMixture(num_steps=STEPS, num_members=2),
         bq.DeepEnsemble(num_steps=STEPS, num_members=5),
         bq.SampleThenOptimize(num_steps=STEPS, num_members=5, batch_size=64),
         bq.Bootstrap(num_steps=STEPS, num_members=8),

@@ -35,7 +35,7 @@ def test_weights_without_spread_predict_as_their_library_does(library, tmp_path)
 
 def test_frozen_weights_and_statistics_are_saved_with_the_fit(tmp_path):
     (module, variables), _ = linen()
-    method = bq.Laplace(structure="diagonal", num_draws=4)
+    method = bq.Laplace(structure="diagonal", num_draws=4, tune_prior=False)
     posterior = bq.fit(bq.Network(module, variables, layers="Dense_0"), TRAIN, method)
     posterior.save(tmp_path / "fit.nc")
     blank = bq.Network(module, module.init(jax.random.key(1), IMAGES[:1]), layers="Dense_0")

@@ -1,12 +1,14 @@
 """From a mode to the Gaussian round it: the choices that both Laplace methods make."""
 
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bayesuq._analysis.few_rows import is_costly
 from bayesuq._analysis.minibatches import require_minibatches
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
@@ -19,6 +21,9 @@ from bayesuq._methods.curvature.gaussians import (
     LowRank,
 )
 from bayesuq._methods.curvature.matrices import GaussNewton, Hessian
+from bayesuq._methods.curvature.tuning import choose_tuning
+from bayesuq._methods.held_out.folds import row_weights
+from bayesuq._methods.held_out.noise import noise_coordinates
 from bayesuq._methods.optimising.scales import (
     Scales,
     find_scales,
@@ -31,6 +36,8 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._seeds import generator
 
 DENSE_LIMIT = 5000
+_DRAW_ELEMENTS = 20_000_000
+_COSTLY_DRAWS = 50
 _LOW_RANK_LIMIT = 100_000_000
 _MAX_GAIN_LEFT_OUT = 1.0
 # Modes nearer than this many sds are one mode.
@@ -41,7 +48,7 @@ _CHOICES = {
     "structure": (None, "full", "diagonal", "kronecker", "low_rank"),
     "linearize": (None, True, False),
     "tune_scales": (None, True, False),
-    "tune_prior": (True, False),
+    "tune_prior": (None, True, False),
 }
 
 
@@ -56,9 +63,10 @@ class LaplaceSettings(Method):
     sites: Sequence[str] | None = None
     linearize: bool | None = None
     tune_scales: bool | None = None
-    tune_prior: bool = False
+    tune_prior: bool | None = None
     num_steps: int | None = None
     batch_size: int | None = None
+    validation: Any = field(default=None, repr=False, hash=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,12 +99,17 @@ _FOR_NETWORKS = LaplaceDefaults(True, True, True, True, 2000, 500, 4, "equal")
 
 
 class LocalGaussian(NamedTuple):
-    """A Gaussian over the free coordinates, and the position (size,) round which it lies."""
+    """A Gaussian over the free coordinates, and the position (size,) round which it lies.
+
+    Its standard deviations are multiplied by `spread`.
+    """
 
     position: np.ndarray
     gaussian: CentredGaussian
     tightening: np.ndarray
     checks: tuple[Check, ...] = ()
+    spread: float = 1.0
+    notes: tuple[str, ...] = ()
 
     def is_at(self, mode: np.ndarray, free: np.ndarray) -> bool:
         """Whether `mode` (size,) is this one, in the coordinates `free`."""
@@ -112,6 +125,7 @@ class LaplacePlan:
         held: (size,) a mask of the scales, which it does not cover.
         tuned: (size,) a mask of those of them that are set by the marginal likelihood.
         tightened: The sites whose fixed prior is narrowed by the marginal likelihood.
+        tuning: What held-out rows set.
     """
 
     def __init__(
@@ -123,6 +137,18 @@ class LaplacePlan:
     ) -> None:
         defaults = _FOR_NETWORKS if bound.treatment.train_stochastically else LaplaceDefaults()
         bound = bound if defaults.trained else bound.astype("float64")
+        tune_scales = defaults.tune_scales if settings.tune_scales is None else settings.tune_scales
+        self.linearize = defaults.linearize if settings.linearize is None else settings.linearize
+        self.tuning = choose_tuning(
+            bound,
+            settings.validation,
+            noise=tune_scales,
+            spread=settings.tune_prior if self.linearize else False,
+            is_given=given is not None,
+        )
+        if self.tuning.holds_out:
+            # With weights of its own, the model shares its compiled code with its folds.
+            bound = bound.with_data({}, row_weights(bound))
         self.bound, self.settings, self.defaults, self._key = bound, settings, defaults, key
         self._last: GaussNewton | None = None
         names = bound.layout if settings.sites is None else settings.sites
@@ -130,8 +156,8 @@ class LaplacePlan:
             raise DataError(
                 f"sites must name some of the latent sites {list(bound.layout)}; got {names}."
             )
-        tune_scales = defaults.tune_scales if settings.tune_scales is None else settings.tune_scales
-        tune_prior = settings.tune_prior or bound.treatment.tune_prior
+        tune_prior = settings.tune_prior
+        tune_prior = bound.treatment.tune_prior if tune_prior is None else tune_prior
         nothing = np.zeros(bound.size, bool)
         self.scales = (
             find_scales(bound, key)
@@ -142,7 +168,8 @@ class LaplacePlan:
         self.held = self.scales.all if tune_scales else nothing
         free = site_mask(bound, names) & ~self.held
         self.free = np.flatnonzero(free)
-        self.tuned = self.held & ~(nothing if given is None else given)
+        self._given = nothing if given is None else given
+        self.tuned = self.held & ~self._given
         if settings.sites is not None:
             # The evidence says nothing of the prior of weights that it does not integrate over.
             governing = {parent for name in names for parent in bound.structure.sites[name].parents}
@@ -162,7 +189,6 @@ class LaplacePlan:
         self.curvature = settings.curvature or ("gauss_newton" if fisher else "hessian")
         large = "kronecker" if self.curvature == "gauss_newton" else "diagonal"
         self.structure = settings.structure or ("full" if dense else large)
-        self.linearize = defaults.linearize if settings.linearize is None else settings.linearize
         if self.curvature == "gauss_newton":
             require_minibatches(bound, "Gauss-Newton curvature")
         if self.structure == "full" and size > DENSE_LIMIT:
@@ -185,6 +211,29 @@ class LaplacePlan:
     def is_tuning(self) -> bool:
         return bool(self.tuned.any() or self.tightened)
 
+    @property
+    def num_draws(self) -> int:
+        """How many draws the fit keeps."""
+        return self.settings.num_draws or min(self.defaults.num_draws, self.affordable_draws)
+
+    @property
+    def affordable_draws(self) -> int:
+        if is_costly(self.bound):
+            return _COSTLY_DRAWS
+        return max(100, _DRAW_ELEMENTS // self.bound.size)
+
+    def noise_at(self, position: np.ndarray) -> np.ndarray:
+        """(size,) a mask of the coordinates by which held-out rows may set the noise."""
+        if not self.tuning.noise:
+            return np.zeros(self.bound.size, bool)
+        return noise_coordinates(self.bound, position) & ~self._given
+
+    def with_scales_fixed(self, bound: BoundModel) -> "LaplacePlan":
+        """The same choices for a fold's model, where only fixed priors are left to narrow."""
+        plan = copy.copy(self)
+        plan.bound, plan.tuned, plan._last = bound, np.zeros(bound.size, bool), None  # noqa: SLF001
+        return plan
+
     def notes(self) -> tuple[str, ...]:
         """What was chosen."""
         kind = {"hessian": "exact Hessian", "gauss_newton": "Gauss-Newton matrix"}[self.curvature]
@@ -202,10 +251,9 @@ class LaplacePlan:
                 "the marginal likelihood times their priors."
             )
         if self.tightened:
-            keeping = "a prior_scale" if self.bound.treatment.tune_prior else "tune_prior=False"
             notes.append(
                 f"The fixed priors of {self.tightened} are narrowed where that raises the marginal "
-                f"likelihood; {keeping} keeps them."
+                "likelihood; tune_prior=False keeps them."
             )
         if self.linearize:
             notes.append("Predictions are linearised in the parameters round the mode.")

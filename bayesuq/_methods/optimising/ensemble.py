@@ -13,6 +13,8 @@ from bayesuq._analysis.starts import initial_positions, prior_positions
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
+from bayesuq._methods.held_out.folds import FEWEST_ROWS, can_overfit
+from bayesuq._methods.held_out.trained_noise import with_held_out_noise
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.optimising.modes import NEWTON_LIMIT, explain, minimise_members
@@ -107,7 +109,8 @@ def fit_members(
         return replace(result, notes=notes + result.notes)
     result = train_members(bound, key, recipe, settings)
     collapse = network_collapse_check(bound, result.positions[0])
-    return with_masks(bound, key, replace(result, checks=(*result.checks, collapse)))
+    masked = with_masks(bound, key, replace(result, checks=(*result.checks, collapse)))
+    return with_held_out_noise(bound, key, masked)
 
 
 def _members(
@@ -176,8 +179,10 @@ def _unperturbed(members: Member) -> Member:
 def _hold_out(counts: np.ndarray, fraction: float, random: np.random.Generator) -> np.ndarray:
     """Which rows a member is judged on. Rows that it did not draw stay wholly unseen."""
     drawn = random.permutation(np.flatnonzero(counts))
+    fewest = max(1, min(_FEWEST_HELD_OUT, len(drawn) // 3))
+    count = np.clip(round(fraction * len(drawn)), fewest, MAX_WATCHED_ROWS)
     held = np.zeros(len(counts), bool)
-    held[drawn[: np.clip(round(fraction * len(drawn)), 1, MAX_WATCHED_ROWS)]] = True
+    held[drawn[:count]] = True
     return held
 
 
@@ -186,7 +191,7 @@ def _can_hold_out(bound: BoundModel, fraction: float) -> bool:
         require_rows(bound, "Validation")
     except UnsupportedModelError:
         return False
-    return fraction * (bound.num_rows or 0) >= _FEWEST_HELD_OUT
+    return fraction > 0 and (bound.num_rows or 0) >= FEWEST_ROWS
 
 
 def train_members(
@@ -207,6 +212,11 @@ def train_members(
     members, notes = _members(bound, recipe, np.arange(count), draws, split_key(noise_key, count))
     # A trained network has seen every row, so none can tell when to stop.
     guarded = not bound.treatment.is_trained and _can_hold_out(bound, fraction)
+    if fraction and not (guarded or bound.treatment.is_trained) and can_overfit(bound):
+        raise UnsupportedModelError(
+            f"A network is stopped early on held-out rows, which takes at least {FEWEST_ROWS} "
+            "independent ones. Use mclmc, or pass validation_fraction=0 to train it to its mode."
+        )
     keys = [split_key(own, 3) for own in split_key(member_key, count)]
     start_keys, splits, run_keys = np.stack(keys, axis=1)
     held_out = None
@@ -241,7 +251,7 @@ def train_members(
             ),
         )
     elif fraction:
-        notes += ("No rows could be held out to stop training early: it may be overconfident.",)
+        notes += ("The rows cannot be held out, and far outnumber the weights, so all trained it.",)
     if trainer.loosened:
         notes += (
             f"The scales {trainer.loosened} are fixed high in their priors, since a mode under "

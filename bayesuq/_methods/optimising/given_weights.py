@@ -53,16 +53,20 @@ def _surely(differences: np.ndarray) -> float:
 
 
 def given_weight_checks(
-    bound: BoundModel, position: np.ndarray, key: np.ndarray
+    bound: BoundModel, position: np.ndarray, key: np.ndarray, frozen: np.ndarray | bool = False
 ) -> tuple[Check, ...]:
-    """Empty if the model has too few independent rows to try them on."""
+    """Empty if the model has too few independent rows to try them on.
+
+    The coordinates `frozen`, a mask, were set on other rows, and so need not be at rest on these.
+    """
     count = bound.num_rows or 0
     if count < _FEWEST_ROWS or not has_minibatches(bound):
         return ()
     order = generator(key).permutation(count)
     judged, others = np.split(order, [min(_JUDGED_ROWS, count // 2)])
     batches = np.resize(others, (_NUM_STEPS, min(_BATCH_SIZE, len(others))))
-    arrays = (array.astype(bound.dtype) for array in (position, rates_at(bound, position)))
+    rates = np.where(frozen, 0, rates_at(bound, position))
+    arrays = (array.astype(bound.dtype) for array in (position, rates))
     inputs = (*arrays, batches, judged, bound.data)
     given, mismatched, trained = bound.compile(_probe, *inputs).numpy(*inputs)
     values = sum(np.prod(bound.structure.sites[n].shape[1:]) for n in bound.structure.row_sites)

@@ -42,6 +42,7 @@ nav:
   - Tasks:
       - docs/fitting.md
       - docs/methods.md
+      - docs/effects.md
       - docs/groups.md
       - docs/series.md
       - docs/trained.md
@@ -53,6 +54,7 @@ nav:
       - The methods in pictures: notebooks/uncertainty.md
       - A hierarchical model: notebooks/hierarchical.md
       - From prior to stacked prediction: notebooks/workflow.md
+      - Effects on a vote: notebooks/effects.md
       - Forecasts: notebooks/series.md
       - A network classifier: notebooks/classifier.md
       - Your own method: notebooks/own_method.md

@@ -24,6 +24,7 @@ from ._errors import DataError as DataError
 from ._errors import InferenceError as InferenceError
 from ._errors import InferenceWarning as InferenceWarning
 from ._errors import UnsupportedModelError as UnsupportedModelError
+from ._estimates.estimate import Estimate as Estimate
 from ._methods.auto import Auto as Auto
 from ._methods.base import Approximation as Approximation
 from ._methods.base import Method as Method

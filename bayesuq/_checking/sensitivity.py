@@ -27,7 +27,7 @@ _POWERS = (0.99, 1.01)
 _PURPOSE, _REMEDY = "measure prior sensitivity", "Fit with nuts"
 
 
-def sensitivity(state: FitState) -> pandas.DataFrame:
+def sensitivity(state: FitState, may_refit: bool = True) -> pandas.DataFrame:
     bound = state.require_model()
     if not bound.treatment.interpret_parameters:
         raise UnsupportedModelError(
@@ -36,7 +36,7 @@ def sensitivity(state: FitState) -> pandas.DataFrame:
         )
     require_posterior_draws(state, _PURPOSE, _REMEDY)
     if state.diagnostics.verdict != "ok" and not state.draws.markov:
-        if not is_cheap(bound):
+        if not (may_refit and is_cheap(bound)):
             raise UnsupportedModelError(
                 f"Cannot {_PURPOSE}, since the draws of {state.method} are not shown to follow the "
                 f"posterior. {_REMEDY}."
@@ -49,7 +49,7 @@ def sensitivity(state: FitState) -> pandas.DataFrame:
     positions, bound = continuous_part(bound, state.draws.positions), summed_out(bound)
     terms = at_positions(bound, _site_terms, positions)
     data = [name for name in terms if _is_likelihood(bound, name)]
-    effects = _effects(bound, positions[0], data)
+    effects = pooled_effects(bound, positions[0], data)
     priors = [name for name in terms if name not in (*data, *effects)]
     prior, likelihood = (sum(terms[name].astype(float) for name in each) for each in (priors, data))
     rows = {}
@@ -91,7 +91,7 @@ def _sensitivity(draws: np.ndarray, log_density: Any) -> float:
     return float(array_stats.power_scale_sense(draws[None], lower[None], upper[None], *_POWERS))
 
 
-def _effects(bound: BoundModel, position: np.ndarray, data: list[str]) -> set[str]:
+def pooled_effects(bound: BoundModel, position: np.ndarray, data: list[str]) -> set[str]:
     """The sites whose prior is part of the model's structure, with a scale that is learnt.
 
     Raising such a prior to a power always moves the posterior, so only the priors above it are

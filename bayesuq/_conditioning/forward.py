@@ -2,16 +2,18 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpyro.distributions as dist
 
 from bayesuq._analysis.findings import Finding
 from bayesuq._conditioning.conditional import Conditional, Given
 from bayesuq._families.sequential import redrawn, sequential
-from bayesuq._families.wrappers import can_sample, with_trailing_axes
+from bayesuq._families.wrappers import can_sample, core, unwrap, with_trailing_axes
 from bayesuq._jaxpr.rows import LATENT_TAG
 from bayesuq._jaxpr.tags import tagged
 from bayesuq._model.arguments import Arguments
@@ -33,12 +35,16 @@ class Forward(Conditional):
         continued: Sites with fitted elements and then one per new row, each with that axis.
         unseen: For sites that keep their shape, which of their events are unknown.
         noise: For some of `afresh`, the noise that gives their values, in place of a draw.
+        groups: Sites of group effects, each `typical` or `new` in every member.
+        fixed: The values that an intervention gives to some sites.
     """
 
     afresh: tuple[str, ...] = field(default=(), metadata={"static": True})
     continued: tuple[tuple[str, int], ...] = field(default=(), metadata={"static": True})
     unseen: Mapping[str, Any] = field(default_factory=dict)
     noise: Mapping[str, Any] = field(default_factory=dict)
+    groups: tuple[tuple[str, str], ...] = field(default=(), metadata={"static": True})
+    fixed: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, bound: BoundModel, unknown: tuple[str, ...]) -> Self | Finding:
@@ -81,13 +87,17 @@ class Forward(Conditional):
         Of the two keys, the first draws the new members of whatever grew with a setting, and the
         second what belongs to new rows. Where a key is `None`, a constant stands in for its draws.
         """
-        continued = dict(self.continued)
+        continued, groups = dict(self.continued), dict(self.groups)
 
         def latent(message: Message) -> Any:
             name, step = message["name"], message["infer"].get("_scan_current_index")
             key = keys[name in self.afresh or name in continued]
             key = None if key is None else jax.random.fold_in(key, zlib.crc32(name.encode()))
             key = key if key is None or step is None else jax.random.fold_in(key, step)
+            if name in self.fixed:
+                return _fixed(message, self.fixed[name], step)
+            if name in groups:
+                return _drawn(message, key) if groups[name] == "new" else _typical(message)
             if name in self.noise and (form := sequential(message["fn"])):
                 return form.from_noise(self.noise[name])
             if name in self.afresh:
@@ -141,6 +151,35 @@ def _drawn(message: Message, key: Any) -> Any:
         return message["fn"].sample(key, message["kwargs"]["sample_shape"])
     bijection, shape = bijection_of(message)
     return bijection(jnp.full(shape, _STAND_IN))
+
+
+def _fixed(message: Message, value: Any, step: Any) -> Any:
+    shape = message["fn"].shape(message["kwargs"]["sample_shape"])
+    if step is not None and jnp.ndim(value) > len(shape):
+        value = value[step]
+    return jnp.broadcast_to(value, shape).astype(int if message["fn"].is_discrete else float)
+
+
+def _typical(message: Message) -> Any:
+    prior = message["fn"]
+    with suppress(NotImplementedError):
+        if not prior.is_discrete:
+            return jnp.broadcast_to(_centre(prior), prior.shape(message["kwargs"]["sample_shape"]))
+    claim = f"the prior of {message['name']!r} has no centre"
+    raise Finding("groups", claim, remedy="Use groups='new'").refusal("No group is typical:")
+
+
+def _centre(prior: Any) -> Any:
+    """A transformed prior's is that of its base, as it is when the model transforms the site."""
+    base = core(unwrap(prior)[0])
+    if isinstance(base, dist.TransformedDistribution) and hasattr(core(base.base_dist), "loc"):
+        centre = jnp.broadcast_to(_centre(base.base_dist), base.base_dist.shape())
+        return dist.transforms.ComposeTransform(base.transforms)(centre)
+    if isinstance(base, dist.Cauchy | dist.StudentT | dist.MultivariateStudentT):
+        return base.loc
+    if isinstance(base, dist.HalfCauchy):
+        return base.scale
+    return base.mean
 
 
 def _tied(name: str, stored: Sequence[int], wanted: Sequence[int]) -> Exception:

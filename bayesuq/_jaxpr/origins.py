@@ -18,6 +18,17 @@ class Origin(NamedTuple):
 
 Origins = frozenset[Origin]
 
+
+class Lookup(NamedTuple):
+    """An array of this `shape` is indexed along axes of these `lengths`, at `size` places."""
+
+    array: Origins
+    indices: Origins
+    shape: tuple[int, ...]
+    lengths: tuple[int, ...]
+    size: int
+
+
 NETWORK = Origin("network")
 _HIDDEN = Origin("hidden units")
 _MIN_HIDDEN_UNITS = 3
@@ -37,6 +48,8 @@ class Dataflow(Domain[Origins]):
         indexes: Whether anything is looked up by an array of indices.
         convolves: Whether it holds a convolution.
         index_arguments: The arguments from which such indices are computed.
+        lookups: Each look-up by an array of indices in values that are computed from latents.
+        factorised: The arguments that reach a matrix which is factorised, as a kernel is.
         nan_tested: The arguments in which the model looks for NaN.
         one_hots: The arguments that are compared with 0, 1, ..., each with how many those are.
     """
@@ -45,6 +58,8 @@ class Dataflow(Domain[Origins]):
     indexes: bool = False
     convolves: bool = False
     index_arguments: set[str] = field(default_factory=set)
+    lookups: set[Lookup] = field(default_factory=set)
+    factorised: set[str] = field(default_factory=set)
     nan_tested: set[str] = field(default_factory=set)
     one_hots: dict[str, int] = field(default_factory=dict)
     _counters: set[Value] = field(default_factory=set, repr=False)
@@ -83,6 +98,15 @@ class Dataflow(Domain[Origins]):
         elif step.name == "eq" and counters and not any(names(each, "latent") for each in operands):
             for name in names(operands[0] | operands[1], "argument"):
                 self.one_hots[name] = max(counters[0].shape, default=1)
+        if step.name == "gather" and names(operands[0], "latent"):
+            array, indices = step.operands
+            axes = step.params["dimension_numbers"].start_index_map
+            lengths = tuple(array.shape[axis] for axis in axes)
+            self.lookups.add(
+                Lookup(operands[0], operands[1], array.shape, lengths, indices.aval.size)
+            )
+        if rule_of(step).kind == "factorisation":
+            self.factorised |= names(operands[0], "argument")
         is_nan_test = step.name == "ne" and step.operands[0] is step.operands[1]
         if (is_nan_test or step.name == "is_finite") and not names(operands[0], "latent"):
             self.nan_tested |= names(operands[0], "argument")

@@ -9,7 +9,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._model.arguments import Arguments, Model, is_frame, require_complete, select
-from bayesuq._model.indexes import Dates, read_dates, require_index_of
+from bayesuq._model.indexes import Dates, is_indexed, read_dates, require_index_of
 from bayesuq._model.layers import Mode
 from bayesuq._runtime.programs import Shared
 
@@ -33,6 +33,7 @@ class Source:
         placeholders: The arguments that stand in for a target that was not given.
         mode: How dropout and normalisation layers predict, once a method has trained with them.
         dates: What the data's dates, if it had any, say of the rows' order.
+        index: The pandas index of the data's longest column, if any; files do not hold it.
         weighs_factors: Whether weights reach the rows' factors; a saved fit says if they did not.
         carried: The tags of the values without a prior that have a place in the position.
         units: A ready model's own data as a file held it, in place of what the model holds now.
@@ -55,6 +56,7 @@ class Source:
     mode: Mode = None
     carried: tuple[str, ...] = ()
     units: Any = None
+    index: Any = None
 
 
 def read_source(
@@ -93,6 +95,7 @@ def read_source(
         network=network,
         ignored=tuple(ignored),
         dates=read_dates(data),
+        index=max((v.index for v in values.values() if is_indexed(v)), key=len, default=None),
         coords={} if coords is None else _read_coords(coords),
     )
 

@@ -1,6 +1,7 @@
 """A fitted model."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from bayesuq._posterior.predicting import predictive_for
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
 from bayesuq._predictive.predictive import Predictive
-from bayesuq._queries.new_data import future_of
+from bayesuq._queries.new_data import future_of, query_of
 from bayesuq._queries.query import Query
 from bayesuq._queries.time_axis import along_time
 from bayesuq._seeds import derive_key
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 
     from bayesuq._checking.evidence import Evidence
     from bayesuq._checking.held_out import HeldOutScores
+    from bayesuq._estimates.estimate import Estimate
+
+Groups = str | Mapping[str, str] | None
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -57,20 +61,32 @@ class Posterior:
     _state: FitState
 
     def predict(
-        self, data: Any = None, *, target: str | None = None, units: str | None = None
+        self,
+        data: Any = None,
+        *,
+        target: str | None = None,
+        units: str | None = None,
+        groups: Groups = None,
     ) -> Predictive:
         """The target's distribution on the rows of `data`, whatever target `data` holds.
 
         Args:
             data: The per-row arguments; others default to their training values. With none, the
-                rows are the fitted ones, each with its own fitted latents.
+                rows are the fitted ones, each with its own fitted latents. One value stands for a
+                whole column. An input that another site observes is simulated if it is `None`.
             target: Another observed site to predict.
             units: Where each row has latents of its own: `"same"` keeps the fitted ones, for all
                 the fitted rows in order, and `"new"` draws them afresh. It must be given if there
                 are as many rows as in the fit.
+            groups: `"typical"` puts the group effects at their prior's centre, and `"new"` draws
+                them afresh. `{site: either}` does so for those sites alone.
         """
-        bound = self._aimed_at(target)
-        query = query_once(bound, data, units, self._state.draws.positions)
+        bound, positions = self._aimed_at(target), self._state.draws.positions
+        if groups is None:
+            return self._predictive(bound, query_once(bound, data, units, positions), data)
+        from bayesuq._estimates.groups import grouped_query
+
+        query = grouped_query(bound, data, groups, lambda d: query_of(bound, d, units, positions))
         return self._predictive(bound, query, data)
 
     def forecast(
@@ -103,6 +119,127 @@ class Posterior:
         If some rows are NaN, masked or censored, the result is a NumPy masked array.
         """
         return observed_once(self._aimed_at(target), data, self._state.draws.positions)
+
+    def summary(
+        self, level: float = 0.9, sites: str | Sequence[str] | None = None
+    ) -> "pandas.DataFrame":
+        """A row for each element of `sites`, such as `a[Leeds]`; by default, of all in `draws`.
+
+        Returns:
+            `mean`, `sd`, the `lower` and `upper` ends of the equal-tailed interval at `level`, and
+            `p_positive`; for chains also `ess_bulk` and `r_hat`. Its `to_latex` and `to_markdown`
+            keep the digits that the Monte Carlo error supports.
+        """
+        from bayesuq._estimates.summary import summary
+
+        return summary(fit_state(self), level, sites)
+
+    def simulate(
+        self,
+        data: Any = None,
+        sites: str | Sequence[str] | None = None,
+        do: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        *,
+        steps: int | None = None,
+        units: str | None = None,
+        groups: Groups = None,
+    ) -> dict[str, np.ndarray]:
+        """Run the model once for each draw, and return `{site: (draws, ...)}`.
+
+        Every observed site is drawn anew. Later sites read that draw if its argument is `None`,
+        and else the argument.
+
+        Args:
+            data: As in `predict`; for a series, as in `forecast`.
+            sites: Latent, deterministic or observed ones. By default, all that `data` decide.
+            do: Values at which to fix sample sites. Other latents keep their fitted values.
+            seed: Of the noise.
+            steps: As in `forecast`.
+            units: As in `predict`.
+            groups: As in `predict`.
+        """
+        from bayesuq._estimates.simulation import simulate
+
+        return simulate(fit_state(self), data, sites, do, seed, steps, units, groups)
+
+    def average(
+        self,
+        data: Any = None,
+        at: Mapping[str, Any] | None = None,
+        by: Any = None,
+        weights: Any = None,
+        *,
+        level: float = 0.9,
+        target: str | None = None,
+        units: str | None = None,
+        groups: Groups = None,
+    ) -> "Estimate":
+        """The expected outcome, or each class's probability, averaged over rows in each draw.
+
+        Args:
+            data: The rows, as in `predict`; by default the fitted ones.
+            at: For some inputs, a value or a list of values to give to every row. The estimate
+                has a row for each combination.
+            by: A column of `data`, a list of columns, or (rows,) labels: an average for each group.
+            weights: A column of `data`, or (rows,) numbers. The fit's own weights are not used.
+            level: Of the intervals.
+            target: As in `predict`.
+            units: As in `predict`.
+            groups: As in `predict`.
+        """
+        from bayesuq._estimates.verbs import Question, average
+
+        state = fit_state(self).aimed_at(target)
+        return average(Question(state, data, at, by, weights, level, units, groups))
+
+    def contrast(
+        self,
+        argument: str,
+        values: Sequence[Any] = (0, 1),
+        scale: str = "difference",
+        *,
+        data: Any = None,
+        at: Mapping[str, Any] | None = None,
+        by: Any = None,
+        weights: Any = None,
+        level: float = 0.9,
+        target: str | None = None,
+        units: str | None = None,
+        groups: Groups = None,
+    ) -> "Estimate":
+        """The `average` with `argument` at the second of two `values`, against that at the first.
+
+        `scale` is `"difference"`, `"ratio"` or `"odds_ratio"`. The rest is as in `average`.
+        """
+        from bayesuq._estimates.verbs import Question, contrast
+
+        question = Question(
+            fit_state(self).aimed_at(target), data, at, by, weights, level, units, groups
+        )
+        return contrast(question, argument, values, scale)
+
+    def slope(
+        self,
+        argument: str,
+        data: Any = None,
+        at: Mapping[str, Any] | None = None,
+        by: Any = None,
+        weights: Any = None,
+        *,
+        level: float = 0.9,
+        target: str | None = None,
+        units: str | None = None,
+        groups: Groups = None,
+    ) -> "Estimate":
+        """The derivative of the `average` in `argument`: its average marginal effect.
+
+        Statistics of the training rows, such as a mean that the model subtracts, are held.
+        """
+        from bayesuq._estimates.verbs import Question, slope
+
+        state = fit_state(self).aimed_at(target)
+        return slope(Question(state, data, at, by, weights, level, units, groups), argument)
 
     def check_predictions(
         self, groups: Any = None, *, target: str | None = None
@@ -188,11 +325,20 @@ class Posterior:
         """Write a netCDF file for `bq.load`, ArviZ or xarray. It holds the training data."""
         save_tree(posterior_tree(self), path, "posterior")
 
-    def save_report(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML page: the verdict, estimates, traces, checks and a methods paragraph."""
+    def save_report(
+        self, path: str | os.PathLike[str], estimates: Any = None, *, max_refits: int | None = None
+    ) -> None:
+        """Write one HTML page: the verdict, estimates, traces, checks and a methods paragraph.
+
+        Args:
+            path: Of the file.
+            estimates: An `Estimate`, a list of them or `{title: Estimate}`, to show first.
+            max_refits: As in `loo`. By default nothing is refitted, and no check starts once the
+                report has taken as long as the fit did, or 30 seconds if that is longer.
+        """
         from bayesuq._report.fit_page import save_fit_report
 
-        save_fit_report(fit_state(self), path)
+        save_fit_report(fit_state(self), path, answers=estimates, max_refits=max_refits)
 
     def __repr__(self) -> str:
         return display.as_text(fit_state(self))

@@ -124,7 +124,17 @@ class Predictive:
         return _checked(result, is_missing(y).reshape(len(result), -1).all(axis=1), "density")
 
     def cdf(self, y: Any) -> np.ndarray:
-        """(rows, ...) P(outcome <= y) in each coordinate, for `y` (rows, ...) or one number."""
+        """(rows, ...) P(outcome <= y) in each coordinate, for `y` (rows, ...) or one number.
+
+        Further axes in front are a grid: `cdf(times[:, None])` is (times, rows).
+        """
+        if (grid := _as_grid(y, self._shape)) is not None:
+            points = grid.reshape(-1, *self._shape)
+            found = self._mixture.collect(
+                lambda chunk, rows: np.stack([chunk.cdf(each[rows]) for each in points]), axis=1
+            )
+            _checked(found.sum(axis=0), np.zeros(self._shape, bool), "CDF")
+            return found.reshape(grid.shape)
         values, missing = as_outcomes(
             np.full(self._shape, y) if np.ndim(y) == 0 else y, self._shape
         )
@@ -299,6 +309,29 @@ class Predictor(Protocol):
 
     def observed(self, data: Any) -> np.ndarray:
         """(rows, ...) the outcomes in `data`; a masked array if some are missing."""
+
+
+def _as_grid(y: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    """(*grid, rows, ...) values, if `y` has axes of its own."""
+    if shape == (1,) and np.ndim(y) == 1 and len(y) > 1:
+        y = np.reshape(np.asarray(y), (-1, 1))
+    if (spare := np.ndim(y) - len(shape)) <= 0:
+        return None
+    if np.shape(y) == (*shape, 1):
+        raise DataError(
+            f"y has shape {np.shape(y)}, so it could be one value for each row, or a grid. Flatten "
+            f"it; or broadcast a grid to (points, {', '.join(map(str, shape))})."
+        )
+    try:
+        grid = np.broadcast_to(np.asarray(y, float), (*np.shape(y)[:spare], *shape))
+    except (TypeError, ValueError):
+        grid = np.array(np.nan)
+    if not grid.size or np.isnan(grid).any() or np.ma.is_masked(y):
+        raise DataError(
+            f"A grid must hold numbers, none missing, whose last axes broadcast to the rows' shape "
+            f"{shape}, as times[:, None] does; got shape {np.shape(y)}."
+        )
+    return grid
 
 
 def _not_given(name: str) -> DataError:

@@ -239,4 +239,4 @@ def target_parameters(
 ) -> Any:
     """The arrays of the target's distribution, whose indexing the check of bounds follows."""
     sites = replace(window, arguments=arguments).sites(bound, position)
-    return jax.tree.leaves([sites[name].distribution for name in window.targets])
+    return jax.tree.leaves([sites[n].distribution or sites[n].value for n in window.targets])

@@ -1,6 +1,6 @@
 """New data, matched to the arguments of the fit."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -40,6 +40,7 @@ class Matched:
         arguments: All arguments, for `size` rows. A training row stands in for what is absent.
         hidden: The arguments whose values were put aside, since they hold the target.
         blank: For each table, the columns for which a training row stands in.
+        simulated: The observed sites that the target reads, and whose values were left out.
     """
 
     bound: BoundModel
@@ -49,6 +50,7 @@ class Matched:
     size: int
     hidden: frozenset[str]
     blank: Mapping[str, list[Any]]
+    simulated: tuple[str, ...] = ()
 
     @property
     def hint(self) -> str:
@@ -121,7 +123,7 @@ def match_training(bound: BoundModel) -> Matched:
 
 def match_fitted_rows(bound: BoundModel, data: Any, *, outcomes: bool = False) -> Arguments:
     """The fit's arguments with those of `data`, each of its old shape; the target only if asked."""
-    wider, values, _ = _read(bound, data)
+    wider, values, _ = _read(bound, data, rows_of(bound).size)
     rows, training = rows_of(wider), wider.arguments.values
     held = bound.structure.observed_arguments(rows.targets)
     for name, new in values.items():
@@ -155,12 +157,17 @@ def _coping(training: Mapping[str, Any]) -> set[str]:
 
 def match_inputs(bound: BoundModel, data: Any, size: int | None = None) -> Matched:
     """All that the target's distribution needs, for `size` rows if the data may not say."""
-    bound, values, ignored = _read(bound, data)
+    bound, values, ignored = _read(bound, data, size)
     analysis, training = target_rows(bound), bound.arguments.values
     observed = bound.structure.observed_arguments(bound.structure.row_sites)
     hidden = target_arguments(bound)
-    needed = (target_inputs(bound) | (bound.arguments.static.values.keys() - observed)) - hidden
-    matched = _assemble(bound, values, ignored, needed, hidden, size)
+    optional = {n for n, p in parameters(bound.source.function).items() if p.default is None}
+    absent = (optional | given_as_none(bound, data)) - values.keys()
+    simulated, inputs = simulated_inputs(bound, absent, target_inputs(bound))
+    for name in bound.structure.observed_arguments(simulated):
+        refuse_misspelling(name, ignored)
+    needed = (inputs | (bound.arguments.static.values.keys() - observed)) - hidden
+    matched = replace(_assemble(bound, values, ignored, needed, hidden, size), simulated=simulated)
     used = needed | (bound.structure.used - set(analysis.arguments.arrays))
     refuse_non_finite(
         {name: value for name, value in values.items() if name in used - _coping(training)}
@@ -201,13 +208,37 @@ def target_arguments(bound: BoundModel) -> frozenset[str]:
 
 def target_inputs(bound: BoundModel) -> frozenset[str]:
     """The traced per-row arguments that a new row's target depends on."""
-    analysis = target_rows(bound)
-    read = frozenset().union(*map(bound.structure.ancestors, analysis.targets))
-    drawn = read & dict(analysis.latents).keys()
-    found = frozenset().union(
-        *(analysis.sites[n].distribution for n in (*analysis.targets, *drawn))
-    )
+    return inputs_of(bound, target_rows(bound).targets)
+
+
+def inputs_of(bound: BoundModel, sites: Collection[str]) -> frozenset[str]:
+    """The traced per-row arguments that these sites depend on, in a new row."""
+    analysis = rows_of(bound)
+    read = frozenset().union(*map(bound.structure.ancestors, sites))
+    flows = [analysis.sites[n] for n in (*sites, *(read & dict(analysis.latents).keys()))]
+    found = frozenset().union(*(flow.distribution for flow in flows))
     return names(found, "argument") | names(found, "mixed")
+
+
+def given_as_none(bound: BoundModel, data: Any) -> set[str]:
+    """The arguments that held an array in the fit, and are `None` in `data`."""
+    given, training = select(bound.source.function, data)[0], bound.arguments.values
+    return {n for n, value in given.items() if value is None and is_numbers(training.get(n))}
+
+
+def simulated_inputs(
+    bound: BoundModel, absent: Collection[str], inputs: frozenset[str]
+) -> tuple[tuple[str, ...], frozenset[str]]:
+    """The sites that can draw the `absent` ones among `inputs`, and the inputs then needed."""
+    structure, rows, found = bound.structure, rows_of(bound), list[str]()
+    for site in reversed(structure.row_sites if rows.kind == "independent" else ()):
+        own = structure.observed_arguments([site])
+        if site in rows.targets or len(own) != 1 or structure.sites[site].masked:
+            continue
+        if own <= inputs.intersection(absent) and not own & inputs_of(bound, [site]):
+            found.insert(0, site)
+            inputs = (inputs - own) | inputs_of(bound, [site])
+    return tuple(found), inputs
 
 
 def coded(bound: BoundModel, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -216,10 +247,17 @@ def coded(bound: BoundModel, given: Mapping[str, Any]) -> dict[str, Any]:
     return coded_like_training(bound.source, bound.structure, unbounded, given)
 
 
-def _read(bound: BoundModel, data: Any) -> tuple[BoundModel, dict[str, Any], list[str]]:
-    """The arguments in `data`, shaped and typed like the training data's."""
+def _read(
+    bound: BoundModel, data: Any, size: int | None = None
+) -> tuple[BoundModel, dict[str, Any], list[str]]:
+    """The arguments in `data`, shaped and typed like the training data's.
+
+    One value stands for a whole column: of `size` rows, or else as long as the others.
+    """
     given, ignored = select(bound.source.function, data)
-    given = coded(bound, given)
+    single = {n for n, v in given.items() if np.isscalar(v) or getattr(v, "ndim", 1) == 0}
+    single &= set(rows_of(bound).arguments.arrays)
+    given = coded(bound, given | {n: np.asarray(given[n]).item() for n in single})
     bound, given = _with_numbers_per_row(bound, given)
     training, rows = bound.arguments.values, rows_of(bound).arguments
     values = {}
@@ -242,6 +280,10 @@ def _read(bound: BoundModel, data: Any) -> tuple[BoundModel, dict[str, Any], lis
             )
         elif value is not None or name not in training:
             values[name] = as_numbers(value) if np.isscalar(value) else value
+    lengths = [len(values[n]) for n in rows.arrays if n not in single and np.ndim(values.get(n))]
+    lengths += [values[n] for n in rows.counts if isinstance(values.get(n), int)]
+    for name in (n for n in single if is_numbers(values[n])):
+        values[name] = np.repeat(values[name], size or max([1, *lengths]))
     return bound, values, ignored
 
 

@@ -22,9 +22,12 @@ from bayesuq._queries.gaps import with_gaps_smoothed
 from bayesuq._queries.joint_rows import GivenOthers, is_joint_target
 from bayesuq._queries.matching import (
     Matched,
+    given_as_none,
+    inputs_of,
     match_fitted_rows,
     match_inputs,
     match_training,
+    simulated_inputs,
     target_rows,
 )
 from bayesuq._queries.other_terms import refuse_row_factors
@@ -32,6 +35,7 @@ from bayesuq._queries.places import every_row
 from bayesuq._queries.process import process_query
 from bayesuq._queries.query import Apart, Query, whole_query
 from bayesuq._queries.sampled_times import query_at_times, time_argument
+from bayesuq._queries.simulated import with_simulated
 from bayesuq._queries.window import Window
 from bayesuq._runtime.code_hash import digest
 
@@ -60,7 +64,7 @@ def query_of(
     is_fixed = rows.kind in ("series", "field", "unknown")
     is_implied = units is None and given and (rows.kind == "field" or (is_fixed and not has_rows))
     if rows.sites and (is_implied or (units == "same" and (is_fixed or rows.latents))):
-        return fitted_query(bound, match_fitted_rows(bound, data))
+        return changed_query(bound, data)
     if rows.kind == "series" and (times := bound.derived(time_argument)):
         return query_at_times(match_inputs(bound, data), times)
     if target_rows(bound).kind in ("series", "field"):
@@ -68,7 +72,29 @@ def query_of(
     matched = match_training(bound) if data is None else match_inputs(bound, data)
     if units is None and rows.kind == "independent":
         _require_units(matched)
-    return process_query(matched) if matched.rows.kind == "process" else exchangeable_query(matched)
+    return process_query(matched) if matched.rows.kind == "process" else _apart(matched, data)
+
+
+def _apart(matched: Matched, data: Any) -> Query:
+    query, bound = exchangeable_query(matched), matched.bound
+    for site in matched.simulated:
+        # Drawing an input is predicting it, so the same checks hold.
+        own = exchangeable_query(match_inputs(bound.aimed_at(site), data, matched.size))
+        query = replace(query, has_new_members=query.has_new_members or own.has_new_members)
+    return with_simulated(bound, query, matched.simulated)
+
+
+def changed_query(bound: BoundModel, data: Any) -> Query:
+    """Of the fitted rows, with their latents, and with the arguments in `data` replaced."""
+    absent, simulated = given_as_none(bound, data), tuple[str, ...]()
+    if absent := absent - bound.structure.observed_arguments(bound.structure.targets):
+        simulated, inputs = simulated_inputs(bound, absent, inputs_of(bound, [bound.target]))
+        if needed := absent & inputs:
+            raise DataError(
+                f"Argument {min(needed)!r} is None, but no site can draw it row by row. Give it a "
+                "value, or leave it out to keep the fit's."
+            )
+    return with_simulated(bound, fitted_query(bound, match_fitted_rows(bound, data)), simulated)
 
 
 def own_latents(bound: BoundModel) -> list[str]:
@@ -199,9 +225,9 @@ def future_of(
     if rows.kind == "process":
         return process_query(matched)
     try:
-        return exchangeable_query(matched)
+        return _apart(matched, data)
     except UnsupportedModelError:
-        if "opaque" not in rows.reads:
+        if "opaque" not in rows.reads or matched.simulated:
             raise
     # NumPy may read the rows in order, which no trace shows.
     require_order(bound, read_dates(data), is_series=True)

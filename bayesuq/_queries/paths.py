@@ -64,7 +64,16 @@ class Feedback:
                     return cls(name, transform, shape, float(shift), float(scale), new)
         return None
 
+    def as_argument(self, value: Any) -> Any:
+        """What the argument must hold for its site to observe `value`."""
+        return _TRANSFORMS[self.transform][2]((value - self.shift) / self.scale)
+
     def site(self, window: Window, bound: BoundModel, position: Any, *keys: Any) -> Site:
+        return window.pick(self.sites(window, bound, position, *keys))
+
+    def sites(
+        self, window: Window, bound: BoundModel, position: Any, *keys: Any
+    ) -> dict[str, Site]:
         """Draw all new rows again and again with the same noise, each from the last round's past.
 
         Round k settles row k for good, so this ends at a path drawn step by step, whatever way
@@ -75,12 +84,12 @@ class Feedback:
             rounds, _, future = state
             sites = self.sites_given(future, window, bound, position, *keys)
             value = window.pick(sites, self.new - self.num_after).outcome[0].sample(keys[1])
-            drawn = _TRANSFORMS[self.transform][2]((value - self.shift) / self.scale)
+            drawn = self.as_argument(value)
             return rounds + 1, (drawn != future).any(), drawn.astype(future.dtype)
 
         start = (0, True, jnp.ones(self.shape))
         future = jax.lax.while_loop(lambda s: s[1] & (s[0] < len(self.new)), draw, start)[2]
-        return window.pick(self.sites_given(future, window, bound, position, *keys))
+        return self.sites_given(future, window, bound, position, *keys)
 
     def sites_given(
         self, future: Any, window: Window, bound: BoundModel, position: Any, *keys: Any

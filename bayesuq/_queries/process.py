@@ -48,9 +48,12 @@ class LatentProcess:
     known: Any = None
     paths_at_once: ClassVar[None] = None
 
-    def site(
+    def site(self, window: Window, bound: BoundModel, position: Any, *keys: Any) -> Site:
+        return window.pick(self.sites(window, bound, position, *keys))
+
+    def sites(
         self, window: Window, bound: BoundModel, position: Any, member_key: Any, _: Any
-    ) -> Site:
+    ) -> dict[str, Site]:
         keys = member_key, jax.random.fold_in(member_key, self.block)
         if self.fitted is not None:
             wanted = _parameters(self.fitted, self.fitted.wanted, bound, position, None, None)
@@ -62,7 +65,7 @@ class LatentProcess:
                 wanted,
             )
             window = _driven(window, noise)
-        return window.pick(window.sites(bound, position, *keys))
+        return window.sites(bound, position, *keys)
 
 
 def _noise(window: Window, bound: BoundModel, position: Any, key: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Rows to predict, checked and ready to be handed to compiled code a chunk at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, Self
 
@@ -63,6 +64,7 @@ class Query:
             row's distribution.
         path_steps: How many steps a path takes to draw, if each outcome is fed back.
         order: Which of the rows of `windows` these are, if not all in turn.
+        edits: What is done to each window, in turn.
     """
 
     windows: Windows
@@ -75,11 +77,18 @@ class Query:
     has_paths: bool = False
     path_steps: int = 0
     order: np.ndarray | None = None
+    edits: tuple[Callable[[Window], Window], ...] = ()
 
     def chunk(self, start: int, size: int) -> Window:
         """`size` rows from `start`; past the end, the last row is repeated."""
         indices = padded_indices(start, size, self.num_rows)
-        return self.windows.on(indices if self.order is None else self.order[indices])
+        window = self.windows.on(indices if self.order is None else self.order[indices])
+        for edit in self.edits:
+            window = edit(window)
+        return window
+
+    def edited(self, edit: Callable[[Window], Window]) -> Self:
+        return replace(self, edits=(*self.edits, edit))
 
     def select(self, indices: np.ndarray) -> Self:
         """These rows alone, for the same compiled code."""

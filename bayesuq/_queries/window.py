@@ -83,7 +83,7 @@ class Window:
             try:
                 return with_statistics_of(
                     flat,
-                    self.statistics_from,
+                    _typed_like(self.statistics_from, arguments),
                     arguments,
                     dict(self.latents.continued),
                     self.same_size,
@@ -118,3 +118,9 @@ class Window:
             return self.conditional.site(self, bound, position, member_key, row_key)
         sites = self.sites(bound, position, member_key, row_key)
         return sites[self.target] if self.wanted is None else self.pick(sites)
+
+
+def _typed_like(training: Arguments, arguments: Arguments) -> Arguments:
+    """Whole numbers in the fit may be fractions now, and the two traces must line up."""
+    floats = [n for n, a in arguments.arrays.items() if jnp.issubdtype(a.dtype, jnp.floating)]
+    return training.updated({n: training.arrays[n].astype(float) for n in floats})

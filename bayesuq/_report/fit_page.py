@@ -1,9 +1,13 @@
 """The report on one fit: a page that needs nothing else."""
 
 import os
+import time
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,14 +17,16 @@ from bayesuq._checking.loo import loo
 from bayesuq._checking.predictive_checks import check_predictions
 from bayesuq._checking.row_likelihoods import target_outcomes
 from bayesuq._checking.sensitivity import sensitivity
-from bayesuq._errors import BayesuqError, InferenceWarning
+from bayesuq._errors import BayesuqError, DataError, InferenceWarning
+from bayesuq._estimates.estimate import Estimate
+from bayesuq._estimates.summary import Summary, cells
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing
 from bayesuq._posterior.call_cache import call_cache
 from bayesuq._posterior.estimates import elements, estimate
 from bayesuq._posterior.netcdf import writing
 from bayesuq._posterior.record import FitState
 from bayesuq._report.diagnostics import trace_plot
-from bayesuq._report.fit_figures import histograms, replicate_curves
+from bayesuq._report.fit_figures import drawn, histograms, replicate_curves
 from bayesuq._report.fit_methods import methods_paragraph
 from bayesuq._report.formatting import number
 from bayesuq._report.tables import TextTable, plain
@@ -32,6 +38,8 @@ _MAX_ESTIMATES = 100
 _MAX_HISTOGRAMS = 6
 _MAX_TRACES = 3
 _MAX_SENSITIVITIES = 12
+# Compiling the checks takes seconds, however quick the fit was.
+_LEAST_SECONDS = 30
 
 
 def save_fit_report(
@@ -39,16 +47,62 @@ def save_fit_report(
     path: str | os.PathLike[str],
     estimates: Iterable[tuple[str, np.ndarray]] | None = None,
     remark: str = "",
+    *,
+    answers: Any = None,
+    max_refits: int | None = None,
 ) -> None:
-    """`estimates` are named (draws,) arrays to show in place of the sites, as `remark` explains."""
+    """`estimates` are named (draws,) arrays to show in place of the sites, as `remark` explains.
+
+    `answers` are the user's `Estimate`s. Without `max_refits`, nothing is refitted.
+    """
+    if max_refits is not None and (not isinstance(max_refits, Integral) or max_refits < 0):
+        raise DataError(f"max_refits must be a whole number of at least 0; got {max_refits!r}.")
+    named = _named(answers)
     with writing(path) as temporary, call_cache(), document_style(()):
-        temporary.write_text(_page(state, estimates, remark), encoding="utf-8")
+        temporary.write_text(_page(state, estimates, remark, named, max_refits), "utf-8")
 
 
-def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remark: str) -> str:
-    refusals = {}
+def _named(answers: Any) -> list[tuple[str, Estimate]]:
+    if isinstance(answers, Mapping):
+        pairs = [(str(name), each) for name, each in answers.items()]
+    else:
+        given = answers if isinstance(answers, list | tuple) else [answers] * (answers is not None)
+        pairs = [(getattr(each, "name", ""), each) for each in given]
+    if not all(isinstance(each, Estimate) for _, each in pairs):
+        raise DataError(
+            "estimates must be what average, contrast or slope gives: one, a list, or {title: one}."
+        )
+    return pairs
+
+
+def _answer(title: str, answer: Estimate) -> tuple[TextTable, str]:
+    """Its table, and its figure if it has several rows."""
+    header, *rows = cells(answer.table.iloc[:_MAX_ESTIMATES].pipe(Summary.as_text))
+    count = len(answer.table)
+    caption = f"{answer.name}. Intervals hold {100 * answer.level:g}%."
+    caption += f" Of {count:,} rows, the first are shown." * (count > _MAX_ESTIMATES)
+    source = ""
+    with suppress(DataError):  # There may be too many intervals to draw.
+        source = drawn(lambda ax: answer.plot(ax=ax), 5.6, 3.2) if count > 1 else ""
+    return replace(plain(header, rows, caption), heading=title), source
+
+
+def _page(
+    state: FitState,
+    given: Iterable[tuple[str, np.ndarray]] | None,
+    remark: str,
+    answers: list[tuple[str, Estimate]],
+    max_refits: int | None,
+) -> str:
+    refusals, start = {}, time.perf_counter()
 
     def attempt(name: str, work: Callable[..., Any], *settings: Any) -> Any:
+        if max_refits is None and time.perf_counter() - start > max(state.seconds, _LEAST_SECONDS):
+            refusals[name] = (
+                "This was left out, since the report had taken longer than the fit. To have it, "
+                "pass max_refits=0 to save_report."
+            )
+            return None
         try:
             # The page opens with the verdict that such a warning would repeat.
             with warnings.catch_warnings(action="ignore", category=InferenceWarning):
@@ -64,8 +118,8 @@ def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remar
         if checks is None or not state.require_model().structure.target
         else target_outcomes(state.require_model(), position[None])[0]
     )
-    priors = attempt("priors", sensitivity)
-    scores = attempt("scores", loo, None, None)
+    priors = attempt("priors", sensitivity, bool(max_refits))
+    scores = attempt("scores", loo, max_refits or 0, None)
     is_network = state.bound is not None and not state.bound.treatment.interpret_parameters
     sites = sorted(state.values, key=lambda name: state.values[name][0].size)
     sites = [name for name in sites if not (is_network and state.values[name][0].size > 1)]
@@ -78,6 +132,7 @@ def _page(state: FitState, given: Iterable[tuple[str, np.ndarray]] | None, remar
         state=state,
         diagnostics=state.diagnostics,
         estimates=_estimates(chains, state.draws.markov),
+        answers=[_answer(*each) for each in answers],
         hidden=hidden,
         remark=remark,
         histograms=histograms(dict(islice(estimates.items(), _MAX_HISTOGRAMS))),

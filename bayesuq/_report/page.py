@@ -1,6 +1,7 @@
 """The HTML report: one file that needs nothing else."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from matplotlib.markers import MarkerStyle
@@ -8,7 +9,14 @@ from matplotlib.markers import MarkerStyle
 from bayesuq._posterior.posterior import Posterior
 from bayesuq._report import figures
 from bayesuq._report.diagnostics import fit_diagnostics
+from bayesuq._report.estimands import (
+    estimand_findings,
+    estimand_names,
+    estimand_table,
+    plot_estimand,
+)
 from bayesuq._report.findings import doubt, find
+from bayesuq._report.fit_figures import drawn
 from bayesuq._report.results import Results
 from bayesuq._report.tables import result_tables
 from bayesuq._report.templates import templates
@@ -20,7 +28,14 @@ _DASHES = {"-": "none", "--": "7 3", "-.": "8 2 2 2", ":": "2 2"}
 def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
     draws = {label: fit.draws for label, fit in posteriors.items() if results.describes(fit.draws)}
     with document_style(results.fits):
-        drawn = {
+        galleries = {
+            "estimands": [
+                (
+                    estimand_table(results, name),
+                    drawn(partial(plot_estimand, results, name), 5.6, 3),
+                )
+                for name in estimand_names(results)
+            ],
             "costs": figures.cost_galleries(results),
             "marginals": figures.marginal_galleries(results, draws),
             "calibration": figures.calibration_galleries(results),
@@ -30,6 +45,7 @@ def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
     return page.render(
         title=results.presentation.title,
         findings=find(results),
+        answers=estimand_findings(results),
         doubt=doubt(results),
         notes=results.notes,
         tables=result_tables(results),
@@ -40,7 +56,7 @@ def render_report(results: Results, posteriors: Mapping[str, Posterior]) -> str:
         settings=_settings(results),
         dashes=_DASHES,
         marker=_marker_points,
-        **drawn,
+        **galleries,
     )
 
 

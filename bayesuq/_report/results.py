@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,7 @@ class Results:
         notes: What could not be done, or was done differently, and why.
         settings: Seeds, sizes and versions.
         presentation: Names and units. `table` and `rows` are in the model's units.
+        estimates: A summary of each row of each estimand, by each method.
     """
 
     table: pd.DataFrame
@@ -78,6 +79,7 @@ class Results:
     notes: tuple[str, ...]
     settings: dict[str, str]
     presentation: Presentation = field(default_factory=Presentation)
+    estimates: tuple[dict[str, Any], ...] = ()
 
     @property
     def tests(self) -> list[str]:

@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bayesuq._markup import latex, markdown
 from bayesuq._report.tables import Text, TextTable
 from bayesuq._report.templates import templates
 from bayesuq._studies.figures import draw_figures
 from bayesuq._studies.findings import findings, remarks
-from bayesuq._studies.markup import latex, markdown
 from bayesuq._studies.record import make_record, record_lines
 from bayesuq._studies.summary import Summary
 from bayesuq._studies.tables import legend, result_tables

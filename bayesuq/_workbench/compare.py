@@ -26,6 +26,7 @@ from bayesuq._seeds import derive_key
 from bayesuq._workbench.analysis import Analysis, failure_reason
 from bayesuq._workbench.candidates import Candidate, is_outside, read_candidates
 from bayesuq._workbench.comparison import Comparison, Fitted
+from bayesuq._workbench.estimands import Estimands, check_estimands, with_estimands
 from bayesuq._workbench.executors import as_finished, check_executor
 from bayesuq._workbench.held_out import read_held_out
 from bayesuq._workbench.pooled_scores import read_test_groups
@@ -52,6 +53,7 @@ def compare(
     calibration_data: Any = None,
     conformal_bayes: bool = False,
     groups: str | None = None,
+    estimands: Estimands | None = None,
     level: float = 0.9,
     seed: int = 0,
     executor: Executor | None = None,
@@ -81,6 +83,9 @@ def compare(
         conformal_bayes: Whether to add the columns of `bq.conformal_bayes`, which needs none.
         groups: The column of `test` whose groups `worst_group_coverage` is over. By default they
             are the classes, or fifths of the rows by predicted mean.
+        estimands: `{name: function}`. Each takes a posterior, and gives an `Estimate` or an array
+            (draws, ...). The table gains `{name}_matches`, `{name}_mean_error` and
+            `{name}_sd_ratio`, with floors; and the mean as `{name}`, if it is one number.
         level: Of the credible and conformal regions.
         seed: With each label, this decides that label's results.
         executor: Runs the fits. The model is sent to its workers, even from a notebook.
@@ -99,6 +104,7 @@ def compare(
     check_level(level)
     derive_key(seed)
     check_executor(executor)
+    check_estimands({} if estimands is None else estimands)
     candidates, base = read_candidates(methods, reference)
     analysis = Analysis.of(
         read_source(
@@ -126,16 +132,19 @@ def compare(
         scorer = Scorer(held_out, float(level), seed, conformal_bayes, codes)
         with showing(progress, "compare"):
             results = tabulate(bound, scorer, fits, base, records, _settings(bound, scorer))
+    posteriors = {
+        label: item
+        for label, item in fits.items()
+        if not (isinstance(item, str) or is_outside(item))
+    }
+    if estimands:
+        results = with_estimands(results, posteriors, estimands, seed)
     if message := doubt(results):
         reason = results.on(results.tests[0]).loc[base, "reason"]
         warnings.warn(f"{message} {reason}", InferenceWarning, stacklevel=2)
     return Comparison(
         results,
-        {
-            label: item
-            for label, item in fits.items()
-            if not (isinstance(item, str) or is_outside(item))
-        },
+        posteriors,
         frozenset(label for label, item in given.items() if not _is_fit_of(item, model)),
     )
 

@@ -15,6 +15,7 @@ from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, posterio
 from bayesuq._errors import DataError
 from bayesuq._posterior.netcdf import save_tree, writing
 from bayesuq._posterior.posterior import Posterior, fit_state
+from bayesuq._report.estimands import estimand_findings, estimates_table, plot_estimand
 from bayesuq._report.findings import find
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation, labelled_elements
@@ -23,6 +24,7 @@ from bayesuq._report.results import PAIRED, Element, FitRecord, Results, paired_
 if TYPE_CHECKING:
     import pandas as pd
     import xarray
+    from matplotlib.axes import Axes
 
 Fitted = Posterior | Recalibrated
 
@@ -34,6 +36,7 @@ class Comparison:
         table: A pandas DataFrame with a row per label, the reference first. With named test sets
             its index is (method, test).
         posteriors: Each label's fit, except for those that failed and other libraries' predictors.
+        estimates: The summary of each of `estimands`, indexed by (estimand, method, row).
 
     Examples:
         >>> result = bq.compare(model, train, test, ["map"], reference=posterior)
@@ -51,12 +54,21 @@ class Comparison:
         self._foreign = foreign
         self.posteriors = dict(posteriors)
         self.table = self._indexed(results.in_units(results.table))
+        self.estimates = estimates_table(results)
 
     @property
     def findings(self) -> list[str]:
-        """What was found, in plain words: the headline, then each method, then the test rows."""
+        """In plain words: the headline, each method, each estimand, the test rows."""
         found = find(self._results)
-        return [found.headline, *found.methods.values(), *found.held_out, *self._results.notes]
+        rest = [*estimand_findings(self._results), *found.held_out, *self._results.notes]
+        return [found.headline, *found.methods.values(), *rest]
+
+    def plot_estimand(self, name: str | None = None, *, ax: Axes | None = None) -> Axes:
+        """Each method's mean and interval for one of `estimands`, by default the first.
+
+        Of a long estimate, up to 20 evenly spaced rows are shown.
+        """
+        return plot_estimand(self._results, name, ax)
 
     def differences(self, baseline: str | None = None) -> pd.DataFrame:
         """Each method's scores minus the baseline's, with standard errors paired by test row.
@@ -102,7 +114,8 @@ class Comparison:
         save_tree(self._to_tree(), path, "comparison")
 
     def __repr__(self) -> str:
-        return f"{self.findings[0]}\n{display_table(self.table).to_string()}"
+        table = display_table(self.table).to_string()
+        return "\n".join([self.findings[0], table, *estimand_findings(self._results)])
 
     def _repr_html_(self) -> str:
         headline, *rest = (html.escape(text) for text in self.findings)
@@ -133,6 +146,7 @@ class Comparison:
                 label: isinstance(item, Recalibrated) for label, item in self.posteriors.items()
             },
             "foreign": sorted(self._foreign),
+            "estimates": results.estimates,
             "presentation": asdict(results.presentation),
             **{
                 name: getattr(results, name)
@@ -183,6 +197,7 @@ class Comparison:
             tuple(record["notes"]),
             record["settings"],
             Presentation(**record["presentation"]),
+            tuple(record.get("estimates", ())),
         )
         posteriors: dict[str, Fitted] = {}
         for number, (label, recalibrated) in enumerate(record["recalibrated"].items()):

@@ -6,12 +6,16 @@ Each function draws on `ax`, or on a new pyplot figure, and returns the axes. Wh
 
 from bayesuq.plots._calibration import coverage, pit, reliability, set_sizes
 from bayesuq.plots._cost import error_against_cost
+from bayesuq.plots._estimates import calibration, estimate, forest, survival
 from bayesuq.plots._parameters import marginals, pairs
 from bayesuq.plots._uncertainty import predictive_band, risk_coverage, uncertainty_map
 
 __all__ = [
+    "calibration",
     "coverage",
     "error_against_cost",
+    "estimate",
+    "forest",
     "marginals",
     "pairs",
     "pit",
@@ -19,5 +23,6 @@ __all__ = [
     "reliability",
     "risk_coverage",
     "set_sizes",
+    "survival",
     "uncertainty_map",
 ]

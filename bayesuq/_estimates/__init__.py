@@ -1,0 +1,1 @@
+"""Questions to a fit: summaries, simulations, averages, contrasts and slopes."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._model.layers import Layer, Mode
+from bayesuq._networks.inputs import count_rows
 
 Arrays = dict[str, Any]
 # How modules are commonly told that they train: each argument's value in training.
@@ -186,7 +187,7 @@ class _Equinox(Module):
             return (module(row, **own), None) if state is None else module(row, state, **own)
 
         batched = jax.vmap(one, out_axes=(0, None), axis_name=self._axis)
-        output, after = batched(x, jax.random.split(key, len(x)))
+        output, after = batched(x, jax.random.split(key, count_rows(x)))
         # BatchNorm counts its updates to correct young averages, but ours end up exact.
         return output, {
             name: jnp.maximum(leaf, _LONG_RUNNING) if leaf.dtype.kind in "iu" else leaf

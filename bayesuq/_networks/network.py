@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import jax
@@ -12,27 +13,32 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.primitives import mutable
+from scipy.special import expit, softmax
 
-from bayesuq._errors import DataError
-from bayesuq._model.arguments import current_units, is_numbers, units_of
+from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._model.arguments import as_numbers, current_units, is_numbers, nest, units_of
 from bayesuq._model.layers import Run, current_run, running
 from bayesuq._model.treatment import Declaration, declaration_of
+from bayesuq._networks.inputs import as_inputs, count_rows, rows_at
 from bayesuq._networks.libraries import Arrays, read_module
 from bayesuq._networks.outputs import gives_probabilities, last_weights
+from bayesuq._predictive.predictive import Predictive, as_predictive
 
 _LIKELIHOODS = ("categorical", "bernoulli", "normal")
 _NOISE = "noise"
 _NOISE_SPREAD = 2.0
 _NUM_RESIDUALS = 1024
 _NUM_TRIED = 8
+_BATCH_SIZE = 256
 
 
 class Network:
     """A Flax or Equinox network and its weights, as a NumPyro model: `model(x, y=None)`.
 
-    `x` is (rows, ...) and `y` is (rows,), or (rows, outputs). Methods for networks start from the
-    weights given. Each array of weights is a latent site with a normal prior, named by its path,
-    such as `"Dense_0.kernel"`. Frozen weights and running statistics are data, saved with a fit.
+    `x` is (rows, ...), or a dict of such arrays, and `y` is (rows,), or (rows, outputs). Methods
+    for networks start from the weights given. Each array of weights is a latent site with a normal
+    prior, named by its path, such as `"Dense_0.kernel"`. Frozen weights and running statistics are
+    data, saved with a fit. It is also a `Predictor`, of what those weights predict by themselves.
 
     Args:
         module: A Linen or NNX module that takes a batch, or an Equinox one that takes a row. An
@@ -118,8 +124,42 @@ class Network:
         ):
             y = y[:, 0]
         likelihood = self._distribution(output, held, y)
-        with numpyro.plate("rows", len(x)):
+        with numpyro.plate("rows", count_rows(x)):
             numpyro.sample("obs", likelihood.to_event(len(likelihood.batch_shape) - 1), obs=y)
+
+    def predict(self, data: Any) -> Predictive:
+        """What the weights given predict for `data["x"]`, with no spread in them.
+
+        That is class probabilities, or for a regression only the mean, since a fit learns noise.
+        """
+        if not self._trained or callable(self._likelihood):
+            raise UnsupportedModelError(
+                "Only a trained network whose likelihood is given by name predicts by itself. Use "
+                "bq.fit(network, train, 'map').predict."
+            )
+        x = as_inputs(_entry(data, "x"))
+        if self._likelihood != "normal":
+            self._require_logits(x)
+        run, weights = jax.jit(self._predict), [*self._module.weights.values()]
+        starts = range(0, count_rows(x), _BATCH_SIZE)
+        parts = [run(weights, rows_at(x, slice(start, start + _BATCH_SIZE))) for start in starts]
+        output = np.concatenate(parts).astype(float)
+        if self._likelihood == "categorical":
+            _require_classes(output)
+            return as_predictive(SimpleNamespace(kind="categorical", probs=softmax(output, -1)))
+        output = output.reshape(-1) if output.size == len(output) else output
+        if self._likelihood == "normal":
+            return as_predictive(SimpleNamespace(kind="continuous", mean=output))
+        probs = np.stack([expit(-output), expit(output)], axis=-1)
+        return as_predictive(SimpleNamespace(kind="categorical", probs=probs))
+
+    def observed(self, data: Any) -> np.ndarray:
+        """`data["y"]`, (rows, ...), masked where it is NaN."""
+        y = as_numbers(_entry(data, "y"))
+        if not (is_numbers(y) and y.ndim):
+            raise DataError("y must be an array of numbers, with classes counted from 0.")
+        y = y[:, 0] if y.shape[1:] == (1,) else y
+        return np.ma.masked_invalid(y) if np.isnan(y).any() else y
 
     def _scale_for(self, weights: Any) -> Any:
         if self._prior_scale or not self._trained:
@@ -139,7 +179,8 @@ class Network:
     def _apply(self, weights: Arrays, statistics: Arrays, x: Any, key: Any) -> tuple[Any, Arrays]:
         outer = current_run.get() or Run()
         run = Run(outer.mode or "predict")
-        x = jnp.asarray(x) if self._preprocess is None else self._preprocess(jnp.asarray(x))
+        x = jax.tree.map(jnp.asarray, x)
+        x = x if self._preprocess is None else self._preprocess(x)
         key = jax.random.key(0) if key is None else key
         with running(run):
             found = self._module.apply(weights, statistics, x, run.mode, key)
@@ -158,8 +199,11 @@ class Network:
             weights = dict(zip(self._module.weights, arrays, strict=True))
             return self._apply(weights, self._module.statistics, x, None)[0]
 
-    def _require_logits(self, x: np.ndarray) -> None:
-        rows = x[:_NUM_TRIED].astype("float32") if x.dtype.kind == "f" else x[:_NUM_TRIED]
+    def _require_logits(self, x: Any) -> None:
+        rows = jax.tree.map(
+            lambda a: a.astype("float32") if a.dtype.kind == "f" else a,
+            rows_at(x, slice(_NUM_TRIED)),
+        )
         try:
             is_bounded = gives_probabilities(self._predict, [*self._module.weights.values()], rows)
         except Exception:  # Tracing the model meets the same fault, and explains it.
@@ -175,11 +219,7 @@ class Network:
         if callable(self._likelihood):
             return self._likelihood(output)
         if self._likelihood == "categorical":
-            if output.ndim < 2 or output.shape[-1] < 2:
-                raise DataError(
-                    f"The network's outputs have shape {output.shape}, not (rows, classes). Pass "
-                    "likelihood='normal' for a regression, or 'bernoulli' for a single logit."
-                )
+            _require_classes(output)
             return dist.Categorical(logits=output)
         if math.prod(output.shape[1:]) == 1:
             output = output.reshape(-1)
@@ -194,22 +234,23 @@ class Network:
         return dist.Normal(output, numpyro.deterministic(_NOISE, scale))
 
     def _units(self, arguments: Mapping[str, Any]) -> Arrays:
-        held, x, y = self._held(), arguments.get("x"), arguments.get("y")
-        if not (is_numbers(x) and x.ndim and (y is None or np.shape(y)[:1] == x.shape[:1])):
-            raise DataError(
-                "Network needs the data as {'x': (rows, ...), 'y': (rows,)}, in numbers."
-            )
+        held, x, y = self._held(), as_inputs(nest(arguments).get("x")), arguments.get("y")
+        count = count_rows(x)
+        if y is not None and np.shape(y)[:1] != (count,):
+            raise DataError(f"Network needs a y for each of the {count} rows of x.")
         if self._likelihood in ("categorical", "bernoulli"):
             self._require_logits(x)
         if self._likelihood == "categorical" and is_numbers(y) and _is_one_hot(y):
             raise DataError("y is one-hot, where labels are needed. Pass y.argmax(axis=1).")
         if self._likelihood != "normal" or not is_numbers(y):
             return held
-        rows = np.linspace(0, len(x) - 1, min(len(x), _NUM_RESIDUALS)).astype(int)
+        rows = np.linspace(0, count - 1, min(count, _NUM_RESIDUALS)).astype(int)
         errors = y[rows] - np.nanmean(y, axis=0)
         if self._trained:
             try:
-                means = self._apply(self._module.weights, self._module.statistics, x[rows], None)[0]
+                means = self._apply(
+                    self._module.weights, self._module.statistics, rows_at(x, rows), None
+                )[0]
                 errors = y[rows] - np.reshape(means, y[rows].shape)
             except Exception:  # Tracing the model meets the same fault, and explains it.
                 return held
@@ -221,6 +262,20 @@ class Network:
         unfrozen = copy.copy(self) if self._layers else self
         unfrozen._layers = None  # noqa: SLF001 (its own)
         return Declaration(self._trained, self._prior_scale is None, is_double, unfrozen)
+
+
+def _entry(data: Any, name: str) -> Any:
+    if not (hasattr(data, "keys") and name in data):
+        raise DataError(f"The data has no {name!r}. Pass {{'x': (rows, ...), 'y': (rows,)}}.")
+    return data[name]
+
+
+def _require_classes(output: Any) -> None:
+    if output.ndim < 2 or output.shape[-1] < 2:
+        raise DataError(
+            f"The network's outputs have shape {output.shape}, not (rows, classes). Pass "
+            "likelihood='normal' for a regression, or 'bernoulli' for a single logit."
+        )
 
 
 def _is_one_hot(y: np.ndarray) -> bool:

@@ -23,7 +23,10 @@ def last_weights(run: Callable[[list[Any], Any], Any], weights: dict[str, Any], 
     Libraries list layers by name or as they were declared, which says nothing of their order.
     """
     graph = trace(run, list(weights.values()), x)[0]
-    inputs = [*(_Source(frozenset([name])) for name in weights), _Source(has_rows=True)]
+    inputs = [
+        *(_Source(frozenset([name])) for name in weights),
+        *[_Source(has_rows=True)] * len(jax.tree.leaves(x)),
+    ]
     return set().union(*(source.weights for source in _LastLayer().through(graph, inputs)))
 
 

@@ -34,6 +34,12 @@ def _posteriordb_json(folder: str, name: str):
         return json.loads(archive.read(f"{name}.json"))
 
 
+def mixed_table(name: str):
+    import pandas as pd
+
+    return pd.read_csv(_locate(f"mixed/{name}.csv.gz"))
+
+
 def posteriordb_data(name: str) -> dict:
     """A posteriordb data set: lists as arrays, with its 1-based indices as they are."""
     raw = _posteriordb_json("data/data", name)

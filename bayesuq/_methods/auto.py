@@ -1,5 +1,6 @@
 """The cheapest method that earns the verdict "ok"."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
+from bayesuq._analysis.analysis import analysis_of
 from bayesuq._analysis.proper_priors import improper_priors
 from bayesuq._analysis.starts import earlier_draws, initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS, FEWEST_TO_CERTIFY
@@ -19,6 +21,7 @@ from bayesuq._methods.density_checks import Checked, check_importance, check_mod
 from bayesuq._methods.laplace import Laplace
 from bayesuq._methods.laplace_mixture import LaplaceMixture
 from bayesuq._methods.mclmc import MCLMC
+from bayesuq._methods.nested_laplace import NestedLaplace
 from bayesuq._methods.nuts import NUTS
 from bayesuq._methods.optimising.modes import is_positive_definite
 from bayesuq._methods.optimising.newton import Status, newton
@@ -26,6 +29,7 @@ from bayesuq._methods.optimising.objective import DifferencedObjective
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting.latent_field import field_of
 from bayesuq._seeds import generator, split_key
 
 # Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.
@@ -33,6 +37,7 @@ _FEW_PARAMETERS = 30
 # With this much work in an evaluation, NUTS takes far longer than any compilation.
 _MUCH_WORK = 1e6
 _MAX_PARAMETERS = 2000
+_MANY_EFFECTS, _FEW_HYPERPARAMETERS, _NESTED_POINTS = 200, 8, 400
 _NEWTON_STEPS = 40
 _ROWS_PER_PARAMETER = 30
 _SHIFT_TO_CORRECT = 0.1
@@ -49,7 +54,8 @@ class Auto(Method):
 
     It tries `laplace`, with its means and sds corrected by importance weights, and then `nuts`
     (`mclmc` on a network). It turns to `smc` when either finds several modes, and on a small model
-    whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead.
+    whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead, and large
+    crossed factors or several series of states under a normal likelihood get `nested_laplace`.
     `diagnostics.notes` says what ran and why, and `posterior.info["method"]` what gave the draws.
 
     Attributes:
@@ -111,6 +117,11 @@ class Auto(Method):
         for name, answer in () if reason else _attempts(bound, quick_key, 2 * self.num_draws):
             if earns_ok(name, answer):
                 return _labelled(answer, name, notes)
+        with suppress(InferenceError):
+            if _suits_nested_laplace(bound):
+                nested = NestedLaplace(num_draws=2 * self.num_draws, num_points=_NESTED_POINTS)
+                if earns_ok(nested.name, answer := nested.run(problem, quick_key)):
+                    return _labelled(answer, nested.name, notes)
         has_tried_smc = has_modes and _affords_smc(bound, _SMC_WORK_FOR_MODES)
         if has_tried_smc and (particles := by_smc()):
             return particles
@@ -159,6 +170,20 @@ def _why_not_laplace(bound: BoundModel) -> str:
     if bound.size > (_MAX_PARAMETERS if structure.work > _MUCH_WORK else _FEW_PARAMETERS):
         return f"with {bound.size:,} parameters it seldom earns ok, and would save little"
     return ""
+
+
+def _suits_nested_laplace(bound: BoundModel) -> bool:
+    """Whether it is exact, in many effects that a sampler could not integrate out."""
+    if bound.size < _MANY_EFFECTS or not bound.treatment.interpret_parameters:
+        return False
+    analysis, field = analysis_of(bound), field_of(bound)
+    sizes = {name: math.prod(bound.layout[name].shape) for name in field}
+    if bound.size - sum(sizes.values()) > _FEW_HYPERPARAMETERS:
+        return False
+    largest = analysis.groups(field)[0]
+    is_crossed = sum(size for name, size in sizes.items() if name not in largest) >= _MANY_EFFECTS
+    has_states = sum(map(analysis.is_series, field)) > 1
+    return (is_crossed or has_states) and analysis.degrees.degrees(field).density == 2
 
 
 def _attempts(

@@ -1,15 +1,18 @@
 """Laplace's method for a model's Gaussian effects, inside an integral over its hyperparameters."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 from scipy import optimize, special, stats
 
+from bayesuq._analysis.analysis import analysis_of
 from bayesuq._analysis.findings import listed
 from bayesuq._analysis.starts import reference_position
+from bayesuq._conditioning.precision import Sparsity
+from bayesuq._conditioning.sparse import Pattern
 from bayesuq._diagnostics.importance import (
     CHECK_DRAWS,
     effective_size,
@@ -25,10 +28,12 @@ from bayesuq._progress import bar
 from bayesuq._rewriting.integrated import without_effects
 from bayesuq._rewriting.latent_field import Expansion, LatentField, field_layouts
 from bayesuq._rewriting.pipeline import rewritten
+from bayesuq._rewriting.sparse_field import SparseField
 from bayesuq._runtime.threads import thread_map
 from bayesuq._seeds import generator, split_key
 
 _MAX_HYPERPARAMETERS = 30
+_FEW_EFFECTS, _MAX_DENSE = 100, 1000
 _MIN_POINTS = 100
 _MIN_EFFECTIVE_POINTS = 200
 _HOPELESS_SHARE = 0.05
@@ -115,30 +120,57 @@ def _choose_field(
     layouts = list(field_layouts(bound))
     if not layouts:
         raise UnsupportedModelError(
-            "nested_laplace found no effects with a Gaussian prior, or they are too many and do "
-            "not come in groups or as a series. Use laplace or nuts."
+            "nested_laplace found no effects with a Gaussian prior. Use laplace or nuts."
         )
     if (count := bound.size - layouts[0].size) > _MAX_HYPERPARAMETERS:
         raise UnsupportedModelError(
             f"Beside its Gaussian effects the model has {count} parameters, and nested_laplace "
             f"can integrate over {_MAX_HYPERPARAMETERS}. Use nuts."
         )
-    compressed = rewritten(bound, {"rows"})
-    for sparsity in layouts:
-        nested = without_effects(compressed.bound, sparsity)
-        field = LatentField.of(nested, sparsity.size, per_point)
+    for field, notes in _fields(bound, layouts, per_point):
+        nested, size, names = field.bound, field.noise_shape[1], layouts[0].names
         kept = [np.arange(bound.layout[n].start, bound.layout[n].stop) for n in nested.layout]
         finite = reference_position(bound)[np.concatenate([np.zeros(0, int), *kept])]
         for start in (np.zeros(nested.size), finite):
-            found = field.expand(start, np.zeros(sparsity.size))
+            found = field.expand(start, np.zeros(size))
             if found is not None and field.agrees_with(bound, start, found.mode):
-                note = f"Laplace's method was applied to {listed(sparsity.names)}"
+                note = f"Laplace's method was applied to {listed(names)}"
                 note += f", given {listed(tuple(nested.layout))}." if nested.layout else "."
-                return field, start, found.mode, (*compressed.notes, note)
+                return field, start, found.mode, (*notes, note)
     raise InferenceError(
         f"nested_laplace found no mode of {listed(layouts[0].names)} with a sparse or small "
         "Hessian. Use nuts."
     )
+
+
+def _fields(
+    bound: BoundModel, layouts: list[Sparsity], per_point: int
+) -> Iterator[tuple[LatentField, tuple[str, ...]]]:
+    """Each way to hold the effects' precision that may serve, cheapest first, with its notes."""
+    *structured, whole = layouts
+    is_quadratic = analysis_of(bound).degrees.degrees(whole.names).density == 2
+    may_be_sparse = whole.size > _FEW_EFFECTS
+    # States may look further back than one step, which only their pattern shows.
+    for sparsity in (each for each in structured if not (each.banded and may_be_sparse)):
+        yield _field_with(bound, sparsity, per_point, is_quadratic)
+    if may_be_sparse and (pattern := Pattern.of(bound, whole)):
+        yield (
+            SparseField.with_pattern(
+                without_effects(bound, whole), pattern, per_point, is_quadratic
+            ),
+            (),
+        )
+    rest = [each for each in structured if each.banded and may_be_sparse]
+    for sparsity in rest + [whole] * (whole.size <= _MAX_DENSE):
+        yield _field_with(bound, sparsity, per_point, is_quadratic)
+
+
+def _field_with(
+    bound: BoundModel, sparsity: Sparsity, per_point: int, is_quadratic: bool
+) -> tuple[LatentField, tuple[str, ...]]:
+    compressed = rewritten(bound, {"rows"})
+    nested = without_effects(compressed.bound, sparsity)
+    return LatentField.of(nested, sparsity.size, per_point, is_quadratic), compressed.notes
 
 
 def _peak(

@@ -28,25 +28,26 @@ from bayesuq._runtime.programs import Program
 
 # A site with no more elements, and a fixed prior, may well be a log scale or the like.
 _FEW = 4
-_MAX_DENSE = 1000
 _MAX_NEWTON_STEPS = 100
 # Squared sds. The curvature is taken before the last step, which finite differences would see.
 _NO_STEP = 1e-11
+_SHORT_STEP = 1e5
 
 
 def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
-    """The Gaussian effects, with each sparsity that they may have, cheapest first."""
-    analysis, field = analysis_of(bound), _field(bound)
+    """The Gaussian effects with a sparsity that they may have, if any; and then with none."""
+    analysis, field = analysis_of(bound), field_of(bound)
     for axes in analysis.groups(field)[:1]:
         banded = any(map(analysis.is_series, axes))
         sparsity = replace(grouped_by(bound.layout, axes, field), banded=banded)
-        if sparsity.width <= MAX_WIDTH and sparsity.border <= MAX_BORDER:
+        is_joint = any(bound.structure.sites[name].family == "CAR" for name in axes)
+        if sparsity.width <= MAX_WIDTH and sparsity.border <= MAX_BORDER and not is_joint:
             yield sparsity
-    if 0 < (dense := grouped_by(bound.layout, {}, field)).size <= _MAX_DENSE:
-        yield dense
+    if field:
+        yield grouped_by(bound.layout, {}, field)
 
 
-def _field(bound: BoundModel) -> list[str]:
+def field_of(bound: BoundModel) -> list[str]:
     """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
     polynomials, sites = analysis_of(bound).degrees, bound.structure.sites
     sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
@@ -56,7 +57,7 @@ def _field(bound: BoundModel) -> list[str]:
         pairs = zip(alone.parameters, together.parameters, strict=True)
         is_linear = all(degree <= 1 for own, degree in pairs if own)
         is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
-        is_gaussian = sites[name].family in {*GAUSSIAN, "ImproperUniform"}
+        is_gaussian = sites[name].family in {*GAUSSIAN, "CAR", "ImproperUniform"}
         if is_gaussian and is_effect and together.prior <= 2:
             field.append(name)
     return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
@@ -108,11 +109,21 @@ class LatentField:
     bound: BoundModel
     program: Program
     noise_shape: tuple[int, int]
+    is_quadratic: bool
 
     @classmethod
-    def of(cls, bound: BoundModel, size: int, num_draws: int) -> "LatentField":
+    def of(cls, bound: BoundModel, size: int, num_draws: int, is_quadratic: bool) -> "LatentField":
         examples = np.zeros(bound.size), np.zeros(size), np.zeros((num_draws, size)), np.float64(0)
-        return cls(bound, bound.compile(_newton_step, *examples, bound.data), (num_draws, size))
+        return cls(
+            bound,
+            bound.compile(_newton_step, *examples, bound.data),
+            (num_draws, size),
+            is_quadratic,
+        )
+
+    def step(self, position: Any, effects: Any, noise: Any, damping: float) -> tuple[Any, ...]:
+        """As `_newton_step`."""
+        return self.program.numpy(position, effects, noise, np.float64(damping), self.bound.data)
 
     def expand(
         self,
@@ -128,15 +139,16 @@ class LatentField:
         """
         noise, damping = np.zeros(self.noise_shape) if noise is None else noise, 0.0
         for _ in range(_MAX_NEWTON_STEPS):
-            values, decrement, half_log_det, end, positions = self.program.numpy(
-                position, start, noise, np.float64(damping), self.bound.data
+            values, decrement, half_log_det, end, positions = self.step(
+                position, start, noise, damping
             )
             rounding = 1e-13 * (abs(values[0]) + 1)
             if not np.isfinite(values[0]):
                 return None
             gain = values[1] - values[0]
             if tolerance is None:
-                has_arrived = decrement < _NO_STEP
+                # A first step from far off may lose digits that differences would need.
+                has_arrived = decrement < (_SHORT_STEP if self.is_quadratic else _NO_STEP)
             else:
                 has_arrived = abs(gain - decrement / 2) <= tolerance + rounding
             if not gain >= -rounding:

@@ -180,7 +180,7 @@ def _beside_replicate(bound: BoundModel, inputs: Any, data: Batch, *, censored: 
     arrays = jnp.broadcast_arrays(*pair, mean, jnp.sqrt(jnp.where(variance > 0, variance, 1.0)))
     term = jnp.atleast_1d(site.log_prob)
     term = term.reshape(len(term), -1).sum(axis=1)
-    term = term if jnp.shape(data.weights) != term.shape else term * data.weights
+    term = term if data.weights is None or data.weights.shape != term.shape else term * data.weights
     return [*(array.reshape(len(array), -1).astype(float) for array in arrays), term]
 
 

@@ -51,6 +51,7 @@ class Dataflow(Domain[Origins]):
         lookups: Each look-up by an array of indices in values that are computed from latents.
         factorised: The arguments that reach a matrix which is factorised, as a kernel is.
         nan_tested: The arguments in which the model looks for NaN.
+        self_compared: The arguments whose entries are tested for being equal to each other.
         one_hots: The arguments that are compared with 0, 1, ..., each with how many those are.
     """
 
@@ -61,6 +62,7 @@ class Dataflow(Domain[Origins]):
     lookups: set[Lookup] = field(default_factory=set)
     factorised: set[str] = field(default_factory=set)
     nan_tested: set[str] = field(default_factory=set)
+    self_compared: set[str] = field(default_factory=set)
     one_hots: dict[str, int] = field(default_factory=dict)
     _counters: set[Value] = field(default_factory=set, repr=False)
 
@@ -107,6 +109,8 @@ class Dataflow(Domain[Origins]):
             )
         if rule_of(step).kind == "factorisation":
             self.factorised |= names(operands[0], "argument")
+        if step.name in ("eq", "ne") and step.operands[0] is not step.operands[1]:
+            self.self_compared |= names(operands[0] & operands[1], "argument")
         is_nan_test = step.name == "ne" and step.operands[0] is step.operands[1]
         if (is_nan_test or step.name == "is_finite") and not names(operands[0], "latent"):
             self.nan_tested |= names(operands[0], "argument")

@@ -10,7 +10,7 @@ import numpy as np
 from bayesuq._errors import DataError
 
 _DATE = re.compile(r"\s*(\d{4}[-/]\d\d?([-/]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?$")
-_DATE_TYPES = ("datetime64", "datetime", "date", "period")
+_NUMBERED = re.compile(r"(^|^the index )(year|yr|date|month|period)$", re.I)
 
 
 def is_indexed(value: Any) -> bool:
@@ -73,14 +73,16 @@ def read_dates(data: Any) -> Dates | None:
     found = [
         _described(name, moments, columns)
         for name, column in columns.items()
-        for moments in _readings(column)
+        for moments in _readings(name, column)
         if len(moments) == 1 or moments.min() < moments.max()
     ]
     return min(found, key=lambda dates: bool(dates.disorder), default=None)
 
 
-def _readings(column: Any) -> Iterator[Any]:
+def _readings(name: str, column: Any) -> Iterator[Any]:
     """A column as moments, in each way that it can be read: text may put the day first or not."""
+    if len(column) and _NUMBERED.search(name) and np.asarray(column).dtype.kind in "iuf":
+        yield from _numbered_dates(np.asarray(column, float))
     if not len(column) or getattr(getattr(column, "dtype", None), "kind", "O") not in "MOUT":
         return
     first = next(iter(column))
@@ -94,6 +96,19 @@ def _readings(column: Any) -> Iterator[Any]:
     for day_first in (False, True) if is_text and not first.strip()[:4].isdigit() else (False,):
         with suppress(ValueError, TypeError):
             yield pd.to_datetime(index, format="mixed", dayfirst=day_first, utc=True)
+
+
+def _numbered_dates(numbers: np.ndarray) -> Iterator[Any]:
+    """Years, which may have fractions; or dates written as 20240131, or months as 202401."""
+    import pandas as pd
+
+    if ((numbers >= 1000) & (numbers < 3000)).all():
+        days = (numbers - 1970) * 365.2425 + 1
+        yield pd.to_datetime(days.astype("datetime64[D]").astype("datetime64[s]"), utc=True)
+    for digits, form in ((6, "%Y%m"), (8, "%Y%m%d")):
+        if ((numbers >= 10 ** (digits - 1)) & (numbers < 10**digits)).all():
+            with suppress(ValueError):
+                yield pd.to_datetime(numbers.astype(int).astype(str), format=form, utc=True)
 
 
 def _described(name: str, moments: Any, columns: Mapping[str, Any]) -> Dates:

@@ -131,13 +131,17 @@ def _trace(source: Source) -> tuple[Arguments, Structure]:
 
 
 def _require_groups(name: str, ordered: bool, arguments: Arguments, structure: Structure) -> None:
-    """A label's number means nothing, except as an index or a class."""
+    """A label's number means nothing, except as an index, a class, or to tell labels apart."""
     families = [s.family for s in structure.sites.values() if name in _observed_by(s)]
     classes = ("Bernoulli", "Categorical", *(("Ordered",) if ordered else ()))
     if families:
         allowed = all(family.startswith(classes) for family in families)
     else:
-        allowed = name not in arguments.arrays or name in structure.dataflow.index_arguments
+        dataflow = structure.dataflow
+        allowed = (
+            name not in arguments.arrays
+            or name in dataflow.index_arguments | dataflow.self_compared
+        )
     if not allowed:
         raise DataError(
             f"Argument {name!r} holds labels, not numbers, and the model computes with it. Labels "

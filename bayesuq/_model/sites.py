@@ -331,12 +331,16 @@ def _read(message: Message, initial: Any, is_free: bool) -> Site:
     if isinstance(core(distribution), dist.Unit) or (role == "observed" and mask is False):
         role = "factor"
     scale = 1.0 if message["scale"] is None else message["scale"]
+    scale = with_trailing_axes(scale, message["fn"].event_dim - distribution.event_dim)
+    # Scores ignore how much a row counts, but a scale of zero is a mask by another name.
+    if role != "latent" and np.ndim(scale) and not scanned and mask is not False:
+        mask = jnp.logical_and(mask, scale != 0)
     return Site(
         role,
         message["value"],
         distribution,
         mask,
-        with_trailing_axes(scale, message["fn"].event_dim - distribution.event_dim),
+        scale,
         plates={frame.name: frame.size for frame in message["cond_indep_stack"]},
         plate_axes={
             frame.name: frame.dim - message["fn"].event_dim for frame in message["cond_indep_stack"]

@@ -177,6 +177,18 @@ def test_censoring_by_a_mask_and_a_factor_is_scored_with_its_row(total):
     assert not posterior.check_predictions()["flagged"].any()
 
 
+def test_a_scale_of_zero_is_a_mask():
+    def model(is_first, y):
+        centre = mean()
+        for name, rows, sd in (("a", is_first, 1), ("b", ~is_first, 2)):
+            with numpyro.handlers.scale(scale=rows * 1.0):
+                numpyro.sample(name, dist.Normal(centre, sd), obs=y)
+
+    scores = bq.fit(model, {"is_first": X > 0, "y": Y}, Exact()).loo()
+    expected = each_given_others(Y, 1 + np.diag(np.where(X > 0, 1, 4)))
+    assert_scores(scores, expected, "leave-one-out, jointly by row")
+
+
 def test_cross_validation_reaches_an_outlier_by_refitting():
     def model(x, y=None):
         numpyro.sample("obs", dist.Normal(x * numpyro.sample("b", dist.Normal(0, 5))), obs=y)

@@ -33,6 +33,8 @@ def test_reversed_dates_and_misspelt_arguments_are_named():
         frame[::-1],
         frame.sample(frac=1, random_state=0),
         frame[::-1].reset_index(),
+        frame.assign(year=2020 - np.arange(20)).reset_index(drop=True),
+        {"y": Y, "Date": 20200130 - np.arange(20)},
     ):
         with pytest.raises(bq.DataError, match="oldest to newest"):
             fixed(zero_filled, disordered, a=1.0)

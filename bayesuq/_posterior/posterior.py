@@ -18,6 +18,7 @@ from bayesuq._posterior.predicting import predictive_for
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
 from bayesuq._predictive.predictive import Predictive
+from bayesuq._queries.held_outcomes import with_outcome_argument
 from bayesuq._queries.new_data import future_of, query_of
 from bayesuq._queries.query import Query
 from bayesuq._queries.time_axis import along_time
@@ -106,7 +107,7 @@ class Posterior:
         return self._predictive(bound, query, future)
 
     def _aimed_at(self, target: str | None) -> BoundModel:
-        return self._state.require_model().aimed_at(target)
+        return with_outcome_argument(self._state.require_model().aimed_at(target))
 
     def _predictive(self, bound: BoundModel, query: Query, data: Any) -> Predictive:
         labels = new_labels(bound, data)

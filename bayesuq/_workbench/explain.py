@@ -18,6 +18,7 @@ from bayesuq._model.arguments import Model, nest
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.labels import with_labels
 from bayesuq._model.source import read_source
+from bayesuq._queries.held_outcomes import with_outcome_argument
 from bayesuq._queries.matching import target_arguments, target_rows
 from bayesuq._queries.new_data import future_of, own_latents, query_of
 from bayesuq._queries.sampled_times import time_argument
@@ -139,7 +140,7 @@ def _some_rows(bound: BoundModel) -> dict[str, Any]:
 
 
 def _predict(bound: BoundModel) -> str:
-    rows = rows_of(bound)
+    rows = rows_of(bound := with_outcome_argument(bound))
     if rows.kind == "field":
         query_of(bound, nest(with_labels(bound.source)), "same")
         return "the fitted rows keep their latents, and may be given new inputs"
@@ -154,7 +155,7 @@ def _predict(bound: BoundModel) -> str:
 
 
 def _forecast(bound: BoundModel) -> str:
-    bound = along_time(bound, None, 1)[0]
+    bound = along_time(with_outcome_argument(bound), None, 1)[0]
     rows = target_rows(bound)
     inputs = sorted(set(rows.arguments.arrays) - target_arguments(bound))
     if rows.kind == "series" and bound.derived(time_argument):

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
 from scipy import stats
@@ -143,3 +144,30 @@ def test_a_panel_with_time_last_is_forecast():
     first = 0.5 * y[:, -1] + 2 * x[:, 7]
     forecast = posterior.forecast({"x": x[:, 7:]}, steps=2)
     np.testing.assert_allclose(forecast.mean, [first, 0.5 * first + 2 * x[:, 8]], atol=0.01)
+
+
+def line(x):
+    mean = normal("slope") * x
+    with numpyro.plate("rows", len(x)):
+        numpyro.sample("obs", dist.Normal(mean, 1))
+
+
+def test_outcomes_given_by_condition_leave_new_rows_to_predict():
+    x, y = RNG.normal(size=(2, 6))
+    model = handlers.condition(line, {"obs": y})
+    posterior = fixed(model, {"x": x}, slope=2.0)
+    np.testing.assert_allclose(posterior.predict({"x": [1.0, 3.0]}).mean, [2, 6])
+    np.testing.assert_allclose(posterior.observed({"x": x[:2], "obs": y[:2]}), y[:2])
+    assert bq.explain(model, {"x": x}).table.loc["predict", "status"] == "works"
+
+
+def test_rows_in_globals_are_predicted_as_fitted_and_never_paired_with_new_ones():
+    x, z, y = RNG.normal(size=(3, 6))
+
+    def model(x):
+        numpyro.sample("obs", dist.Normal(normal("slope") * x + z, 1), obs=y)
+
+    posterior = fixed(model, {"x": x}, slope=2.0)
+    np.testing.assert_allclose(posterior.predict().mean, 2 * x + z)
+    with pytest.raises(bq.UnsupportedModelError, match="another number of rows"):
+        posterior.predict({"x": x[::-1]})

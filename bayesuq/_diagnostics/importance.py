@@ -28,8 +28,8 @@ _MIN_EFFECTIVE_SHARE = 0.25
 _EVEN_SHARE = 0.95
 # Reweighting cannot reach past the draws, so it understates errors; hence the margin to the half
 # a standard deviation and the factor of 1.5 that a fit marked "ok" is meant to keep.
-_MAX_MEAN_SHIFT = 0.3
-_MAX_SD_FACTOR = 1.25
+MAX_MEAN_SHIFT = 0.3
+MAX_SD_FACTOR = 1.25
 _MAX_TAIL_FACTOR = 1.35
 _STRETCHED_SHARE, _MAX_STRETCH = 0.15, 4.0
 _REMEDY = "Use nuts, or a richer approximation."
@@ -69,16 +69,16 @@ def importance_checks(
         Check.at_most(
             "importance_mean_shift",
             shift,
-            _MAX_MEAN_SHIFT,
+            MAX_MEAN_SHIFT,
             f"Reweighting the draws towards the posterior moves a mean by {shift:.2f} standard "
-            f"deviations (at most {_MAX_MEAN_SHIFT} is allowed). {_REMEDY}",
+            f"deviations (at most {MAX_MEAN_SHIFT} is allowed). {_REMEDY}",
         ),
         Check.at_most(
             "importance_sd_factor",
             factor,
-            _MAX_SD_FACTOR,
+            MAX_SD_FACTOR,
             f"Reweighting the draws towards the posterior changes a standard deviation by a "
-            f"factor of {factor:.3g} (at most {_MAX_SD_FACTOR} is allowed). {_REMEDY}",
+            f"factor of {factor:.3g} (at most {MAX_SD_FACTOR} is allowed). {_REMEDY}",
         ),
     )
 

@@ -15,6 +15,7 @@ from bayesuq._methods.sampling.initial_chains import (
     scattered_chains,
     trained_chains,
 )
+from bayesuq._methods.sampling.longer_runs import lengthening, lengthening_notes
 from bayesuq._methods.sampling.microcanonical import MicrocanonicalControls, MicrocanonicalKernel
 from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
@@ -153,13 +154,21 @@ class MCLMC(RewritingSampler):
             _warm_up(chains, tuning, windows, num_warmup, progress, revise)
 
         diverged_at: list[np.ndarray] = []
+        factor = 1
+
+        def draw(thinning: int) -> tuple[Trace, np.ndarray]:
+            kept = np.arange(thinning - 1, num_draws * thinning, thinning)
+            controls = MicrocanonicalControls(tuning.target_error, tuning.sampling_gain)
+            with bar("sampling", count * num_draws * thinning) as progress:
+                return chains.advance(num_draws * thinning, controls, progress, kept=kept), kept
+
         for halvings in range(_MAX_HALVINGS + 1):
             thinning = -(-(self.num_steps or 0) // num_draws) or tuning.thinning(members)
-            steps = num_draws * thinning
-            kept = np.arange(thinning - 1, steps, thinning)
-            controls = MicrocanonicalControls(tuning.target_error, tuning.sampling_gain)
-            with bar("sampling", count * steps) as progress:
-                trace = chains.advance(steps, controls, progress, kept=kept)
+            trace, kept = draw(thinning)
+            if self.num_steps is None and all(c.passed for c in _checks(trace.statistics, tuning)):
+                factor = lengthening(chains.bound, trace.positions, trace.statistics["lp"].size)
+                if factor > 1:
+                    trace, kept = draw(thinning := thinning * factor)
             diverged = trace.statistics["diverging"].reshape(count, -1, thinning).any(axis=2)
             # A network's loose tolerances hold only for chains that could not be "ok" anyway.
             is_loose = isinstance(tuning, _NetworkTuning) and cannot_certify(trace.positions)
@@ -175,7 +184,7 @@ class MCLMC(RewritingSampler):
             checks += tail_checks(
                 chains.bound, self.temperature, trace.positions, heights, diverged_at
             )
-        notes = temperature_notes(self.temperature)
+        notes = temperature_notes(self.temperature) + lengthening_notes(factor)
         if halvings:
             notes += (
                 f"The energy error was too large, so sampling restarted with steps {2**halvings} "
@@ -193,7 +202,7 @@ class MCLMC(RewritingSampler):
             checks=checks,
             notes=notes,
             info={
-                "num_steps": steps,
+                "num_steps": num_draws * thinning,
                 "temperature": self.temperature,
                 "decoherence_length": np.array([chain.decoherence_length for chain in members]),
             },

@@ -98,7 +98,12 @@ def thinned_if_slow(chains: Chains, trace: Trace, controls: Any) -> Trace:
     for_sds = min((sd_errors(trace.positions).max() / _WANTED_SD_ERROR) ** 2, _MAX_THINNING / 2)
     if (shortfall := max(_WANTED_ESS / effective, for_sds)) < _TOLERATED_SHORTFALL:
         return trace
-    factor = min(math.ceil(shortfall), _MAX_THINNING)
+    return thinned(chains, trace, controls, min(math.ceil(shortfall), _MAX_THINNING))
+
+
+def thinned(chains: Chains, trace: Trace, controls: Any, factor: int) -> Trace:
+    """As many draws as `trace` has, from it and its continuation to `factor` times the length."""
+    num_chains, num_draws = trace.positions.shape[:2]
     with bar("sampling on", num_chains * num_draws * (factor - 1)) as progress:
         kept = np.arange(factor - 1, factor * num_draws, factor) - num_draws
         more = chains.advance(kept[-1] + 1, controls, progress, kept=kept[kept >= 0])

@@ -23,6 +23,7 @@ from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.prior import without_target
 from bayesuq._methods.problem import as_problem, validate
 from bayesuq._methods.registry import resolve_method
+from bayesuq._methods.second_opinion import second_opinion
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.evaluation import at_positions, compile_at_positions, prediction_summary
@@ -171,6 +172,9 @@ def fit_bound(
         # Linearised draws stand for predictions, not for the weights' posterior.
         if answer.log_q is not None and answer.anchors is None:
             checks += check_importance(bound, positions, np.ravel(answer.log_q))[0]
+        opinion_key = derive_key(seed, label, "second opinion")
+        checks, opinions = second_opinion(bound, draws.positions, checks, opinion_key)
+        answer = replace(answer, notes=(*answer.notes, *opinions))
         if Diagnostics(checks).verdict == "ok":
             # Draws that only serve the checks count too, unless they have weights.
             seen = positions if answer.log_weights is None else draws.positions

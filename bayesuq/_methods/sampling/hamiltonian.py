@@ -7,10 +7,11 @@ import numpy as np
 
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.rewritten import Revise, RewritingSampler, thinned_if_slow
+from bayesuq._methods.rewritten import Revise, RewritingSampler, thinned, thinned_if_slow
 from bayesuq._methods.sampling.chains import Chain, Chains
 from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
 from bayesuq._methods.sampling.initial_chains import scattered_chains
+from bayesuq._methods.sampling.longer_runs import lengthening, lengthening_notes
 from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel
@@ -65,13 +66,19 @@ class HamiltonianSampler(RewritingSampler):
             )
             with bar("sampling", self.num_chains * self.num_draws) as progress:
                 trace = chains.advance(self.num_draws, controls, progress, until=until)
-            trace = thinned_if_slow(chains, trace, controls)
+            first, trace = trace, thinned_if_slow(chains, trace, controls)
+            factor = 1
+            if trace is first and not trace.statistics["diverging"].any():
+                steps = trace.statistics["n_steps"].sum()
+                if (factor := lengthening(chains.bound, trace.positions, steps)) > 1:
+                    trace = thinned(chains, trace, controls, factor)
             if not (until and trace.statistics[until].any()):
                 break
             diverged_at.extend(trace.positions[trace.statistics[until] > 0])
             for chain in members:
                 chain.step_size /= 2
         notes = [*temperature_notes(self.temperature), *warm_up.notes]
+        notes += lengthening_notes(factor)
         if min_states:
             notes.append(
                 "Some parameters moved slowly, so short trajectories ran on past a U-turn."

@@ -25,6 +25,8 @@ from ._errors import InferenceError as InferenceError
 from ._errors import InferenceWarning as InferenceWarning
 from ._errors import UnsupportedModelError as UnsupportedModelError
 from ._estimates.estimate import Estimate as Estimate
+from ._fitted.fit import fit as fit
+from ._fitted.posterior import Posterior as Posterior
 from ._methods.auto import Auto as Auto
 from ._methods.base import Approximation as Approximation
 from ._methods.base import Method as Method
@@ -52,8 +54,6 @@ from ._methods.smc import SMC as SMC
 from ._methods.svi import SVI as SVI
 from ._methods.swag import SWAG as SWAG
 from ._networks.network import Network as Network
-from ._posterior.fit import fit as fit
-from ._posterior.posterior import Posterior as Posterior
 from ._predictive.predictive import Predictive as Predictive
 from ._predictive.predictive import Predictor as Predictor
 from ._predictive.regions import Intervals as Intervals

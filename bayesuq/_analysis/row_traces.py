@@ -209,9 +209,9 @@ def _trace(
         bijection, shape = bijection_of(message)
         return bijection(tagged(jnp.zeros(shape), LATENT_TAG + message["name"]))
 
-    def parts(arrays: dict[str, Any], units: Any) -> list[Any]:
+    def parts(arrays: dict[str, Any], buffers: Any) -> list[Any]:
         found = []
-        traced = replace(resized, arrays=arrays, units=units)
+        traced = replace(resized, arrays=arrays, buffers=buffers)
         for name, site in run_model(bound.source.function, traced, latent).items():
             if site.role != "deterministic":
                 family, shape = site.distribution, jnp.shape(site.value)
@@ -236,7 +236,7 @@ def _trace(
     }
     resized = rows.sized(arguments, values, wanted)
     with tracing(bound.dtype):
-        return trace(parts, resized.arrays, resized.units)[0], shapes
+        return trace(parts, resized.arrays, resized.buffers)[0], shapes
 
 
 def _parameters(site: Site) -> Any:

@@ -18,7 +18,7 @@ from bayesuq._errors import BayesuqError
 from bayesuq._methods.nuts import NUTS
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import data_size
-from bayesuq._posterior.fit import fit_bound
+from bayesuq._posterior.fitting import fit_bound
 from bayesuq._posterior.record import FitState
 from bayesuq._seeds import derive_key
 

@@ -11,8 +11,8 @@ from bayesuq._commands.target import inspect_target, parameter_names, with_group
 from bayesuq._commands.terminal import say, show_table
 from bayesuq._conformal.recalibration import posterior_of
 from bayesuq._errors import DataError, InferenceError
+from bayesuq._fitted.posterior import fit_state
 from bayesuq._methods.registry import resolve_method
-from bayesuq._posterior.posterior import fit_state
 from bayesuq._report.formatting import display_table
 from bayesuq._report.presentation import Presentation
 from bayesuq._workbench.compare import compare

@@ -11,9 +11,9 @@ from bayesuq._commands.saved_fit import save_fit
 from bayesuq._commands.settings import Modelling, Reading
 from bayesuq._commands.target import inspect_target, parameter_names, with_group_labels
 from bayesuq._commands.terminal import say, show_table
+from bayesuq._fitted.fit import fit
+from bayesuq._fitted.posterior import fit_state
 from bayesuq._methods.registry import resolve_method
-from bayesuq._posterior.fit import fit
-from bayesuq._posterior.posterior import fit_state
 from bayesuq._report.fit_page import save_fit_report
 from bayesuq._report.formatting import number
 from bayesuq._tabular.glm import GLM

@@ -9,9 +9,9 @@ import xarray
 
 from bayesuq._commands.target import Target
 from bayesuq._errors import DataError
+from bayesuq._fitted.posterior import Posterior, read_posterior
 from bayesuq._posterior.format_v1 import from_tree, to_tree
 from bayesuq._posterior.netcdf import open_tree, save_tree
-from bayesuq._posterior.posterior import Posterior, read_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._tabular.encoder import Encoder
 from bayesuq._tabular.preparing import Prepared, rebuild_model

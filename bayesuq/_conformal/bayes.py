@@ -11,7 +11,7 @@ from bayesuq._analysis.minibatches import require_rows
 from bayesuq._conformal.bands import tidy
 from bayesuq._conformal.in_sample import InSampleConformal, training_outcomes
 from bayesuq._errors import InferenceError, InferenceWarning, UnsupportedModelError
-from bayesuq._posterior.posterior import Posterior, fit_state
+from bayesuq._fitted.posterior import Posterior, fit_state
 from bayesuq._predictive.predictive import Predictive, component_log_probs, mixture_of
 from bayesuq._predictive.regions import LabelSets, Outcomes, Region
 

@@ -11,9 +11,9 @@ from bayesuq._conformal.overlap import training_data
 from bayesuq._conformal.ranks import conformal_rank, warn_too_few
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._families.censoring import is_censored
+from bayesuq._fitted.posterior import Posterior, fit_state, posterior_tree, read_posterior
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior, fit_state, posterior_tree, read_posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level
 from bayesuq._queries.matching import target_rows

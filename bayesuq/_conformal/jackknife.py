@@ -9,7 +9,7 @@ from bayesuq._conformal.bands import tidy
 from bayesuq._conformal.in_sample import InSampleConformal, training_outcomes
 from bayesuq._conformal.scores import worst
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._fitted.posterior import Posterior
 from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, as_outcomes, pick
 

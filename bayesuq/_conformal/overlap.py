@@ -11,11 +11,11 @@ from scipy.special import bdtrc
 from bayesuq._analysis.analysis import rows_of
 from bayesuq._errors import DataError, InferenceWarning
 from bayesuq._families.censoring import is_missing
+from bayesuq._fitted.posterior import Posterior, fit_state
 from bayesuq._model.arguments import as_numbers, is_frame, is_numbers, nest, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.labels import with_labels
 from bayesuq._posterior.call_cache import observed_once, once
-from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._queries.matching import coded, target_arguments
 
 Fingerprints = Mapping[str, np.ndarray]

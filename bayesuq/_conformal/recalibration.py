@@ -19,9 +19,9 @@ from bayesuq._conformal.overlap import (
 )
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
+from bayesuq._fitted.posterior import Posterior, posterior_tree, predict_new, read_posterior
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior, posterior_tree, predict_new, read_posterior
 from bayesuq._predictive.labels import normalise
 from bayesuq._predictive.predictive import Predictive, Predictor, as_predictive, mixture_of
 from bayesuq._predictive.regions import as_labels, pick

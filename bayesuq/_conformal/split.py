@@ -28,9 +28,9 @@ from bayesuq._conformal.scores import (
 )
 from bayesuq._errors import DataError
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing, with_bounds
+from bayesuq._fitted.posterior import Posterior, predict_new
 from bayesuq._model.arguments import Model, nest
 from bayesuq._posterior.netcdf import save_tree
-from bayesuq._posterior.posterior import Posterior, predict_new
 from bayesuq._predictive.outside import checked_kind, checked_probs
 from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
 from bayesuq._predictive.regions import LabelSets, Region, check_level

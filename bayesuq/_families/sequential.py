@@ -83,7 +83,7 @@ def _whitened(family: Any, value: Any) -> jax.Array:
     return solve_triangular(factor, (value - family.loc)[..., None], lower=True)[..., 0]
 
 
-def _coloured(family: Any, factor: Any, white: Any) -> jax.Array:
+def _unwhitened(family: Any, factor: Any, white: Any) -> jax.Array:
     return family.loc + (factor @ white[..., None])[..., 0]
 
 
@@ -92,9 +92,9 @@ def _coloured(family: Any, factor: Any, white: Any) -> jax.Array:
 def _multivariate_normal(family: Any) -> Sequential:
     return Sequential(
         lambda value: _whitened(family, value),
-        lambda noise: _coloured(family, family.scale_tril, noise),
+        lambda noise: _unwhitened(family, family.scale_tril, noise),
         lambda value: dist.Normal(
-            _coloured(family, jnp.tril(family.scale_tril, -1), _whitened(family, value)),
+            _unwhitened(family, jnp.tril(family.scale_tril, -1), _whitened(family, value)),
             jnp.diagonal(family.scale_tril, axis1=-2, axis2=-1),
         ),
     )
@@ -112,12 +112,12 @@ def _multivariate_t(family: dist.MultivariateStudentT) -> Sequential:
     def from_noise(noise: Any) -> Any:
         growth = 1 + noise**2 / df
         white = noise * jnp.sqrt(first * jnp.cumprod(growth, axis=-1) / growth / df)
-        return _coloured(family, family.scale_tril, white)
+        return _unwhitened(family, family.scale_tril, white)
 
     def given_earlier(value: Any) -> Any:
         white, factor = _whitened(family, value), family.scale_tril
         scale = jnp.diagonal(factor, axis1=-2, axis2=-1) * spread(white)
-        return dist.StudentT(df, _coloured(family, jnp.tril(factor, -1), white), scale)
+        return dist.StudentT(df, _unwhitened(family, jnp.tril(factor, -1), white), scale)
 
     return Sequential(
         lambda value: _whitened(family, value) / spread(_whitened(family, value)),

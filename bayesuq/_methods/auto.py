@@ -220,7 +220,7 @@ def _laplace(bound: BoundModel, key: np.ndarray, num_draws: int) -> Approximatio
         raise InferenceError("No mode was found.")
     count = max(num_draws, FEWEST_TO_CERTIFY if bound.structure.work > _MUCH_WORK else CHECK_DRAWS)
     white = generator(draw_key).standard_normal((count, bound.size))
-    positions = optimum.positions + Dense(precision).colour(white)
+    positions = optimum.positions + Dense(precision).unwhiten(white)
     return Approximation(
         positions[None], log_q=-np.sum(white**2, axis=1)[None] / 2, num_draws=num_draws
     )

@@ -215,7 +215,7 @@ def draw_mixture(
         for number, component in enumerate(components):
             rows = part[index[part] == number]
             white = random.standard_normal((len(rows), len(free)))
-            positions[np.ix_(rows, free)] += component.spread * component.gaussian.colour(white)
+            positions[np.ix_(rows, free)] += component.spread * component.gaussian.unwhiten(white)
         if comparable:
             each = [c.gaussian.log_density(positions[part] - c.position) for c in components]
             log_q[part] = logsumexp(log_shares[:, None] + each, axis=0)

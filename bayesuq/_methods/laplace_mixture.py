@@ -108,7 +108,7 @@ def _distinct_modes(plan: LaplacePlan, key: np.ndarray, count: int) -> list[Loca
     if len(plan.free) == bound.size:
         # Few starts fall into a narrow mode, so it is looked for as `fit` will look for it.
         best = max(components, key=lambda component: log_evidence(plan, component))
-        draws = best.position + best.gaussian.colour(random.standard_normal((500, bound.size)))
+        draws = best.position + best.gaussian.unwhiten(random.standard_normal((500, bound.size)))
         if peaks := find_peaks(bound, draws, random):
             descend_from(np.array([peak.position for peak in peaks]))
     return components

@@ -19,8 +19,8 @@ from bayesuq._runtime.code_hash import digest
 
 Model = Callable[..., Any]
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-# The `units` of the arguments that a model is being called with. A guide may be the caller.
-current_units: ContextVar[Any] = ContextVar("units", default=None)
+# The `buffers` of the arguments that a model is being called with. A guide may be the caller.
+current_buffers: ContextVar[Any] = ContextVar("buffers", default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,13 +81,13 @@ def _identify(value: Any) -> Hashable:
 class Arguments:
     """A model's arguments, as a pytree. An entry of a dict argument is named `argument.key`.
 
-    `units` is a ready model's own data, such as its standardisation or its frozen weights: traced,
-    so that compiled code serves others. `seed` is the source of a training step's noise.
+    `buffers` is a ready model's own data, such as its standardisation or its frozen weights:
+    traced, so that compiled code serves others. `seed` is the source of a training step's noise.
     """
 
     arrays: dict[str, Any]
     static: Static = field(metadata={"static": True})
-    units: Any = None
+    buffers: Any = None
     seed: Any = None
 
     @property
@@ -98,11 +98,11 @@ class Arguments:
         """Call a model, or a guide, with these arguments."""
         keywords = nest({name: widened(value) for name, value in self.values.items()})
         positional = [keywords.pop(name) for name in self.static.positional if name in keywords]
-        token = current_units.set(self.units)
+        token = current_buffers.set(self.buffers)
         try:
             return function(*positional, **keywords)
         finally:
-            current_units.reset(token)
+            current_buffers.reset(token)
 
     def updated(self, values: Mapping[str, Any], plates: Mapping[str, int] | None = None) -> Self:
         """Replace some arguments; each stays traced or static as it was."""
@@ -118,7 +118,7 @@ class Arguments:
 
 
 @singledispatch
-def units_of(model: Any, values: Mapping[str, Any]) -> Any:
+def buffers_of(model: Any, values: Mapping[str, Any]) -> Any:
     """The standardisation that a ready model takes from its training rows. They register here."""
     return None
 

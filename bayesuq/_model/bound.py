@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._model import targets
-from bayesuq._model.arguments import Arguments, Model, as_numbers, is_frame, is_numbers, units_of
+from bayesuq._model.arguments import Arguments, Model, as_numbers, buffers_of, is_frame, is_numbers
 from bayesuq._model.coordinates import Coordinates, Layout, fitted, flatten, this_step
 from bayesuq._model.gaps import with_gaps
 from bayesuq._model.labels import require_plates, with_codes
@@ -225,11 +225,11 @@ def _bind(source: Source) -> BoundModel:
     model, dtype = source.function, np.dtype(source.dtype or "float64")
     values = {name: as_numbers(value) for name, value in source.values.items()}
     notice_changes(model, {n: v for n, v in values.items() if not is_numbers(v)})
-    units = units_of(model, values) if source.units is None else source.units
+    buffers = buffers_of(model, values) if source.buffers is None else source.buffers
     arguments, layout = trace_arguments(
         model, source.values, values, dtype, mode=source.mode, carried=tuple(source.carried)
     )
-    arguments = replace(arguments, units=units)
+    arguments = replace(arguments, buffers=buffers)
     structure = analyse(model, arguments, layout, dtype)
     arguments, structure = with_gaps(model, arguments, structure, dtype)
     require_plates(source, structure)

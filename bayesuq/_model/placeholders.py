@@ -10,7 +10,7 @@ import numpy as np
 from numpyro.primitives import Messenger
 
 from bayesuq._errors import BayesuqError
-from bayesuq._model.arguments import Model, nest, parameters, units_of
+from bayesuq._model.arguments import Model, buffers_of, nest, parameters
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.sites import Message
 from bayesuq._model.source import Batch, Source
@@ -49,8 +49,8 @@ def with_placeholders(source: Source, *, always: bool) -> Source:
         inner = inner.fn
     defaults = {name: parameter.default for name, parameter in parameters(inner).items()}
     empty = [name for name, value in (defaults | given).items() if value is None]
-    # A ready model takes its units from the target, so it has no prior without one.
-    if not empty or units_of.dispatch(type(source.function)) is not units_of.dispatch(object):
+    # A ready model takes its buffers from the target, so it has no prior without one.
+    if not empty or buffers_of.dispatch(type(source.function)) is not buffers_of.dispatch(object):
         return source
     filled: set[str] = set()
     values = {**source.values, **dict.fromkeys(empty)}

@@ -36,7 +36,7 @@ class Source:
         index: The pandas index of the data's longest column, if any; files do not hold it.
         weighs_factors: Whether weights reach the rows' factors; a saved fit says if they did not.
         carried: The tags of the values without a prior that have a place in the position.
-        units: A ready model's own data as a file held it, in place of what the model holds now.
+        buffers: A ready model's own data as a file held it, in place of what the model holds now.
     """
 
     function: Model
@@ -55,7 +55,7 @@ class Source:
     placeholders: tuple[str, ...] = ()
     mode: Mode = None
     carried: tuple[str, ...] = ()
-    units: Any = None
+    buffers: Any = None
     index: Any = None
 
 

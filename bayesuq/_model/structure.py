@@ -169,9 +169,9 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     distributions: list[Any] = []
     layers: dict[str, Layer] = {}
 
-    def outputs(blocks: list[Any], arrays: list[Any], units: Any) -> list[Any]:
+    def outputs(blocks: list[Any], arrays: list[Any], buffers: Any) -> list[Any]:
         named = dict(zip(arguments.arrays, arrays, strict=True))
-        traced = replace(arguments, arrays=named, units=units)
+        traced = replace(arguments, arrays=named, buffers=buffers)
         apart = dict(zip(layout, blocks, strict=True))
         found = {}
         for name, site in sites_with(model, apart, traced, layers=layers).items():
@@ -185,7 +185,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     try:
         with tracing(dtype):
             require_known_forms()
-            graph = trace(outputs, blocks, list(arguments.arrays.values()), arguments.units)[0]
+            graph = trace(outputs, blocks, list(arguments.arrays.values()), arguments.buffers)[0]
             program = fingerprint(graph, (model, arguments.static.values), distributions)
     except BayesuqError:
         raise
@@ -196,7 +196,7 @@ def analyse(model: Model, arguments: Arguments, layout: Layout, dtype: np.dtype)
     dataflow = Dataflow(closed_over_data=not arguments.arrays)
     inputs = [frozenset({Origin("latent", name)}) for name in layout]
     inputs += [frozenset({Origin("argument", name)}) for name in arguments.arrays]
-    inputs += [frozenset() for _ in jax.tree.leaves(arguments.units)]
+    inputs += [frozenset() for _ in jax.tree.leaves(arguments.buffers)]
     origins = dict(zip(keys, dataflow.through(graph, inputs), strict=True))
     for (name, part), found in origins.items():
         facts[name] = replace(facts[name], **{f"{part}_from": found})  # type: ignore[arg-type]

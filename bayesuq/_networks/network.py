@@ -16,7 +16,7 @@ from numpyro.primitives import mutable
 from scipy.special import expit, softmax
 
 from bayesuq._errors import DataError, UnsupportedModelError
-from bayesuq._model.arguments import as_numbers, current_units, is_numbers, nest, units_of
+from bayesuq._model.arguments import as_numbers, buffers_of, current_buffers, is_numbers, nest
 from bayesuq._model.layers import Run, current_run, running
 from bayesuq._model.treatment import Declaration, declaration_of
 from bayesuq._networks.inputs import as_inputs, count_rows, rows_at
@@ -103,7 +103,7 @@ class Network:
         return f"Network({self._name}, {size:,} weights)"
 
     def __call__(self, x: Any, y: Any = None) -> None:
-        held = current_units.get() or self._held()
+        held = current_buffers.get() or self._held()
         given = {name: jnp.asarray(held[name], float) for name in self._module.weights}
         # Trained weights that only lose units to dropout are the same in every draw.
         is_frozen = self._trained and (current_run.get() or Run()).mode == "dropout"
@@ -233,7 +233,7 @@ class Network:
         scale = held[_NOISE] * numpyro.sample("noise_multiple", prior)
         return dist.Normal(output, numpyro.deterministic(_NOISE, scale))
 
-    def _units(self, arguments: Mapping[str, Any]) -> Arrays:
+    def _buffers(self, arguments: Mapping[str, Any]) -> Arrays:
         held, x, y = self._held(), as_inputs(nest(arguments).get("x")), arguments.get("y")
         count = count_rows(x)
         if y is not None and np.shape(y)[:1] != (count,):
@@ -292,5 +292,5 @@ def _is_in(name: str, layer: str) -> bool:
     return name == layer or name.startswith(layer + ".")
 
 
-units_of.register(Network, Network._units)  # noqa: SLF001 (its own)
+buffers_of.register(Network, Network._buffers)  # noqa: SLF001 (its own)
 declaration_of.register(Network, Network._declaration)  # noqa: SLF001

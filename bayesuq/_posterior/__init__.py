@@ -1,1 +1,1 @@
-"""Fitting, the posterior, its export and its file."""
+"""A fit's state: how it is made, predicted from, exported and saved."""

@@ -59,7 +59,7 @@ def to_tree(state: FitState) -> xarray.DataTree:
     record = {name: getattr(state, name) for name in _PLAIN_FIELDS}
     groups = {"constant_data": source.values, "state": arrays, "info": state.info}
     if declaration_of(source.function):
-        groups["network"] = bound.arguments.units
+        groups["network"] = bound.arguments.buffers
     columns, tables = split_tables(source.values)
     if tables:
         groups["table_columns"], record["tables"] = columns, tables
@@ -158,7 +158,7 @@ def _verified(
         later["dates"] = Dates(*dates) if (dates := record.get("dates")) else None
         later.setdefault("weighs_factors", False)
         if "network" in record:
-            later["units"] = unpack(tree, "network", record["network"])
+            later["buffers"] = unpack(tree, "network", record["network"])
         bound = bind_checked(replace(source, columns=columns, **later))
     except BayesuqError as error:
         raise edited(f"it fails on the saved data ({error})") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesuq._posterior.posterior import Posterior, fit_state
+from bayesuq._fitted.posterior import Posterior, fit_state
 from bayesuq._report.figures import column, embedded, shown_elements
 from bayesuq._report.formatting import number
 from bayesuq._report.results import Results

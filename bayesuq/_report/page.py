@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from matplotlib.markers import MarkerStyle
 
-from bayesuq._posterior.posterior import Posterior
+from bayesuq._fitted.posterior import Posterior
 from bayesuq._report import figures
 from bayesuq._report.diagnostics import fit_diagnostics
 from bayesuq._report.estimands import (

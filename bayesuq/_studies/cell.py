@@ -14,10 +14,10 @@ import jax
 
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import InferenceError, InferenceWarning
+from bayesuq._fitted.posterior import Posterior, as_posterior
 from bayesuq._methods.base import Method, prepared
 from bayesuq._posterior.call_cache import call_cache
 from bayesuq._posterior.draws import Draws
-from bayesuq._posterior.posterior import Posterior, as_posterior
 from bayesuq._posterior.record import FitState
 from bayesuq._report.results import PAIRED
 from bayesuq._runtime.threads import count_cores

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
-from bayesuq._model.arguments import current_units, units_of
+from bayesuq._model.arguments import buffers_of, current_buffers
 from bayesuq._tabular.table import fold
 
 Likelihood = Literal["normal", "bernoulli", "categorical", "poisson", "negative-binomial"]
@@ -34,7 +34,7 @@ class GLM:
     scale: float = 1.0
 
     def __call__(self, x: Any, y: Any = None) -> None:
-        location, scale = current_units.get() or (self.location, self.scale)
+        location, scale = current_buffers.get() or (self.location, self.scale)
         classes = (self.num_classes,) if self.likelihood == "categorical" else ()
         # Behind a link, one unit per standard deviation of an input is already a strong effect.
         spread = 2.5 if self.likelihood == "normal" else 1.0
@@ -70,8 +70,8 @@ class GLM:
         return draws | own | ({"noise": self.scale * draws["noise"]} if "noise" in draws else {})
 
 
-@units_of.register
-def _units_of(model: GLM, arguments: Mapping[str, Any]) -> tuple[np.float64, np.float64]:
+@buffers_of.register
+def _buffers_of(model: GLM, arguments: Mapping[str, Any]) -> tuple[np.float64, np.float64]:
     return np.float64(model.location), np.float64(model.scale)
 
 

@@ -13,7 +13,7 @@ import numpyro
 import numpyro.distributions as dist
 
 from bayesuq._errors import DataError
-from bayesuq._model.arguments import current_units, units_of
+from bayesuq._model.arguments import buffers_of, current_buffers
 
 
 class _Units(NamedTuple):
@@ -115,7 +115,7 @@ class MLP:
                 raise DataError(f"MLP's {name} is for regression: drop it, or num_classes.")
 
     def __call__(self, x: Any, y: Any = None) -> None:
-        units = current_units.get() or _Units()
+        units = current_buffers.get() or _Units()
         inputs = jnp.reshape(x, (len(x), -1))
         # Features by rows: on a CPU this layout makes the gradient about twice as fast.
         inputs = ((inputs - units.x_location) * (1 / units.x_scale)).T
@@ -161,8 +161,8 @@ class MLP:
         return dist.StudentT(2 + _scale("tail", 5.0), mean, noise)
 
 
-@units_of.register
-def _units_of(model: MLP, arguments: Mapping[str, np.ndarray]) -> _Units:
+@buffers_of.register
+def _buffers_of(model: MLP, arguments: Mapping[str, np.ndarray]) -> _Units:
     """Taken once from the training rows, so that rows stay independent."""
     x, y = _finite(arguments, "x"), _finite(arguments, "y")
     if x.size == 0 or y.shape != x.shape[:1]:

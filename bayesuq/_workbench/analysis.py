@@ -12,7 +12,7 @@ from bayesuq._methods.base import Method
 from bayesuq._methods.problem import bind_checked
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Source
-from bayesuq._posterior.fit import fit_bound
+from bayesuq._posterior.fitting import fit_bound
 from bayesuq._posterior.record import FitState
 from bayesuq._runtime.programs import Program, reused_compilation
 from bayesuq._seeds import derive_key

@@ -5,9 +5,9 @@ from typing import Any
 
 from bayesuq._conformal.recalibration import Recalibrated, posterior_of
 from bayesuq._errors import DataError
+from bayesuq._fitted.posterior import Posterior
 from bayesuq._methods.base import Method
 from bayesuq._methods.registry import resolve_method
-from bayesuq._posterior.posterior import Posterior
 from bayesuq._predictive.predictive import Predictor
 from bayesuq._workbench.comparison import Fitted
 

@@ -11,12 +11,12 @@ from typing import Any
 
 from bayesuq._conformal.recalibration import posterior_of
 from bayesuq._errors import DataError, InferenceWarning
+from bayesuq._fitted.posterior import as_posterior, fit_state
 from bayesuq._methods.base import Method, prepared
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import read_source
 from bayesuq._posterior.call_cache import call_cache, once
-from bayesuq._posterior.posterior import as_posterior, fit_state
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.regions import check_level
 from bayesuq._progress import showing

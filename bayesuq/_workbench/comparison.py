@@ -13,8 +13,8 @@ import numpy as np
 
 from bayesuq._conformal.recalibration import Recalibrated, fitted_tree, posterior_of, read_fitted
 from bayesuq._errors import DataError
+from bayesuq._fitted.posterior import Posterior, fit_state
 from bayesuq._posterior.netcdf import save_tree, writing
-from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._report.estimands import estimand_findings, estimates_table, plot_estimand
 from bayesuq._report.findings import find
 from bayesuq._report.formatting import display_table

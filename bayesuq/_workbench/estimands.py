@@ -11,8 +11,8 @@ from bayesuq._conformal.recalibration import posterior_of
 from bayesuq._errors import DataError
 from bayesuq._estimates.estimate import Estimate
 from bayesuq._estimates.summary import label_text, summarise
+from bayesuq._fitted.posterior import Posterior, fit_state
 from bayesuq._model.arguments import as_numbers, is_numbers
-from bayesuq._posterior.posterior import Posterior, fit_state
 from bayesuq._report.columns import COLUMNS, with_errors
 from bayesuq._report.estimands import MEASURES, column_of
 from bayesuq._report.results import Results

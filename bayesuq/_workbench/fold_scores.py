@@ -15,12 +15,12 @@ from bayesuq._checking.schemes import Scheme, scheme_of
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._errors import BayesuqError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
+from bayesuq._fitted.posterior import Posterior, as_posterior
 from bayesuq._methods.base import Method, prepared
-from bayesuq._model.arguments import units_of
+from bayesuq._model.arguments import buffers_of
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Source
-from bayesuq._posterior.fit import fit_bound
-from bayesuq._posterior.posterior import Posterior, as_posterior
+from bayesuq._posterior.fitting import fit_bound
 from bayesuq._posterior.predicting import predictive_for
 from bayesuq._posterior.record import FitState
 from bayesuq._queries.matching import target_rows
@@ -158,8 +158,8 @@ class FoldFitter:
             # A prior, a statistic, a kernel or a sum over shared classes would still read them.
             return bind_rows(self.source, bound, np.flatnonzero(~held))
         kept = rows.arguments.take(bound.arguments, np.flatnonzero(~held))
-        units = units_of(self.source.function, kept.values)
-        return replace(bound, arguments=replace(bound.arguments, units=units)).with_data(
+        buffers = buffers_of(self.source.function, kept.values)
+        return replace(bound, arguments=replace(bound.arguments, buffers=buffers)).with_data(
             {}, weights
         )
 

@@ -17,10 +17,10 @@ from bayesuq._conformal.recalibration import (
 )
 from bayesuq._errors import DataError, UnsupportedModelError
 from bayesuq._families.censoring import is_censored
+from bayesuq._fitted.posterior import predict_new
 from bayesuq._model.arguments import is_frame, parameters, select
 from bayesuq._model.bound import BoundModel
 from bayesuq._posterior.call_cache import observed_once, query_once
-from bayesuq._posterior.posterior import predict_new
 from bayesuq._predictive.outside import required
 from bayesuq._predictive.predictive import Predictive, as_predictive
 from bayesuq._queries.matching import target_arguments

@@ -5,9 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from bayesuq._errors import DataError
+from bayesuq._fitted.posterior import read_posterior
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import open_tree
-from bayesuq._posterior.posterior import read_posterior
 
 # A file names a kind, never a class, so it cannot make anything else run.
 _KINDS = {

@@ -11,7 +11,7 @@ import numpy as np
 
 from bayesuq._checking.held_out import HeldOutScores, error_of_sum
 from bayesuq._errors import BayesuqError, DataError
-from bayesuq._posterior.posterior import Posterior, Stacked
+from bayesuq._fitted.posterior import Posterior, Stacked
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._predictive.stack import stack
 from bayesuq._report.findings import listed

@@ -13,7 +13,7 @@ from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._methods.base import Method, prepared
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Source
-from bayesuq._posterior.fit import fit_bound
+from bayesuq._posterior.fitting import fit_bound
 from bayesuq._posterior.predicting import predictive_for
 from bayesuq._predictive.predictive import Predictive
 from bayesuq._queries.new_data import future_of

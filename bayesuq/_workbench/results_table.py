@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from bayesuq._conformal.recalibration import posterior_of
+from bayesuq._fitted.posterior import fit_state
 from bayesuq._model.bound import BoundModel
-from bayesuq._posterior.posterior import fit_state
 from bayesuq._progress import bar
 from bayesuq._report.columns import COMPARISON_ORDER, with_errors
 from bayesuq._report.results import FitRecord, Results, has_sites, paired_difference

@@ -28,7 +28,7 @@ from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch, read_source
-from bayesuq._posterior.fit import fit_bound
+from bayesuq._posterior.fitting import fit_bound
 from bayesuq._progress import bar, showing
 from bayesuq._rewriting.training import refuse_unsampled
 from bayesuq._seeds import derive_key, generator

@@ -162,7 +162,7 @@ def _naming(given: list[Any]) -> Callable[[str, tuple[int, ...]], str]:
     """How the first of these that is a fit names its elements."""
     if all(isinstance(item, Mapping) for item in given):
         return element_name
-    from bayesuq._posterior.posterior import Posterior, fit_state
+    from bayesuq._fitted.posterior import Posterior, fit_state
 
     fits = [item for item in given if isinstance(item, Posterior)]
     return fit_state(fits[0]).dimensions.element if fits else element_name

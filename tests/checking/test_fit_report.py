@@ -7,7 +7,7 @@ import numpyro.distributions as dist
 import pytest
 
 import bayesuq as bq
-from bayesuq._posterior.posterior import fit_state
+from bayesuq._fitted.posterior import fit_state
 from bayesuq._report.fit_methods import methods_paragraph
 from tests.browser.conftest import browser  # noqa: F401
 from tests.browser.inspecting import faults

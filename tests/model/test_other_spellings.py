@@ -14,7 +14,7 @@ from scipy import stats
 import bayesuq as bq
 from bayesuq._checking.row_likelihoods import row_likelihoods
 from bayesuq._checking.schemes import scheme_of
-from bayesuq._posterior.posterior import fit_state
+from bayesuq._fitted.posterior import fit_state
 from tests.series.fixed import Fixed, fixed
 
 RNG = np.random.default_rng(0)

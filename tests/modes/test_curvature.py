@@ -90,7 +90,7 @@ def test_kronecker_is_exact_where_the_matrix_is_a_product(classifier):
     x, problem = classifier
     # With zero weights every row has the same class probabilities.
     gaussian = Kronecker(gauss_newton(problem, np.zeros(12)))
-    root = gaussian.colour(np.eye(12))
+    root = gaussian.unwhiten(np.eye(12))
     assert root.T @ root == pytest.approx(np.linalg.inv(softmax_precision(x, np.zeros(12))))
 
 
@@ -104,7 +104,7 @@ def test_every_structure_agrees_with_itself(classifier, seed):
         Kronecker(curvature),
         LowRank(curvature, 5, random),
     ):
-        root = gaussian.colour(np.eye(12))
+        root = gaussian.unwhiten(np.eye(12))
         assert gaussian.whiten(root) == pytest.approx(np.eye(12), abs=1e-9)
         assert gaussian.variances() == pytest.approx((root**2).sum(axis=0))
         assert gaussian.log_determinant == pytest.approx(-2 * np.linalg.slogdet(root)[1])

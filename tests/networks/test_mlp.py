@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn.datasets import load_digits
 
 import bayesuq as bq
-from bayesuq._model.arguments import Arguments, Static, units_of
+from bayesuq._model.arguments import Arguments, Static, buffers_of
 from bayesuq._runtime.programs import reused_compilation
 from bayesuq._tabular.glm import glm_for
 from benchmarks.datasets import uci_split
@@ -34,7 +34,7 @@ def curve(rows, seed):
 
 def likelihood(model, data):
     """The observed site's distribution at fixed weights, and the value of every site."""
-    units = units_of(model, data)
+    units = buffers_of(model, data)
 
     def adapted(x):
         return Arguments({"x": x}, Static({}), units).call(model)

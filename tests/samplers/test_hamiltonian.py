@@ -6,12 +6,12 @@ import pytest
 from scipy import stats
 
 import bayesuq as bq
+from bayesuq._fitted.posterior import fit_state
 from bayesuq._methods.sampling import chains
 from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
 from bayesuq._methods.sampling.initial_chains import scattered_chains
 from bayesuq._methods.sampling.trajectories import HamiltonianControls, HamiltonianKernel, no_u_turn
 from bayesuq._methods.sampling.whitening import Whitening
-from bayesuq._posterior.posterior import fit_state
 from bayesuq._runtime import programs as compiling
 from bayesuq._seeds import derive_key
 from benchmarks.posteriors import REFERENCES, against_reference, load

@@ -102,5 +102,5 @@ def _moves(plan: LaplacePlan, local: LocalGaussian, random: np.random.Generator)
     bound = plan.bound
     count = int(np.clip(plan.num_draws // 2, 16, _MAX_MOVES))
     moves = np.zeros((count, bound.size), bound.dtype)
-    moves[:, plan.free] = local.gaussian.colour(random.standard_normal((count, len(plan.free))))
+    moves[:, plan.free] = local.gaussian.unwhiten(random.standard_normal((count, len(plan.free))))
     return moves

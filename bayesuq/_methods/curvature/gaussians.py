@@ -18,12 +18,12 @@ class CentredGaussian(ABC):
     """Of the precision."""
 
     @abstractmethod
-    def colour(self, white: np.ndarray) -> np.ndarray:
+    def unwhiten(self, white: np.ndarray) -> np.ndarray:
         """Draws (n, size) from standard normal ones."""
 
     @abstractmethod
     def whiten(self, draws: np.ndarray) -> np.ndarray:
-        """The inverse of `colour`."""
+        """The inverse of `unwhiten`."""
 
     @abstractmethod
     def variances(self) -> np.ndarray:
@@ -47,14 +47,14 @@ class Dense(CentredGaussian):
         _require_positive(np.diag(self._root) ** 2 - 1e-14 * np.diag(precision))
         self.log_determinant = 2 * np.log(np.diag(self._root)).sum()
 
-    def colour(self, white: np.ndarray) -> np.ndarray:
+    def unwhiten(self, white: np.ndarray) -> np.ndarray:
         return solve_triangular(self._root, white.T, lower=True, trans="T").T
 
     def whiten(self, draws: np.ndarray) -> np.ndarray:
         return draws @ self._root
 
     def variances(self) -> np.ndarray:
-        return (self.colour(np.eye(len(self._root))) ** 2).sum(axis=0)
+        return (self.unwhiten(np.eye(len(self._root))) ** 2).sum(axis=0)
 
 
 class Diagonal(CentredGaussian):
@@ -65,7 +65,7 @@ class Diagonal(CentredGaussian):
         self._sds = precisions**-0.5
         self.log_determinant = np.log(precisions).sum()
 
-    def colour(self, white: np.ndarray) -> np.ndarray:
+    def unwhiten(self, white: np.ndarray) -> np.ndarray:
         return white * self._sds
 
     def whiten(self, draws: np.ndarray) -> np.ndarray:
@@ -129,8 +129,8 @@ class Kronecker(Diagonal):
             result[:, span] = matrices.reshape(-1, shape[0] * shape[1])
         return result
 
-    def colour(self, white: np.ndarray) -> np.ndarray:
-        return self._rotate(super().colour(white), back=True)
+    def unwhiten(self, white: np.ndarray) -> np.ndarray:
+        return self._rotate(super().unwhiten(white), back=True)
 
     def whiten(self, draws: np.ndarray) -> np.ndarray:
         return super().whiten(self._rotate(draws))
@@ -169,8 +169,8 @@ class LowRank(Diagonal):
     def _stretch(self, vectors: np.ndarray, factors: np.ndarray) -> np.ndarray:
         return vectors + (vectors @ self._directions.T * (factors - 1)) @ self._directions
 
-    def colour(self, white: np.ndarray) -> np.ndarray:
-        return super().colour(self._stretch(white, self._narrowing))
+    def unwhiten(self, white: np.ndarray) -> np.ndarray:
+        return super().unwhiten(self._stretch(white, self._narrowing))
 
     def whiten(self, draws: np.ndarray) -> np.ndarray:
         return self._stretch(super().whiten(draws), 1 / self._narrowing)

@@ -77,7 +77,7 @@ def _leverages(
     bound = plan.bound
     count = int(np.clip(2e9 / bound.size / (bound.num_rows or 1), 8, 128))
     moves = np.zeros((count, bound.size), bound.dtype)
-    moves[:, plan.free] = gaussian.colour(generator(key).standard_normal((count, len(plan.free))))
+    moves[:, plan.free] = gaussian.unwhiten(generator(key).standard_normal((count, len(plan.free))))
     position = position.astype(bound.dtype)
     program = bound.compile(_squared_moves, position, moves[0], bound.data)
     squares = [program.numpy(position, move, bound.data) for move in moves]

@@ -59,7 +59,7 @@ def _whole_network(bound: BoundModel) -> BoundModel:
     if not (declared := declaration_of(bound.source.function)):
         return bound
     source = replace(bound.source, function=declared.unfrozen, mode=None, carried=())
-    return for_training(bind(replace(source, units=bound.arguments.units)))
+    return for_training(bind(replace(source, buffers=bound.arguments.buffers)))
 
 
 def copied(origin: BoundModel, position: np.ndarray, to: BoundModel, into: np.ndarray) -> Any:
@@ -184,14 +184,16 @@ class _Retrainer:
         bound, whole = self.bound, self.whole
         position = copied(whole, replica, bound, self.position)
         if declaration_of(bound.source.function):
-            units = {
+            buffers = {
                 name: whole.layout[name].read(replica).astype(old.dtype)
                 if name in whole.layout
                 else old
-                for name, old in bound.arguments.units.items()
+                for name, old in bound.arguments.buffers.items()
             }
-            source = replace(bound.source, units=units)
-            bound = replace(bound, source=source, arguments=replace(bound.arguments, units=units))
+            source = replace(bound.source, buffers=buffers)
+            bound = replace(
+                bound, source=source, arguments=replace(bound.arguments, buffers=buffers)
+            )
         return bound, position
 
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from bayesuq._diagnostics.densities import log_densities
 from bayesuq._errors import DataError
+from bayesuq._fitted.posterior import Posterior
 from bayesuq._methods.base import Method
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch
-from bayesuq._posterior.posterior import Posterior
 from bayesuq._rewriting.discrete import summed_out
 
 _MAX_DRAWS = 4000

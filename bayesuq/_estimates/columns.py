@@ -94,8 +94,16 @@ class Columns:
             raise DataError(f"{name!r} is none of the model's inputs: {some(self.inputs)}.")
         return self.inputs[name]
 
+    def setting(self, name: str, value: Any) -> Any:
+        """One value of an input, or an array with one for each row."""
+        if not np.ndim(value):
+            return as_numbers(value)
+        if self.input(name).argument not in rows_of(self.bound).arguments.arrays:
+            raise DataError(f"{name!r} is one number for all rows, so it cannot take a column.")
+        return self.column("Each of values", value, self.size).to_numpy()
+
     def changed(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The arguments that differ, once each named input has one value in all rows."""
+        """The arguments that differ, once each named input has its `setting`."""
         found: dict[str, Any] = {}
         for name, value in values.items():
             argument, column = self.input(name)
@@ -111,12 +119,16 @@ class Columns:
         labels = self.bound.source.categories.get(argument)
         if labels is None:
             return np.full(self.size, _number(argument, value))
-        label = value if isinstance(value, Real) else str(value)
+        codes, distinct = pd.factorize(np.ravel(np.asarray(value, object)), use_na_sentinel=False)
+        own = [each if isinstance(each, Real) else str(each) for each in distinct]
         counts = [n for n in (*self.given, *values) if type(self.bound.source.values.get(n)) is int]
         # A new label needs a larger count of groups, which the query checks.
-        if label not in labels and not (counts and isinstance(label, str)):
-            raise DataError(f"Argument {argument!r} has no level {value!r}. It has {some(labels)}.")
-        return pd.Categorical.from_codes(np.zeros(self.size, int), [label])
+        for label in own:
+            if label not in labels and not (counts and isinstance(label, str)):
+                raise DataError(
+                    f"Argument {argument!r} has no level {label!r}. It has {some(labels)}."
+                )
+        return pd.Categorical.from_codes(np.full(self.size, codes), own)
 
     def _with_column(self, found: dict[str, Any], argument: str, column: Any, value: Any) -> Any:
         whole, training = found.get(argument, self._table(argument)), self.bound.arguments.values
@@ -127,7 +139,7 @@ class Columns:
         known, table = training[argument][column], whole.copy()
         if known.dtype.kind in "biuf":
             table[column] = _number(column, value)
-        elif (known == value).any():
+        elif pd.Index(np.ravel(value)).isin(known.dropna()).all():
             table[column] = pd.Series(value, table.index, known.dtype)
         else:
             levels = some(known.dropna().unique())
@@ -243,6 +255,10 @@ class Columns:
 
 
 def _number(name: str, value: Any) -> Any:
+    if np.ndim(value):
+        if not is_numbers(column := as_numbers(value)) or not np.isfinite(column).all():
+            raise DataError(f"{name!r} held numbers in the fit, so each row needs a finite one.")
+        return column
     if not isinstance(value, Real) or not np.isfinite(float(value)):
         raise DataError(f"{name!r} held numbers in the fit, so it cannot be set to {value!r}.")
     return value

@@ -1,18 +1,22 @@
 """Refusals of questions to which running the model on changed inputs would give a wrong answer."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.findings import Finding
-from bayesuq._analysis.trials import trial, unchanged
+from bayesuq._analysis.trials import of_rows, trial, unchanged
+from bayesuq._errors import DataError
 from bayesuq._estimates.columns import Input
 from bayesuq._jaxpr.origins import names
-from bayesuq._model.arguments import is_numbers
+from bayesuq._model.arguments import is_frame, is_numbers, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._queries.checks import ancestors, log_probs
+from bayesuq._model.indexes import is_indexed
+from bayesuq._model.row_tables import join_rows, take_rows
+from bayesuq._queries.checks import ancestors, log_probs, scores
 from bayesuq._queries.joint_rows import is_joint_target
 from bayesuq._queries.matching import inputs_of
 from bayesuq._queries.new_data import own_latents
@@ -59,10 +63,39 @@ def _has_gaps(bound: BoundModel, name: str) -> bool:
     return has_nan or name in structure.observed_arguments(masked)
 
 
+def require_same_units_to_respond(bound: BoundModel, window: Window, data: Any) -> None:
+    """The rows must be in the fit's order, and inputs that differ must reach the outcome."""
+    if not own_latents(bound):
+        return
+    fitted = bound.source.index
+    for name, column in select(bound.source.function, data)[0].items():
+        if is_indexed(column) and fitted is not None and _is_reordered(column.index, fitted):
+            raise DataError(
+                f"units='same' takes the fitted rows in order, and the pandas index of {name!r} "
+                "has another. Reorder it with .loc[the training data's index]; or to match by "
+                "position, pass it after .to_numpy()."
+            )
+    old, new = bound.arguments.values, window.arguments.values
+    changed = {n: new[n] for n in rows_of(bound).arguments.arrays if not _is_same(old[n], new[n])}
+    require_change_to_act(bound, window, changed)
+
+
+def _is_reordered(index: Any, fitted: Any) -> bool:
+    return len(index) == len(fitted) and not index.equals(fitted) and set(index) == set(fitted)
+
+
+def _is_same(old: Any, new: Any) -> bool:
+    if is_frame(old):
+        return bool(old.equals(new))
+    return np.array_equal(old, new, equal_nan=is_numbers(old) and is_numbers(new))
+
+
 def require_change_to_act(bound: BoundModel, window: Window, changed: Mapping[str, Any]) -> None:
     """A fitted latent stays as it is, so nothing may reach the outcome through one's prior."""
     rows, traced = rows_of(bound), bound.arguments.arrays
-    kept = [name for name in own_latents(bound) if name not in window.latents.afresh]
+    replaced = {*window.latents.afresh, *dict(window.latents.groups), *window.latents.fixed}
+    kept = [name for name in own_latents(bound) if name not in replaced]
+    _require_own_coding(bound, window, changed)
     for name, value in changed.items():
         is_per_row = name in rows.arguments.arrays
         in_kernel = name in bound.structure.dataflow.factorised and rows.kind != "independent"
@@ -85,6 +118,30 @@ def require_change_to_act(bound: BoundModel, window: Window, changed: Mapping[st
             raise _refusal(
                 f"{name!r} has missing values, whose imputations would stay in their place",
                 f"Mark them as NaN, and impute them with obs_mask=~jnp.isnan({name})",
+            )
+
+
+def _require_own_coding(bound: BoundModel, window: Window, changed: Collection[str]) -> None:
+    """Changed rows must mean the same among fitted ones: `np.unique` codes any lone level as 0."""
+    rows, old, new = rows_of(bound), bound.arguments.values, window.arguments.values
+    untraced = [
+        n for n in changed if n in rows.arguments.arrays and n not in bound.arguments.arrays
+    ]
+    if not untraced or rows.kind == "series" or rows.is_rearranged:
+        return
+    if len(new[untraced[0]]) != rows.size:
+        return  # New rows are run after the fitted ones, which their query has checked.
+    for half in (slice(rows.size // 2), slice(rows.size // 2, None)):
+        places = np.arange(rows.size)
+        places[half] += rows.size
+        mixed = {n: take_rows(join_rows([old[n], new[n]]), places) for n in untraced}
+        other = replace(window, arguments=window.arguments.updated(mixed))
+        if not unchanged(bound, *(of_rows(each, half) for each in scores(bound, window, other))):
+            raise _refusal(
+                f"the model reads {untraced[0]!r} with NumPy or pandas, and a row's value depends "
+                "on which others there are",
+                "Pass labels as an argument of their own and index with it, as in effect[group]; "
+                "compute statistics with jax.numpy",
             )
 
 
@@ -120,6 +177,11 @@ def require_read(bound: BoundModel, window: Window, name: str) -> None:
             f"the distribution of {window.target!r} is not computed from {name!r}",
             "If it acts through another observed input, simulate that with at={input: None}",
         )
+
+
+def may_be_time(bound: BoundModel, name: str) -> bool:
+    """Whether rows read each other's values of it, so that a shift could move their origin too."""
+    return name in _mixed(bound)
 
 
 def require_derivative(bound: BoundModel, window: Window, varied: Input) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -47,12 +47,16 @@ class Estimate:
     def _heading(self) -> str:
         return f"{self.name}, with {100 * self.level:g}% intervals. Fit's verdict: {self.verdict}"
 
+    def _layout(self) -> dict[str, Any]:
+        """A lone row is labelled by the name, which the heading has given."""
+        return {"max_rows": 40, "index": self.table.index[0] != self.name}
+
     def __repr__(self) -> str:
-        return f"{self._heading()}\n{self.table.as_text()!r}"
+        return f"{self._heading()}\n{self.table.as_text().to_string(**self._layout())}"
 
     def _repr_html_(self) -> str:
         # The classes keep a notebook's MathJax away from dollar signs in users' names.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(self._heading())}</p>'
-            f"{self.table.as_text().to_html(max_rows=40)}</div>"
+            f"{self.table.as_text().to_html(**self._layout())}</div>"
         )

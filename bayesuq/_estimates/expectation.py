@@ -15,6 +15,7 @@ from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.few_rows import is_costly
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._estimates.columns import Grouping, Input
+from bayesuq._estimates.effects import may_be_time
 from bayesuq._families.linearisation import free_parameters
 from bayesuq._families.tails import bounds
 from bayesuq._families.wrappers import core
@@ -67,6 +68,11 @@ def averages(
                 "Use contrast between two close values."
             ) from None
         found = _integrated(state, query, grouping, key)
+    except TypeError:
+        # A custom_vjp, as in odeint, has only a reverse mode.
+        if varied is None or may_be_time(state.require_model(), varied.argument):
+            raise
+        found = _summed(state, query, grouping, key, varied, reverse=True)
     if not np.isfinite(found.values).all():
         raise InferenceError(
             f"The expected outcome{' or its slope' * bool(varied)} is not finite in draw "
@@ -99,7 +105,13 @@ def draw_inputs(
 
 
 def _summed(
-    state: FitState, query: Query, grouping: Grouping, key: np.ndarray, varied: Input | None
+    state: FitState,
+    query: Query,
+    grouping: Grouping,
+    key: np.ndarray,
+    varied: Input | None,
+    *,
+    reverse: bool = False,
 ) -> Averages:
     bound, size = state.require_model(), query.num_rows
     positions = np.asarray(positions_to_predict(state, bound, query), bound.dtype)
@@ -110,7 +122,12 @@ def _summed(
     replicates = _replicates(bound, grouping, count) if query.has_row_latents else 1
     block = max(1, min(_ROWS_PER_CALL // (chunk * replicates), _MAX_BLOCK, count))
     member_keys, row_keys = (split_key(part, count) for part in split_key(key, 2))
-    settings = {"groups": len(grouping.labels), "replicates": replicates, "varied": varied}
+    settings = {
+        "groups": len(grouping.labels),
+        "replicates": replicates,
+        "varied": varied,
+        "reverse": reverse,
+    }
     total, is_share, program = np.zeros(()), True, None
     for start in range(0, size, chunk):
         window, rows = query.chunk(start, chunk), padded_indices(start, chunk, size)
@@ -167,26 +184,26 @@ def _sums(
     groups: int,
     replicates: int,
     varied: Input | None,
+    reverse: bool,
 ) -> Any:
     def once(position: Any, anchor: Any, *keys: Any) -> Any:
-        def expected(window: Window) -> Any:
+        def summed(step: Any) -> Any:
+            moved = window if varied is None else _shifted(bound, window, varied, step)
+
             def target(at: Any) -> Any:
-                return window.site(bound, at, *keys).outcome[0]
+                return moved.site(bound, at, *keys).outcome[0]
 
-            return _expected(linearised(target, position, anchor))
+            values, others = _expected(linearised(target, position, anchor))
+            weights = shares.reshape(-1, *[1] * (values.ndim - 1))
+            terms = jnp.where(weights > 0, weights * values, 0)
+            if groups == 1:
+                return terms.sum(axis=0)[None], others
+            return jax.ops.segment_sum(terms, codes, groups), others
 
-        if varied is None:
-            values, (is_valid, facts) = expected(window)
-        else:
-            _, values, (is_valid, facts) = jax.jvp(
-                lambda step: expected(_shifted(bound, window, varied, step)),
-                (jnp.zeros((), shares.dtype),),
-                (jnp.ones((), shares.dtype),),
-                has_aux=True,
-            )
-        weights = shares.reshape(-1, *[1] * (values.ndim - 1))
-        terms = jnp.where(weights > 0, weights * values, 0)
-        sums = terms.sum(axis=0)[None] if groups == 1 else jax.ops.segment_sum(terms, codes, groups)
+        zero = jnp.zeros((), shares.dtype)
+        sums, (is_valid, facts) = (
+            summed(zero) if varied is None else _derivative(summed, zero, reverse)
+        )
         return jnp.where(is_valid, sums, jnp.nan), facts
 
     def draw(each: Any) -> Any:
@@ -198,6 +215,19 @@ def _sums(
         return sums.mean(axis=0), (facts[0][0], facts[1].all())
 
     return jax.lax.map(draw, inputs)
+
+
+def _derivative(function: Callable[[Any], Any], at: Any, reverse: bool) -> tuple[Any, Any]:
+    """Of the first result of a function of one number; and its second result."""
+    if not reverse:
+        return jax.jvp(function, (at,), (jnp.ones_like(at),), has_aux=True)[1:]
+    values, pull_back, others = jax.vjp(function, at, has_aux=True)
+
+    def entry(place: Any) -> Any:
+        one_hot = jax.nn.one_hot(place, values.size, dtype=values.dtype)
+        return pull_back(one_hot.reshape(values.shape))[0]
+
+    return jax.lax.map(entry, jnp.arange(values.size)).reshape(values.shape), others
 
 
 def _shifted(bound: BoundModel, window: Window, varied: Input, step: Any) -> Window:

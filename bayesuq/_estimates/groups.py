@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.findings import listed
@@ -123,25 +124,54 @@ def _group_sites(bound: BoundModel) -> list[str]:
 
 
 def _with_any_group(bound: BoundModel, data: Any, ways: Mapping[str, str]) -> Any:
-    """The data with one group in each absent column of groups; `None` if it would matter which."""
+    """The data with fitted groups in place of absent or unseen ones; `None` if it matters which."""
     given, training = select(bound.source.function, data)[0], bound.arguments
     indices = bound.structure.dataflow.index_arguments | training.static.values.keys()
     indices -= bound.structure.observed_arguments(bound.structure.row_sites)
+    renamed = _as_fitted_labels(bound, given, "new" in ways.values())
     absent = {
         name: np.full_like(column, column[0])
         for name in rows_of(bound).arguments.arrays
-        if name in indices and given.get(name) is None
+        if name in indices and (given.get(name) is None or name in renamed)
         if is_numbers(column := training.values[name]) and column.dtype.kind == "i"
         if column.ndim == 1
     }
     if data is None or not absent:
         return None
-    windows = (training_window(bound, each) for each in (training, training.updated(absent)))
-    typical = dict.fromkeys(ways, "typical")
-    if not unchanged(bound, *scores(bound, *(_regrouped(each, typical) for each in windows))):
-        return None
+    windows = [training_window(bound, each) for each in (training, training.updated(absent))]
+    for tried in (dict.fromkeys(ways, "typical"), ways):
+        if not unchanged(bound, *scores(bound, *(_regrouped(each, tried) for each in windows))):
+            return None
     labelled = with_labels(bound.source)
     size = max(
         [1, *(len(given[n]) for n in rows_of(bound).arguments.arrays if np.ndim(given.get(n)))]
     )
-    return nest(given | {name: labelled[name][np.zeros(size, int)] for name in absent})
+    return nest(given | {n: renamed.get(n, labelled[n][np.zeros(size, int)]) for n in absent})
+
+
+def unseen_labels(bound: BoundModel, data: Any) -> tuple[str, ...]:
+    """As `new_labels`, for a grouped query, whose model may have no room for more groups."""
+    given = select(bound.source.function, data)[0]
+    outcomes = bound.structure.observed_arguments(bound.structure.row_sites)
+    found = {
+        f"{name}={label}"
+        for name, known in bound.source.categories.items()
+        if given.get(name) is not None and name not in outcomes
+        for label in pd.unique(np.ravel(np.asarray(given[name], object)))
+        if label not in known
+    }
+    return tuple(sorted(found))
+
+
+def _as_fitted_labels(bound: BoundModel, given: Mapping[str, Any], apart: bool) -> dict[str, Any]:
+    """Each column with unseen labels, relabelled; if groups must stay `apart`, only one to one."""
+    renamed = {}
+    for name, labels in bound.source.categories.items():
+        if given.get(name) is None or np.ndim(given[name]) > 1:
+            continue
+        codes, own = pd.factorize(np.ravel(np.asarray(given[name], object)), sort=True)
+        has_room = len(own) <= len(labels) or not apart
+        if has_room and (codes >= 0).all() and not set(own) <= set(labels):
+            column = pd.Categorical.from_codes(codes % len(labels), labels)
+            renamed[name] = column if np.ndim(given[name]) else column[0]
+    return renamed

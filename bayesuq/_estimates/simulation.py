@@ -13,6 +13,7 @@ from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.validation import refuse_bad_indices
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._estimates.decided import row_places, undecided, values_at
+from bayesuq._estimates.effects import require_same_units_to_respond
 from bayesuq._estimates.expectation import draw_inputs
 from bayesuq._estimates.groups import grouped_query, require_no_conditioning
 from bayesuq._estimates.summary import chosen_sites
@@ -59,6 +60,8 @@ def simulate(
         require_no_conditioning(bound, window, "do")
         latents = {name: value for name, value in fixed.items() if name in bound.layout}
         window = replace(window, latents=replace(window.latents, fixed=latents))
+    if units == "same" and data is not None and is_fitted:
+        require_same_units_to_respond(bound, window, data)
     try:
         places = {} if is_fitted else row_places(bound, window)
         reasons = undecided(state, bound, window, data, wanted, places, is_fitted)

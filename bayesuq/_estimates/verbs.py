@@ -1,6 +1,7 @@
 """Averages, contrasts and slopes of the expected outcome, draw by draw."""
 
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product
@@ -78,6 +79,11 @@ class Question:
             values = np.asarray(given, object)
             if values.ndim > 1 or not values.size:
                 raise DataError(f"at must give {name!r} one value, or a flat list of some.")
+            if pd.Index(values.ravel()).has_duplicates:
+                raise DataError(
+                    f"at gives every row each value of {name!r} in turn, and this list repeats "
+                    "some. For a value in each row, pass the column in data, or to contrast."
+                )
             lists[name] = [as_numbers(value) for value in values.ravel()]
         return [dict(zip(lists, each, strict=True)) for each in product(*lists.values())]
 
@@ -109,6 +115,8 @@ class Question:
             effects.require_derivative(bound, window, varied)
             changed |= {varied.argument: window.arguments.values[varied.argument] + 1e-3}
         effects.require_change_to_act(bound, window, changed)
+        if self.units == "same" and self.data is not None:
+            effects.require_same_units_to_respond(bound, window, self.data)
         grouping = self._grouping = self._grouping or self.columns.grouping(
             self.by, self.weights, query.num_rows
         )
@@ -144,8 +152,9 @@ class Question:
     def estimate(self, found: Averages, name: str) -> Estimate:
         assert self._grouping is not None
         listed = [n for n, given in (self.at or {}).items() if np.ndim(given)]
-        parts = [pd.DataFrame([[cell[n] for n in listed] for cell in self.cells], columns=listed)]
-        parts.append(self._grouping.labels)
+        settings = [["None" if c[n] is None else c[n] for n in listed] for c in self.cells]
+        parts = [pd.DataFrame(settings, columns=listed)]
+        parts.append(self._grouping.labels.rename(columns={n: f"given {n}" for n in listed}))
         shape = found.values.shape[3:]
         for axis, length in enumerate(shape):
             if found.has_classes and axis == len(shape) - 1:
@@ -162,6 +171,14 @@ class Question:
         table = summarise(self.state, draws, index, self.level)
         return Estimate(table, draws, name, self.level, self.state.diagnostics.verdict)
 
+    def outcome(self, found: Averages) -> str:
+        """The site, or the probability that its mean is, where that needs saying."""
+        target = self.bound.target
+        if found.has_classes:
+            return f"P({target} = class)"
+        labels = self._classes(2)
+        return target if isinstance(labels, range) else f"P({target} = {labels[1]})"
+
     def _classes(self, count: int) -> Sequence[Any]:
         own = self.bound.structure.observed_arguments([self.bound.target])
         labels = [v for n, v in self.bound.source.categories.items() if n in own]
@@ -169,19 +186,24 @@ class Question:
 
 
 def average(question: Question) -> Estimate:
-    return question.estimate(question.averages(), f"Expected {question.bound.target}")
+    found = question.averages()
+    outcome = question.outcome(found)
+    return question.estimate(found, "Expected " * (outcome == question.bound.target) + outcome)
 
 
 def contrast(question: Question, name: str, values: Any, scale: str) -> Estimate:
     if not isinstance(scale, str) or scale not in _SCALES:
         raise DataError(f"scale must be one of {_SCALES}; got {scale!r}.")
     question.columns.input(name)
-    pair = np.asarray(values, object)
-    if pair.shape != (2,):
-        raise DataError(f"A contrast takes two values of {name!r}, such as (0, 1); got {values!r}.")
+    pair = list(values) if np.iterable(values) and not isinstance(values, str | Set) else [values]
+    if len(pair) != 2:
+        raise DataError(
+            f"A contrast takes two values of {name!r} in order, such as (0, 1), or two columns; "
+            f"got {reprlib.repr(values)}."
+        )
     if name in (question.at or {}):
         raise DataError(f"{name!r} is contrasted, so at= cannot set it too. Leave it out of at=.")
-    first, second = (question.averages(name, as_numbers(value)) for value in pair)
+    first, second = (question.averages(name, question.columns.setting(name, v)) for v in pair)
     base, other = first.values, second.values
     if scale == "odds_ratio":
         if not (first.is_share and second.is_share):
@@ -198,9 +220,14 @@ def contrast(question: Question, name: str, values: Any, scale: str) -> Estimate
             "changes sign. Use scale='difference'."
         )
     found = first._replace(values=other - base if scale == "difference" else other / base)
-    words = f"{name} {label_text(pair[1])} against {label_text(pair[0])}"
+    start, end = (
+        f"column {number}" if np.ndim(value) else label_text(value)
+        for number, value in enumerate(pair, 1)
+    )
     kind = scale.replace("_", " ").capitalize()
-    return question.estimate(found, f"{kind} in {question.bound.target}, {words}")
+    return question.estimate(
+        found, f"{kind} in {question.outcome(found)}, {name} {end} against {start}"
+    )
 
 
 def slope(question: Question, name: str) -> Estimate:
@@ -221,7 +248,7 @@ def slope(question: Question, name: str) -> Estimate:
         raise UnsupportedModelError(
             f"{opening} the outcome changes only in steps, if at all. {remedy}"
         )
-    return question.estimate(found, f"Slope of {question.bound.target} in {name}")
+    return question.estimate(found, f"Slope of {question.outcome(found)} in {name}")
 
 
 def _is_smooth(question: Question, name: str) -> bool:

@@ -84,11 +84,17 @@ class Posterior:
         """
         bound, positions = self._aimed_at(target), self._state.draws.positions
         if groups is None:
-            return self._predictive(bound, query_once(bound, data, units, positions), data)
-        from bayesuq._estimates.groups import grouped_query
+            query, labels = query_once(bound, data, units, positions), new_labels(bound, data)
+        else:
+            from bayesuq._estimates.groups import grouped_query, unseen_labels
 
-        query = grouped_query(bound, data, groups, lambda d: query_of(bound, d, units, positions))
-        return self._predictive(bound, query, data)
+            query_on = partial(query_of, bound, units=units, positions=positions)
+            query, labels = grouped_query(bound, data, groups, query_on), unseen_labels(bound, data)
+        if units == "same" and data is not None:
+            from bayesuq._estimates.effects import require_same_units_to_respond
+
+            require_same_units_to_respond(bound, query.chunk(0, 1), data)
+        return self._predictive(bound, query, labels)
 
     def forecast(
         self, future: Any = None, *, steps: int | None = None, target: str | None = None
@@ -104,13 +110,12 @@ class Posterior:
         """
         bound, future = along_time(self._aimed_at(target), future, steps)
         query = future_of(bound, future, steps, self._state.draws.positions)
-        return self._predictive(bound, query, future)
+        return self._predictive(bound, query, new_labels(bound, future))
 
     def _aimed_at(self, target: str | None) -> BoundModel:
         return with_outcome_argument(self._state.require_model().aimed_at(target))
 
-    def _predictive(self, bound: BoundModel, query: Query, data: Any) -> Predictive:
-        labels = new_labels(bound, data)
+    def _predictive(self, bound: BoundModel, query: Query, labels: tuple[str, ...]) -> Predictive:
         key = derive_key(self._state.seed, "predict", *labels)
         return predictive_for(self._state, bound, query, key, labels)
 
@@ -211,7 +216,8 @@ class Posterior:
     ) -> "Estimate":
         """The `average` with `argument` at the second of two `values`, against that at the first.
 
-        `scale` is `"difference"`, `"ratio"` or `"odds_ratio"`. The rest is as in `average`.
+        Either value may be a column, as in `(rows["age"], rows["age"] + 10)`. `scale` is
+        `"difference"`, `"ratio"` or `"odds_ratio"`. The rest is as in `average`.
         """
         from bayesuq._estimates.verbs import Question, contrast
 

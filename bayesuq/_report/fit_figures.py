@@ -38,7 +38,9 @@ def _drawn(found: list[Panel], caption: str) -> Iterator[Any]:
 def drawn(plot: Callable[[Any], Any], width: float, height: float) -> str:
     """What `plot(ax)` draws, as an image's source."""
     figure = Figure(figsize=(width, height), layout="constrained")
-    plot(figure.add_subplot())
+    plot(ax := figure.add_subplot())
+    # Each labelled row of a forest plot needs its line.
+    figure.set_figheight(max(height, 0.8 + 0.18 * len(ax.get_yticks())))
     return embedded(figure, "svg")
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _MAX_INTERVALS = 100
 _NUM_TIMES = 60
+# A longer legend would hide some of the curves.
+_MAX_INSIDE = 3
 
 
 def _text(label: Any) -> str:
@@ -44,6 +46,8 @@ def forest(tables: Any, *, ax: Axes | None = None) -> Axes:
     """
     found = _tables(tables)
     rows = list(dict.fromkeys(row for table in found.values() for row in table.index))
+    if any(table.index.has_duplicates for table in found.values()):
+        raise DataError("Some rows share a label. Pass their tables apart, as {label: table}.")
     if len(rows) > _MAX_INTERVALS:
         raise DataError(
             f"{len(rows):,} rows are too many to read. Choose some with sites= or .loc."
@@ -68,7 +72,7 @@ def forest(tables: Any, *, ax: Axes | None = None) -> Axes:
     ax.set_ylim(len(rows) - 0.5, -0.5)
     levels = next(iter(found.values())).index.names
     name_axes(ax, name, ", ".join(str(each) for each in levels if each not in (None, "parameter")))
-    legend(ax, entries)
+    legend(ax, entries, beside=True)
     return ax
 
 
@@ -108,7 +112,7 @@ def estimate(estimates: Any, *, ax: Axes | None = None) -> Axes:
         entries.append((ax.plot(x, part["mean"], **style.line())[0], label))
     name = getattr(next(iter(series("estimates", estimates).values())), "name", "")
     name_axes(ax, str(index.names[along]), name.replace(", ", ",\n", 1))
-    legend(ax, entries)
+    legend(ax, entries, beside=len(entries) > _MAX_INSIDE)
     return ax
 
 
@@ -127,6 +131,7 @@ def survival(
     Examples:
         >>> ax = bq.plots.survival(posterior.predict(test), posterior.observed(test))
     """
+    from matplotlib.lines import Line2D
     from scipy import stats
 
     low, high = predictive.quantile([0.01, 0.95]) if y is None else bounds_of(y)
@@ -152,14 +157,17 @@ def survival(
         if y is not None:
             sample = stats.CensoredData.right_censored(low[rows], np.isinf(high[rows]))
             curve = stats.ecdf(sample).sf
-            x, shares = np.append(times[0], curve.quantiles), np.append(1, curve.probabilities)
+            x = np.append(min(times.min(), curve.quantiles[0]), curve.quantiles)
+            shares = np.append(1, curve.probabilities)
             with warnings.catch_warnings(action="ignore"):  # The band has no width at 0 and 1.
                 ends = [np.append(1, end.probabilities) for end in _ends(curve)]
             ax.fill_between(x, *ends, step="post", color=style.color, alpha=0.15, linewidth=0)
-            (steps,) = ax.step(x, shares, where="post", color=style.color, linewidth=0.7)
+            ax.step(x, shares, where="post", color=style.color, linewidth=0.7)
     ax.set(xlim=(times.min(), times.max()), ylim=(0, 1.03))
     name_axes(ax, "Time", "Share surviving")
-    legend(ax, entries + ([] if y is None else [(steps, "Kaplan-Meier")]))
+    if y is not None:
+        entries.append((Line2D([], [], color=GUIDE, linewidth=0.7), "Kaplan-Meier, 95% band"))
+    legend(ax, entries)
     return ax
 
 

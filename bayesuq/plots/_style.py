@@ -119,11 +119,12 @@ def name_axes(ax: Axes, x: str, y: str) -> None:
     ax.set_ylabel(y, fontsize=10, **PLAIN)
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
+def legend(ax: Axes, entries: Sequence[tuple[Any, str]], *, beside: bool = False) -> None:
     """A legend of (artist, label) pairs, without those whose label is empty."""
     shown = [entry for entry in entries if entry[1]]
     if not shown:
         return
+    place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if beside else {}
     # Matplotlib drops labels that start with an underscore, so the text goes in afterwards.
     box = ax.legend(
         [artist for artist, _ in shown],
@@ -131,7 +132,8 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]]) -> None:
         fontsize=8,
         fancybox=False,
         edgecolor=BAND,
-        ncols=1 + (len(shown) > 7),
+        ncols=1 + (len(shown) > 7 and not beside),
+        **place,
     )
     for text, (_, label) in zip(box.get_texts(), shown, strict=True):
         text.set(text=label, **PLAIN)

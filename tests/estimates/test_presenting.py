@@ -87,3 +87,24 @@ def test_a_method_is_judged_on_each_question(tmp_path):
     assert "<h3>The curve</h3>" in (tmp_path / "fit.html").read_text("utf-8")
     with pytest.raises(bq.DataError, match="another name"):
         bq.compare(model, data, estimands={"seconds": estimands["effect"]})
+
+
+def test_a_table_keeps_its_digits_as_it_is_cut_and_joined_for_a_paper():
+    table = chosen(trial, TABLE, 400, b=[1.0, 0, 0], tau=0.0, z=[0.0] * 3).summary(sites="b")
+    mean, lower = (f"{table[name].iloc[0]:.3f}" for name in ("mean", "lower"))
+    assert f"| {mean} |" in pd.concat([table, table]).to_markdown()
+    assert f"\n| {mean} | {lower} |" in table[["mean", "lower", "upper"]].to_markdown(index=False)
+    assert "| 100.00 |" in (100 * table).to_markdown()
+    text = table.rename({"b[0]": r"$\alpha$"}).to_latex(
+        escape=False, columns=["mean", "p_positive"]
+    )
+    assert r"{lrr}" in text
+    assert r"mean & p\_positive" in text
+    assert rf"$\alpha$ & {mean} & \textgreater{{}} 0.99" in text
+
+
+def test_a_forest_plots_legend_hides_no_interval():
+    table = pd.DataFrame({"mean": [1.0], "lower": 0.0, "upper": 2.0})
+    ax = bq.plots.forest({"first": table, "second": table})
+    ax.figure.canvas.draw()
+    assert ax.bbox.x1 <= ax.get_legend().get_window_extent().x0 < ax.figure.bbox.x1

@@ -4,6 +4,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+from jax.experimental.ode import odeint
 from numpy.testing import assert_allclose
 from scipy import stats
 from scipy.special import expit, softmax
@@ -68,6 +69,8 @@ def test_a_typical_group_needs_no_column_and_one_number_fills_one(fit):
         (lambda f: f.contrast("town", ("York", "Paris")), "'Hull', 'Leeds', 'York'"),
         (lambda f: f.contrast("treated", scale="odds"), "odds_ratio"),
         (lambda f: f.contrast("treated", at={"treated": 1}), "Leave it out"),
+        (lambda f: f.average(at={"age": TABLE["age"]}), "pass the column in data"),
+        (lambda f: f.contrast("age", (30, TABLE["age"].sort_index())), "different pandas indexes"),
         (lambda f: f.slope("town"), "Use contrast"),
         (lambda f: f.average(by="w"), "pass data="),
         (lambda f: f.average(weights=TABLE["w"].sort_index()), "different pandas indexes"),
@@ -242,3 +245,67 @@ def test_marginal_effects_match_statsmodels_on_large_data():
     ours = pd.concat([fit.slope("x").table, fit.contrast("treated").table])
     assert_allclose((ours["mean"] - theirs.margeff) / theirs.margeff_se, 0, atol=0.1)
     assert_allclose(ours["sd"], theirs.margeff_se, rtol=0.06)
+
+
+def test_a_contrast_takes_a_value_for_each_row(fit):
+    base, towns = probabilities(fit, TABLE), TABLE["town"].replace("Hull", "York")
+    for name, column in {"age": TABLE["age"] + 0.5, "town": towns}.items():
+        exact = probabilities(fit, TABLE.assign(**{name: column})) - base
+        assert_allclose(fit.contrast(name, (TABLE[name], column)).draws[:, 0], exact.mean(axis=1))
+
+
+def test_a_typical_or_new_group_may_have_any_label(fit):
+    rows = pd.DataFrame({"age": 30, "treated": 1, "town": ["Paris", "Rome", "Paris"]})
+    exact = probabilities(fit, rows, effects=False)
+    assert_allclose(fit.predict(rows, groups="typical").means, exact)
+    paris, rome, again = fit.average(rows, by=[0, 1, 2], groups="new").draws.T
+    assert_allclose(paris, again)
+    assert not np.isclose(paris, rome).any()
+    with pytest.raises(bq.DataError, match="did not see"):
+        fit.average(TABLE[:4].assign(town=list("abcd")), groups="new")
+
+
+def test_levels_that_the_model_codes_itself_are_not_all_taken_for_the_first():
+    def model(dose, m=None):
+        level = np.unique(dose, return_inverse=True)[1]
+        numpyro.sample("obs", dist.Normal(coefficients(4)[level], 1), obs=m)
+
+    data = {"dose": np.arange(N) % 4 * 10, "m": X}
+    fit = chosen(model, data, b=[1.0, 2, 4, 8])
+    with pytest.raises(bq.UnsupportedModelError, match="which others there are"):
+        fit.contrast("dose", (0, 20))
+    found = fit.contrast("dose", (0, 20), data=data)
+    assert_allclose(found.draws[:, 0], fit.draws["b"] @ [-1, 0, 1, 0])
+
+
+def test_the_same_units_do_not_ignore_an_input_of_their_latents():
+    fit = chosen(overdispersed, TABLE, b=[0.5, 0.4], eta=np.zeros(N))
+    for ask in (fit.predict, fit.simulate, fit.average):
+        with pytest.raises(bq.UnsupportedModelError, match="units='new'"):
+            ask({"x": X + 1}, units="same")
+        with pytest.raises(bq.DataError, match="pandas index of 'x'"):
+            ask(TABLE.sort_index(), units="same")
+    assert_allclose(fit.predict(TABLE, units="same").means, np.exp(fit.draws["eta"]))
+
+
+def test_an_estimate_names_the_class_whose_probability_it_is():
+    fit = chosen(
+        trial, TABLE.assign(y=np.where(X > 0, "died", "alive")), b=[0.0] * 3, tau=0.0, z=[0.0] * 3
+    )
+    found = fit.average(at={"treated": [0, 1]}, by="treated")
+    assert found.name == "P(obs = died)"
+    assert found.table.index.names == ["treated", "given treated"]
+
+
+@slow
+def test_a_slope_passes_through_an_ode_but_not_through_its_time():
+    def model(time, dose, m=None):
+        level = odeint(lambda level, _, rate: -rate * level, 1.0 * dose, time, coefficients(1)[0])
+        numpyro.sample("obs", dist.Normal(level, 1), obs=m)
+
+    time = np.linspace(0, 3, N)
+    fit = chosen(model, {"time": time, "dose": 10.0, "m": X}, b=[0.5])
+    exact = np.exp(-fit.draws["b"] * time).reshape(-1, 2, N // 2).mean(axis=2)
+    assert_allclose(fit.slope("dose", by=time > 1.5).draws, exact, rtol=1e-5)
+    with pytest.raises(bq.UnsupportedModelError, match="Use contrast"):
+        fit.slope("time")

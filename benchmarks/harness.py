@@ -25,7 +25,7 @@ def measure(function: Callable[..., dict], *arguments, cap: float = CAP_SECONDS)
     """
     environment = {
         name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name
-    }
+    } | {"BAYESUQ_CACHE": "0"}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
         job = json.dumps([function.__module__, function.__name__, arguments, str(answer)])

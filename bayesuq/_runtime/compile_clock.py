@@ -14,6 +14,10 @@ class Charge:
     seconds: float = 0.0
     cpu_seconds: float = 0.0
 
+    def less(self, other: "Charge") -> "Charge":
+        wall, cpu = self.seconds - other.seconds, self.cpu_seconds - other.cpu_seconds
+        return Charge(max(wall, 0), max(cpu, 0))
+
 
 class CompileClock:
     """Splits each moment evenly among the charges that run, so that their sum counts it once.

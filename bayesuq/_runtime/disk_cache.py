@@ -14,11 +14,11 @@ _MAX_BYTES = 500_000_000
 
 
 def cache_compilation(directory: str | os.PathLike[str] | None = None) -> Path:
-    """Keep compiled code on disk, so that later processes start faster.
+    """Keep all of this process's compiled code on disk, and not bayesuq's alone.
 
-    This turns on JAX's persistent cache for the whole process. If it holds over 500 MB, the entries
-    that were used longest ago are deleted first. The folder holds code that will be run, so let
-    nobody else write to it.
+    This turns on JAX's persistent cache. If the folder holds over 500 MB, the entries that were
+    used longest ago are deleted first. It holds code that will be run, so let nobody else write
+    to it.
 
     Args:
         directory: By default `$BAYESUQ_CACHE_DIR`, or else `bayesuq` in the user's cache folder.
@@ -33,8 +33,7 @@ def cache_compilation(directory: str | os.PathLike[str] | None = None) -> Path:
         >>> bq.cache_compilation("cache").name
         'compiled'
     """
-    chosen = directory or os.environ.get("BAYESUQ_CACHE_DIR") or user_cache_dir("bayesuq")
-    folder = Path(chosen).expanduser().absolute() / "compiled"
+    folder = cache_folder(directory)
     remedy = "Name another folder, or set BAYESUQ_CACHE_DIR to one."
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -44,7 +43,7 @@ def cache_compilation(directory: str | os.PathLike[str] | None = None) -> Path:
         ) from error
     if not os.access(folder, os.W_OK):
         raise DataError(f"Cannot keep compiled code in {folder}: it is read-only. {remedy}")
-    _prune(folder)
+    prune(folder)
     jax.config.update("jax_compilation_cache_dir", str(folder))
     # JAX keeps only programs that took a second by default, and a fit is made of smaller ones.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
@@ -53,7 +52,12 @@ def cache_compilation(directory: str | os.PathLike[str] | None = None) -> Path:
     return folder
 
 
-def _prune(folder: Path) -> None:
+def cache_folder(directory: str | os.PathLike[str] | None = None) -> Path:
+    chosen = directory or os.environ.get("BAYESUQ_CACHE_DIR") or user_cache_dir("bayesuq")
+    return Path(chosen).expanduser().absolute() / "compiled"
+
+
+def prune(folder: Path) -> None:
     """JAX can bound the cache itself, but then reads the whole folder at every compilation."""
     # Another process may be pruning too.
     with suppress(FileNotFoundError):

@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ import numpy as np
 import numpyro
 from jax.extend.core import jaxpr_as_fun, subjaxprs
 
+from bayesuq._runtime import stored_programs
 from bayesuq._errors import UnsupportedModelError
 from bayesuq._runtime.compile_clock import Charge, CompileClock
 from bayesuq._runtime.convolutions import has_convolution, with_fast_convolutions
@@ -82,6 +84,7 @@ class Program:
     Attributes:
         outputs: The structure of what it returns.
         charge: The time of tracing and compiling it.
+        saved: The time that reading it from disk saved.
     """
 
     def __init__(
@@ -93,20 +96,24 @@ class Program:
     ) -> None:
         """Trace `function`, within `tracing`. Nothing of it is kept, since it holds data."""
         self._dtype = dtype
-        self.charge = Charge()
+        self.charge, self.saved = Charge(), Charge()
         with _clock.running(self.charge):
             # A fresh function object keeps JAX's own trace cache from serving an edited model.
-            traced = jax.jit(lambda *arguments: function(*arguments)).trace(*examples)
+            traced = _traced(lambda *arguments: function(*arguments), examples)
             if not is_vectorising() and has_convolution(traced.jaxpr.jaxpr):
                 traced = _with_fast_convolutions(traced, examples)
             self._lowered = traced.lower()
         self.outputs = self._lowered.out_tree
-        self._calls_python = dtype == np.float64 and _calls_python(traced.jaxpr.jaxpr)
+        has_callbacks = _calls_python(traced.jaxpr.jaxpr)
+        self._calls_python = dtype == np.float64 and has_callbacks
+        # A callback is an address in this process, and a default device is not in the text.
+        is_portable = not has_callbacks and jax.config.jax_default_device is None
+        entry = stored_programs.entry_of(self._lowered, options) if is_portable else None
         self._executable: Future = Future()
         self._vectorised = _vectorise(traced.jaxpr, examples) if is_vectorising() else None
         # On a thread of its own, Ctrl-C cannot leave a program in the cache half made.
         compiler = ThreadPoolExecutor(1)
-        compiler.submit(self._compile, options)
+        compiler.submit(self._compile, options, entry)
         compiler.shutdown(wait=False)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -146,21 +153,29 @@ class Program:
         with precision(self._dtype):
             return jax.device_put(arguments) if self._vectorised else arguments
 
-    def _compile(self, options: dict[str, Any]) -> None:
+    def _compile(self, options: dict[str, Any], entry: Path | None) -> None:
         try:
+            before = replace(self.charge)
             with _clock.running(self.charge), precision(self._dtype):
-                executable = self._lowered.compile(options)
+                stored = entry and stored_programs.load(entry, self._lowered)
+                executable = stored[0] if stored else self._lowered.compile(options)
+            self.saved = stored[1].less(self.charge.less(before)) if stored else self.saved
             self._executable.set_result(executable)
+            if entry and not stored:
+                stored_programs.save(entry, executable, self.charge.less(before))
         except Exception as error:
             self._executable.set_exception(error)
         del self._lowered
 
 
+def _traced(function: Callable[..., Any], examples: tuple[Any, ...]) -> Any:
+    # Two programs that drop different arguments could have one text, and so one file on disk.
+    return jax.jit(function, keep_unused=True).trace(*examples)
+
+
 def _with_fast_convolutions(traced: Any, examples: tuple[Any, ...]) -> Any:
     run, results = jaxpr_as_fun(with_fast_convolutions(traced.jaxpr)), traced.out_tree
-    return jax.jit(lambda *inputs: results.unflatten(run(*jax.tree.leaves(inputs)))).trace(
-        *examples
-    )
+    return _traced(lambda *inputs: results.unflatten(run(*jax.tree.leaves(inputs))), examples)
 
 
 def _calls_python(jaxpr: Any) -> bool:
@@ -201,19 +216,21 @@ class Reuse:
     """The programs that a block of code used, and whether each had been compiled before it."""
 
     found_ready: dict[Program, bool] = field(default_factory=dict)
+    made: list[Program] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
         """How much longer the block would have taken, had it compiled everything itself."""
-        return sum(program.charge.seconds for program in self._spared)
+        return sum(charge.seconds for charge in self._spared)
 
     @property
     def cpu_seconds(self) -> float:
-        return sum(program.charge.cpu_seconds for program in self._spared)
+        return sum(charge.cpu_seconds for charge in self._spared)
 
     @property
-    def _spared(self) -> list[Program]:
-        return [program for program, ready in self.found_ready.items() if ready]
+    def _spared(self) -> list[Charge]:
+        ready = [program for program, was_ready in self.found_ready.items() if was_ready]
+        return [each.charge for each in ready] + [each.saved for each in ready + self.made]
 
 
 @contextmanager
@@ -239,8 +256,9 @@ def compile_cached(
     """Compile `function` for arguments shaped like `examples`, unless `key` has been already.
 
     `key` must determine the function's behaviour. `quick` skips the optimisation of machine code,
-    which is a good trade for code that runs a few times. `short_sums` adds numbers up in one stage,
-    which compiles a quarter faster, and is as good for a few thousand numbers in float64.
+    which is a good trade for code that runs a few times. `short_sums` adds numbers up in one stage
+    and optimises less, which compiles a third faster, and is as good for a few thousand
+    numbers in float64.
     """
     with tracing(dtype):
         leaves, structure = jax.tree.flatten(examples)
@@ -255,6 +273,7 @@ def compile_cached(
             _programs.popitem(last=False)
     for reuse in _reuses.get():
         reuse.found_ready.setdefault(program, is_ready)
+        reuse.made += [] if is_ready else [program]
     return program
 
 
@@ -262,4 +281,5 @@ def _options(quick: bool, short_sums: bool) -> dict[str, Any]:
     options: dict[str, Any] = {"xla_backend_optimization_level": 0} if quick else {}
     if short_sums and not is_vectorising():
         options["xla_disable_hlo_passes"] = "tree_reduction_rewriter"
+        options.setdefault("xla_backend_optimization_level", 1)
     return options

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._jaxpr.hoisting import hoisted
 from bayesuq._methods.sampling.temperature import tempered_log_density
 from bayesuq._methods.sampling.whitening import Whitening, stacked_operands, unwhiten
 from bayesuq._model.bound import BoundModel
@@ -21,6 +22,8 @@ Progress = Callable[[int], object]
 # How long the host may go without a look at progress and at Ctrl-C.
 _CALL_SECONDS = 0.2
 _MAX_STEPS = 1024
+# Under so many operations, a second pass over the traced density costs more than it can save.
+_WORTH_HOISTING = 3e3
 # The operations in a call that is too short to be worth a thread, and in a kernel's own step.
 _BRIEF_WORK, _STEP_WORK = 3e7, 1e4
 
@@ -46,13 +49,18 @@ class Chain:
 
 
 class WhitenedDensity(NamedTuple):
-    """The distribution to sample, in whitened coordinates centred where the chain stood."""
+    """The distribution to sample, in whitened coordinates centred where the chain stood.
+
+    Attributes:
+        value_and_grad: Of `log_density`, for a kernel that `uses_value_and_grad`.
+    """
 
     bound: BoundModel
     data: Batch
     centre: jax.Array
     operands: tuple[jax.Array, ...]
     temperature: jax.Array
+    value_and_grad: Any = None
 
     def log_density(self, white: jax.Array) -> jax.Array:
         position = self.centre + unwhiten(self.operands, white)
@@ -68,10 +76,12 @@ class Kernel(Hashable, Protocol):
             `init` needs no second compiled copy of the model.
         statistics: The names of the numbers that a step reports. A step that takes a varying
             number of gradients reports it as `n_steps`.
+        uses_value_and_grad: Whether it reads that field of its target.
     """
 
     controls: ClassVar[Any]
     statistics: ClassVar[tuple[str, ...]]
+    uses_value_and_grad: ClassVar[bool]
 
     def init(self, chain: Chain) -> Any:
         """A named tuple on the host, with a `position` of zero, a `gradient` and a `step_size`.
@@ -259,6 +269,10 @@ def _chunk(
     position and gradient, and each step's statistics.
     """
     target, size = WhitenedDensity(bound, data, *frame), bound.size
+    if kernel.uses_value_and_grad:
+        density = jax.value_and_grad(target.log_density)
+        pays = bound.structure.work > _WORTH_HOISTING and not bound.treatment.train_stochastically
+        target = target._replace(value_and_grad=hoisted(density, frame[0]) if pays else density)
 
     def step(carry: Any) -> Any:
         state, counts, record, table = carry

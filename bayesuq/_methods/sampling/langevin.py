@@ -58,6 +58,7 @@ class LangevinKernel:
 
     controls: ClassVar = LangevinControls
     statistics: ClassVar[tuple[str, ...]] = ("clipped", "undone")
+    uses_value_and_grad: ClassVar[bool] = False
 
     def init(self, chain: Chain) -> LangevinState:
         zeros = np.zeros_like(chain.position)

@@ -41,6 +41,7 @@ class MicrocanonicalKernel:
 
     controls: ClassVar = MicrocanonicalControls
     statistics: ClassVar[tuple[str, ...]] = ("lp", "step_size", "energy_error", "diverging")
+    uses_value_and_grad: ClassVar[bool] = False
 
     def init(self, chain: Chain) -> MicrocanonicalState:
         zeros = np.zeros(len(chain.position) + 1)

@@ -90,6 +90,7 @@ class HamiltonianKernel:
 
     controls: ClassVar = HamiltonianControls
     statistics: ClassVar[tuple[str, ...]] = _STATISTICS
+    uses_value_and_grad: ClassVar[bool] = True
 
     def init(self, chain: Chain) -> HamiltonianState:
         # From so low a density, the first step is accepted at once.
@@ -111,7 +112,7 @@ class HamiltonianKernel:
         factor = (controls.max_states > 0) * (1 - self.jitter * uniform(key[0]))
         move = Move(factor * state.step_size, key[1], controls.min_states, controls.max_states)
         point, rate, steps, diverged = self.trajectory(
-            jax.value_and_grad(target.log_density), start, move, self.length
+            target.value_and_grad, start, move, self.length
         )
         step_size = state.step_size * jnp.exp(controls.gain * (rate - controls.target_accept))
         values = *unpack(point)[3:], rate, steps, diverged, move.step_size

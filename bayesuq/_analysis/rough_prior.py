@@ -46,7 +46,8 @@ def _rough_position(bound: BoundModel, noise: Any, data: Batch) -> Any:
         value = _rough_value(message["fn"], own) if plain.shape == shape else None
         return plain if value is None else jnp.broadcast_to(value, shape)
 
-    return bound.coordinates.locate(run_model(bound.source.function, data.arguments, latent), data)
+    model = bound.source.function
+    return bound.coordinates.locate(model, run_model(model, data.arguments, latent), data)
 
 
 def _rough_value(distribution: Any, noise: Any) -> Any:

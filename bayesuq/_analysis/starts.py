@@ -51,7 +51,7 @@ def located(bound: BoundModel, positions: np.ndarray) -> np.ndarray:
 
 def _locate(bound: BoundModel, position: Any, data: Batch) -> Any:
     sites = sites_at(bound.source.function, bound.structure.layout, position, data.arguments)
-    return bound.coordinates.locate(sites, data)
+    return bound.coordinates.locate(bound.source.function, sites, data)
 
 
 def initial_positions(bound: BoundModel, key: np.ndarray, count: int) -> np.ndarray:

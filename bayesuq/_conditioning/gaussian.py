@@ -87,7 +87,11 @@ class Gaussian(Conditional):
         mean, factor = self.solve(given)
         noise = jax.random.normal(key, mean.shape)
         log_density = dist.Normal().log_prob(noise).sum() + half_log_determinant(factor)
-        return self.sparsity.unpack(mean + correlate(factor, noise)), log_density
+        return self.sparsity.unpack(mean + self.offsets(given, factor, noise)), log_density
+
+    def offsets(self, given: Given, factor: Precision, noise: Any) -> jax.Array:
+        """From standard normal noise to a draw's distance from the mean, packed."""
+        return correlate(factor, noise)
 
     def one_step_ahead(self, given: Given, target: str) -> jax.Array:
         """The log density of each of a normal site's values given those before it; 0 if masked.

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._conditioning.triangular import cholesky, diagonal, solve_lower, times
+from bayesuq._conditioning.triangular import cholesky, diagonal, gram, solve_lower, times
 from bayesuq._model.coordinates import Layout
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
@@ -180,7 +180,7 @@ def factorise(matrix: Precision) -> Precision:
 
         def step(last: Any, blocks: Any) -> Any:
             before = jax.vmap(solve_lower, (None, 0))(last, blocks[1])
-            within = cholesky(blocks[0] - (before[:, None] * before).sum(axis=-1))
+            within = cholesky(blocks[0] - gram(before))
             return within, (within, before)
 
         within, before = _along_groups(step, jnp.eye(len(matrix.within)), matrix[:2])

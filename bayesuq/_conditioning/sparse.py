@@ -6,6 +6,7 @@ in one direction, so a few directional derivatives of all the terms give the who
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -84,15 +85,23 @@ class Pattern:
         apart = _worth_eliminating(rows, columns, blocks)
         return cls(sites, np.array(directions, float), slots, rows, columns, apart)
 
-    def factorise(self, derivatives: np.ndarray, damping: float) -> SparseFactor | None:
+    @property
+    def size(self) -> int:
+        return self.directions.shape[1]
+
+    def entries(self, derivatives: np.ndarray) -> np.ndarray:
+        """The Hessian at `rows` and `columns`, from `second_derivatives`."""
+        return np.bincount(self.slots, derivatives.ravel())[: len(self.rows)]
+
+    def factorise(self, entries: np.ndarray, damping: float) -> SparseFactor | None:
         """Of minus the Hessian, with its diagonal raised; `None` unless it is positive definite."""
-        values = -np.bincount(self.slots, derivatives.ravel())[: len(self.rows)]
+        values = -entries
         if not np.isfinite(values).all():
             return None
         raised = values + np.where(values == 0, damping > 0, damping * np.abs(values))
         values = np.where(self.rows == self.columns, raised / 2, values)
-        size = self.directions.shape[1]
-        upper = sparse.csr_array((values, (self.rows, self.columns)), (size, size))
+        starts = np.searchsorted(self.rows, np.arange(self.size + 1))
+        upper = sparse.csr_array((values, self.columns, starts), (self.size, self.size))
         try:
             return (
                 _by_superlu(upper + upper.T)
@@ -107,15 +116,24 @@ def second_derivatives(
     terms: Callable[[Any], Mapping[str, Any]], sites: tuple[str, ...], point: Any, directions: Any
 ) -> jax.Array:
     """(pairs of directions, terms) of each term of these sites."""
+    pairs = (directions[each] for each in np.triu_indices(len(directions)))
+    return jax.vmap(partial(along_both, terms, sites, point))(*pairs)
+
+
+def along_both(
+    terms: Callable[[Any], Mapping[str, Any]],
+    sites: tuple[str, ...],
+    point: Any,
+    first: Any,
+    second: Any,
+) -> jax.Array:
+    """(terms,) the second derivative of each term of these sites, along two directions."""
 
     def flat(point: Any) -> jax.Array:
         found = terms(point)
         return jnp.concatenate([jnp.ravel(found[name]) for name in sites])
 
-    def along(first: Any, second: Any) -> jax.Array:
-        return jax.jvp(lambda at: jax.jvp(flat, (at,), (first,))[1], (point,), (second,))[1]
-
-    return jax.vmap(along)(*(directions[each] for each in np.triu_indices(len(directions))))
+    return jax.jvp(lambda at: jax.jvp(flat, (at,), (first,))[1], (point,), (second,))[1]
 
 
 def _worth_eliminating(rows: Any, columns: Any, blocks: list[np.ndarray]) -> np.ndarray | None:

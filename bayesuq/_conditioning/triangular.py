@@ -52,3 +52,9 @@ def diagonal(matrix: Any) -> jax.Array:
 def times(matrix: Any, vector: Any) -> jax.Array:
     """(size, size, ...) matrices times (size, ...) vectors."""
     return (matrix * vector).sum(axis=1)
+
+
+def gram(matrix: Any) -> jax.Array:
+    """One square matrix times its transpose."""
+    is_small = len(matrix) <= _MAX_UNROLLED
+    return (matrix[:, None] * matrix).sum(axis=-1) if is_small else matrix @ matrix.T

@@ -9,14 +9,13 @@ from bayesuq._jaxpr.graph import Graph, Step, Value, trace
 from bayesuq._jaxpr.primitives import rule_of
 
 # These cost less inside a fused loop than their results would take to read.
-_CHEAP = frozenset(
-    "add sub mul neg abs max min and or not eq ne lt le gt ge select_n convert_element_type iota "
-    "is_finite floor stop_gradient".split()
-)
+_CHEAP = {"add", "sub", "mul", "neg", "abs", "max", "min", "floor", "select_n", "iota"}
+_CHEAP |= {"and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "is_finite"}
+_CHEAP |= {"convert_element_type", "stop_gradient"}
 
 
 def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
-    """`function` of one array, with its costly steps that do not read that array done here, once.
+    """`function` of one pytree, with its costly steps that do not read that done here, once.
 
     Call it while tracing, before the loop. The result must not be differentiated.
     """
@@ -32,7 +31,9 @@ def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any
     known = _evaluate(steps, {}, [v for *_, results in steps for v in results if v in early])
 
     def rest(given: Any) -> Any:
-        values = {value: known[value] for value in early} | {graph.inputs[0]: given}
+        values = {value: known[value] for value in early} | dict(
+            zip(graph.inputs, jax.tree.leaves(given), strict=True)
+        )
         values = _evaluate(steps, values, outputs)
         return jax.tree.structure(shapes).unflatten([values.get(v, v.constant) for v in outputs])
 

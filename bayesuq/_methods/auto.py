@@ -29,7 +29,7 @@ from bayesuq._methods.optimising.objective import DifferencedObjective
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
-from bayesuq._rewriting.latent_field import field_of
+from bayesuq._rewriting.integrated import field_of
 from bayesuq._seeds import generator, split_key
 
 # Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.
@@ -37,7 +37,8 @@ _FEW_PARAMETERS = 30
 # With this much work in an evaluation, NUTS takes far longer than any compilation.
 _MUCH_WORK = 1e6
 _MAX_PARAMETERS = 2000
-_MANY_EFFECTS, _FEW_HYPERPARAMETERS, _NESTED_POINTS = 200, 8, 400
+_FEWEST_EFFECTS, _FEW_HYPERPARAMETERS = 20, 8
+_NESTED_POINTS, _FEWER_POINTS = 1000, 400
 _NEWTON_STEPS = 40
 _ROWS_PER_PARAMETER = 30
 _SHIFT_TO_CORRECT = 0.1
@@ -54,8 +55,8 @@ class Auto(Method):
 
     It tries `laplace`, with its means and sds corrected by importance weights, and then `nuts`
     (`mclmc` on a network). It turns to `smc` when either finds several modes, and on a small model
-    whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead, and large
-    crossed factors or several series of states under a normal likelihood get `nested_laplace`.
+    whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead, and
+    Gaussian effects or states under a normal likelihood get `nested_laplace` before any sampler.
     `diagnostics.notes` says what ran and why, and `posterior.info["method"]` what gave the draws.
 
     Attributes:
@@ -72,6 +73,8 @@ class Auto(Method):
     num_draws: int = 1000
 
     def _compile_ahead(self, bound: BoundModel) -> None:
+        if _suits_nested_laplace(bound):
+            return
         if _why_not_laplace(bound) or (bound.num_rows or 0) < _ROWS_PER_PARAMETER * bound.size:
             self._sampler(bound)._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
 
@@ -119,7 +122,8 @@ class Auto(Method):
                 return _labelled(answer, name, notes)
         with suppress(InferenceError):
             if _suits_nested_laplace(bound):
-                nested = NestedLaplace(num_draws=2 * self.num_draws, num_points=_NESTED_POINTS)
+                count = _FEWER_POINTS if bound.structure.work > _MUCH_WORK else _NESTED_POINTS
+                nested = NestedLaplace(num_draws=2 * self.num_draws, num_points=count, finish=False)
                 if earns_ok(nested.name, answer := nested.run(problem, quick_key)):
                     return _labelled(answer, nested.name, notes)
         has_tried_smc = has_modes and _affords_smc(bound, _SMC_WORK_FOR_MODES)
@@ -173,17 +177,13 @@ def _why_not_laplace(bound: BoundModel) -> str:
 
 
 def _suits_nested_laplace(bound: BoundModel) -> bool:
-    """Whether it is exact, in many effects that a sampler could not integrate out."""
-    if bound.size < _MANY_EFFECTS or not bound.treatment.interpret_parameters:
+    """Whether it is exact: the posterior is Gaussian in many effects, given a few other sites."""
+    if bound.size < _FEWEST_EFFECTS or not bound.treatment.interpret_parameters:
         return False
-    analysis, field = analysis_of(bound), field_of(bound)
-    sizes = {name: math.prod(bound.layout[name].shape) for name in field}
-    if bound.size - sum(sizes.values()) > _FEW_HYPERPARAMETERS:
-        return False
-    largest = analysis.groups(field)[0]
-    is_crossed = sum(size for name, size in sizes.items() if name not in largest) >= _MANY_EFFECTS
-    has_states = sum(map(analysis.is_series, field)) > 1
-    return (is_crossed or has_states) and analysis.degrees.degrees(field).density == 2
+    field = field_of(bound)
+    size = sum(math.prod(bound.layout[name].shape) for name in field)
+    is_nested = size >= _FEWEST_EFFECTS and bound.size - size <= _FEW_HYPERPARAMETERS
+    return is_nested and analysis_of(bound).degrees.degrees(field).density == 2
 
 
 def _attempts(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,19 +10,22 @@ from scipy import optimize, special, stats
 
 from bayesuq._analysis.analysis import analysis_of
 from bayesuq._analysis.findings import listed
-from bayesuq._analysis.starts import reference_position
+from bayesuq._analysis.starts import reference_position, starting_from
+from bayesuq._conditioning.field_terms import probes_of
 from bayesuq._conditioning.precision import Sparsity
 from bayesuq._conditioning.sparse import Pattern
 from bayesuq._diagnostics.importance import (
     CHECK_DRAWS,
     effective_size,
     pareto_check,
+    resample,
     smoothed_log_weights,
 )
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
-from bayesuq._methods.problem import Problem, bound_model
+from bayesuq._methods.nuts import NUTS
+from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._rewriting.integrated import without_effects
@@ -40,6 +43,9 @@ _HOPELESS_SHARE = 0.05
 # The log of a scale has a long lower tail, which the proposal must outlast.
 _DEGREES_OF_FREEDOM = 5
 _ADAPTATION_ROUNDS = 2
+# A proposal whose points are worth this share of their number needs no adapting.
+_GOOD_SHARE = 0.65
+_FEWEST_TO_FINISH, _FINISHING_WARMUP = 1000, 300
 # A Newton step that errs by so few nats crossed little change of curvature; weights mend the rest.
 _NEAR_ENOUGH = 0.05
 
@@ -50,12 +56,14 @@ class NestedLaplace(Method):
 
     Given the few other sites, the hyperparameters, the effects are approximated by a Gaussian at
     their mode. The hyperparameters are integrated over by importance sampling. The weights also
-    correct the Gaussians, and decide the verdict. `posterior.info["log_evidence"]` is the log
-    marginal likelihood.
+    correct the Gaussians, and decide the verdict. `posterior.info["log_evidence"]` is then the
+    log marginal likelihood.
 
     Attributes:
         num_draws: Draws to keep, resampled by their weights.
         num_points: Values of the hyperparameters at which the effects are approximated.
+        finish: Whether short NUTS chains correct the draws if the weights cannot, as with hundreds
+            of effects that each have few counts. It needs 1,000 draws or more.
 
     Examples:
         >>> def grouped(y):
@@ -71,6 +79,7 @@ class NestedLaplace(Method):
 
     num_draws: int = 2000
     num_points: int = 1000
+    finish: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,16 +94,17 @@ class NestedLaplace(Method):
         per_point = max(-(-max(CHECK_DRAWS, self.num_draws) // self.num_points), 2)
         field, start, mode, notes = _choose_field(bound, per_point)
         centre, covariance, mode = _peak(field, start, mode)
-        counts = [self.num_points // 5] * _ADAPTATION_ROUNDS * bool(len(centre)) + [self.num_points]
-        with bar("integrating", sum(counts)) as progress:
-            for count, own_key in zip(counts, split_key(key, len(counts)), strict=True):
-                points, log_q = _proposals(centre, covariance, count, own_key)
-                found = _expand_all(field, points, mode, own_key, progress)
-                by_laplace = np.array([e.log_marginal for e in found]) - log_q
-                centre, covariance = _adapted(points, by_laplace, centre, covariance)
+        may_finish = self.finish and self.num_draws >= _FEWEST_TO_FINISH
+        found, log_q = self._integrate(field, centre, covariance, mode, key, may_finish)
+        by_laplace = np.array([e.log_marginal for e in found]) - log_q
         log_weights = np.array([e.log_ratios for e in found]) - log_q[:, None]
         log_weights[np.isnan(log_weights)] = -np.inf
         checks = _checks(log_weights, np.isinf(by_laplace))
+        positions = np.concatenate([e.positions for e in found])
+        if may_finish and not all(check.passed for check in checks):
+            weights = np.repeat(np.exp(by_laplace - by_laplace.max()), per_point)
+            chosen = positions[resample(weights, self.num_draws, generator(key))]
+            return self._finished(bound, chosen, notes, key)
         evidence: Any = float(special.logsumexp(log_weights) - np.log(log_weights.size))
         if improper := bound.structure.improper:
             evidence = None
@@ -104,13 +114,52 @@ class NestedLaplace(Method):
             log_weights = np.repeat(by_laplace, per_point)
             notes += ("The draws are Laplace's as they stand, without the weights' correction.",)
         return Approximation(
-            np.concatenate([e.positions for e in found])[None],
+            positions[None],
             log_weights=smoothed_log_weights(log_weights.ravel())[None],
             num_draws=self.num_draws,
             checks=checks,
             notes=notes,
             info={"log_evidence": evidence},
         )
+
+    def _integrate(
+        self,
+        field: LatentField,
+        centre: np.ndarray,
+        covariance: np.ndarray,
+        mode: np.ndarray,
+        key: np.ndarray,
+        may_stop: bool,
+    ) -> tuple[list[Expansion], np.ndarray]:
+        """Points from one proposal, and their log density under it; few if weights are hopeless."""
+        pilot, rounds = self.num_points // 5, _ADAPTATION_ROUNDS * bool(len(centre))
+        with bar("integrating", self.num_points + rounds * pilot) as progress:
+            for done, own_key in enumerate(split_key(key, rounds + 1)):
+                points, log_q = _proposals(centre, covariance, self.num_points, own_key)
+                first_key, last_key = split_key(own_key, 2)
+                found = _expand_all(field, points[:pilot], mode, first_key, progress)
+                by_laplace = np.array([e.log_marginal for e in found]) - log_q[:pilot]
+                if done == rounds or effective_size(by_laplace) > _GOOD_SHARE * pilot:
+                    break
+                centre, covariance = _adapted(points[:pilot], by_laplace, centre, covariance)
+            progress((rounds - done) * pilot)
+            ratios = special.logsumexp([e.log_ratios for e in found], axis=1) - log_q[:pilot]
+            if may_stop and 5 * effective_size(ratios) < _MIN_EFFECTIVE_POINTS:
+                return found, log_q[:pilot]
+            return found + _expand_all(field, points[pilot:], mode, last_key, progress), log_q
+
+    def _finished(
+        self, bound: BoundModel, draws: np.ndarray, notes: tuple[str, ...], key: np.ndarray
+    ) -> Approximation:
+        sampler = NUTS(num_draws=-(-self.num_draws // 4), num_warmup=_FINISHING_WARMUP)
+        with starting_from(draws):
+            answer = sampler.run(as_problem(bound), key)
+        note = (
+            "The weights were too uneven to correct Laplace's draws, so short NUTS chains started "
+            "from those, and gave these (finish=False turns this off)."
+        )
+        info = {**answer.info, "log_evidence": None}
+        return replace(answer, notes=(*notes, note, *answer.notes), info=info)
 
 
 def _choose_field(
@@ -154,12 +203,9 @@ def _fields(
     for sparsity in (each for each in structured if not (each.banded and may_be_sparse)):
         yield _field_with(bound, sparsity, per_point, is_quadratic)
     if may_be_sparse and (pattern := Pattern.of(bound, whole)):
-        yield (
-            SparseField.with_pattern(
-                without_effects(bound, whole), pattern, per_point, is_quadratic
-            ),
-            (),
-        )
+        nested, probes = without_effects(bound, whole), probes_of(bound, whole, pattern)
+        for each in [probes, None] if probes else [None]:
+            yield SparseField.with_pattern(nested, pattern, each, per_point, is_quadratic), ()
     rest = [each for each in structured if each.banded and may_be_sparse]
     for sparsity in rest + [whole] * (whole.size <= _MAX_DENSE):
         yield _field_with(bound, sparsity, per_point, is_quadratic)

@@ -17,6 +17,7 @@ from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._rewriting.centring import Learnt, recentre
+from bayesuq._rewriting.integrated import pays_in_a_sampler
 from bayesuq._rewriting.rewrite import Loss
 
 # Twice what the checks ask for, since an estimate of the ESS is itself noisy.
@@ -53,7 +54,10 @@ class RewritingSampler(RewritingMethod):
             centring = _LearntCentring(bound)
             return self._sample(bound, key, centring.revise), centring.bound
 
-        return run_rewritten(bound_model(problem), self._allowed, sample, key)
+        bound, allowed = bound_model(problem), self._allowed
+        if {"coordinates", "latents"} <= allowed and bound.treatment.interpret_parameters:
+            allowed -= set() if pays_in_a_sampler(bound) else {"latents"}
+        return run_rewritten(bound, allowed, sample, key)
 
 
 @dataclass(eq=False)

@@ -65,7 +65,7 @@ class Coordinates:
         """
         return position, 0.0
 
-    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
+    def locate(self, model: Model, sites: Mapping[str, Site], data: Batch) -> Any:
         """The position at which the model's sites, as they ran, have their values."""
         return flatten(self.layout, sites)
 
@@ -79,15 +79,19 @@ class Wrapping(Coordinates):
     def to_model(self, model: Model, position: Any, key: Any, data: Batch) -> tuple[Any, Any]:
         return self.inner.to_model(model, position, key, data)
 
-    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
-        return self.inner.locate(sites, data)
+    def locate(self, model: Model, sites: Mapping[str, Site], data: Batch) -> Any:
+        return self.inner.locate(model, sites, data)
 
 
-def with_innermost(coordinates: Coordinates, innermost: Coordinates) -> Coordinates:
+def innermost(coordinates: Coordinates) -> Coordinates:
+    return innermost(coordinates.inner) if isinstance(coordinates, Wrapping) else coordinates
+
+
+def with_innermost(coordinates: Coordinates, other: Coordinates) -> Coordinates:
     """The same wrappings round other coordinates of the model."""
     if isinstance(coordinates, Wrapping):
-        return replace(coordinates, inner=with_innermost(coordinates.inner, innermost))
-    return innermost
+        return replace(coordinates, inner=with_innermost(coordinates.inner, other))
+    return other
 
 
 def layout_of(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Block]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bayesuq._jaxpr.hoisting import hoisted
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
 from bayesuq._runtime.blocks import map_blocks
@@ -19,7 +20,12 @@ _NUM_SUMMARY_ROWS = 32
 def _mapped(
     bound: BoundModel, inputs: Any, data: Batch, *, function: Callable[..., Any], **static: Any
 ) -> Any:
-    return jax.lax.map(lambda each: function(bound, each, data, **static), inputs)
+    def one(each: Any) -> Any:
+        return function(bound, each, data, **static)
+
+    is_costly = bound.structure.dataflow.factorised
+    example = jax.tree.map(lambda array: array[0], inputs)
+    return jax.lax.map(hoisted(one, example) if is_costly else one, inputs)
 
 
 def data_size(bound: BoundModel) -> int:

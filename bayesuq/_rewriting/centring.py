@@ -15,7 +15,13 @@ import numpy as np
 from bayesuq._analysis.findings import Finding, listed
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.coordinates import Coordinates, this_step, unconstrained, with_innermost
+from bayesuq._model.coordinates import (
+    Coordinates,
+    innermost,
+    this_step,
+    unconstrained,
+    with_innermost,
+)
 from bayesuq._model.evaluation import at_positions
 from bayesuq._model.sites import Message, Site, bijection_of, run_model
 from bayesuq._model.source import Batch
@@ -27,6 +33,7 @@ from bayesuq._rewriting.location_scale import (
     place,
     prior_score,
 )
+from bayesuq._rewriting.markov_fields import Bases, FieldPrior, field_at, field_priors, find_basis
 from bayesuq._rewriting.rewrite import Rewrite, Rewritten
 
 _NAME = "centre"
@@ -40,20 +47,28 @@ class Learnt(NamedTuple):
 
 @dataclass(frozen=True)
 class Centring(Coordinates):
-    """The sites in `names` move in the coordinates that their `Learnt` state gives them."""
+    """The sites in `names` move in the coordinates that their `Learnt` state gives them.
+
+    Those among them that are `fields` do so in their `Bases`.
+    """
 
     names: tuple[str, ...] = ()
+    fields: tuple[FieldPrior, ...] = ()
+
+    def priors(self, model: Model, blocks: Mapping[str, Any], data: Batch) -> dict[str, Any]:
+        """What stands in for each field's distribution. It reads no block that is centred."""
+        return {prior[0]: field_at(model, prior, blocks, data) for prior in self.fields}
 
     def sites(self, model: Model, position: Any, data: Batch) -> dict[str, Site]:
         blocks = {name: block.read(position) for name, block in self.layout.items()}
-        pseudo = data.state(Learnt).sites
+        pseudo, priors = data.state(Learnt).sites, self.priors(model, blocks, data)
 
         def latent(message: Message) -> Any:
             name = message["name"]
             value = this_step(blocks[name], message)
             if name in self.names:
                 own = PseudoData(*(this_step(part, message) for part in pseudo[name]))
-                value = place(message["fn"], value, own)
+                value = place(priors.get(name, message["fn"]), value, own)
                 if message["infer"].get("_scan_current_index") is None:
                     blocks[name] = value
             return bijection_of(message)[0](value)
@@ -63,8 +78,9 @@ class Centring(Coordinates):
             site, log_volume = sites[name], jnp.zeros(())
             if name in self.names:
                 block = unconstrained(site).reshape(block.shape) if site.scanned else block
-                spread = elements_of(site.distribution, block).centre_and_spread(pseudo[name])[1]
-                log_volume = jnp.log(spread).sum()
+                elements = elements_of(priors.get(name, site.distribution), block)
+                log_volume = jnp.log(elements.centre_and_spread(pseudo[name])[1]).sum()
+                log_volume += priors[name].basis.log_determinant if name in priors else 0
             sites[name] = replace(site, unconstrained=block, log_volume=log_volume)
         return sites
 
@@ -73,21 +89,26 @@ class Centring(Coordinates):
         parts = [jnp.ravel(sites[name].unconstrained) for name in self.layout]
         return jnp.concatenate(parts), sum(sites[name].log_volume for name in self.names)
 
-    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
+    def locate(self, model: Model, sites: Mapping[str, Site], data: Batch) -> Any:
         parts = {name: unconstrained(sites[name]) for name in self.layout}
+        priors = self.priors(model, parts, data)
         for name in self.names:
-            elements = elements_of(sites[name].distribution, parts[name])
+            elements = elements_of(priors.get(name, sites[name].distribution), parts[name])
             parts[name] = elements.coordinates(data.state(Learnt).sites[name])
         return jnp.concatenate([jnp.ravel(part) for part in parts.values()])
 
 
-def non_centred(bound: BoundModel, names: tuple[str, ...]) -> BoundModel:
+def non_centred(
+    bound: BoundModel, names: tuple[str, ...], fields: tuple[FieldPrior, ...] = ()
+) -> BoundModel:
     """The model with these sites in coordinates that warm-up may go on to centre."""
     shapes = {name: bound.layout[name].shape for name in names}
     pseudo = {name: PseudoData(*np.zeros((2, *shapes[name]), bound.dtype)) for name in names}
     moved = replace(
         bound,
-        coordinates=with_innermost(bound.coordinates, Centring(bound.structure.layout, names)),
+        coordinates=with_innermost(
+            bound.coordinates, Centring(bound.structure.layout, names, fields)
+        ),
     )
     return moved.with_state(Learnt(pseudo))
 
@@ -105,23 +126,40 @@ def centrable(bound: BoundModel) -> tuple[str, ...]:
 
 
 def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
-    if attempt or not (names := centrable(bound)):
+    found = {prior: find_basis(original, prior) for prior in field_priors(bound) if not attempt}
+    bases = {prior[0]: basis for prior, basis in found.items() if basis}
+    names = tuple(name for name in bound.layout if name in (*bases, *centrable(bound)))
+    if attempt or not names:
         return Finding(_NAME, "no site that is left has a location or scale that latents set")
     claim = (
         f"each element of {listed(names)} was centred as far as the data pin it down "
         "(reparameterize=False turns this off)"
     )
-    return Rewritten(non_centred(bound, names), Finding(_NAME, claim))
+    fields = tuple(prior for prior in found if prior[0] in bases)
+    bound = bound.with_state(Bases(bases)) if bases else bound
+    return Rewritten(non_centred(bound, names, fields), Finding(_NAME, claim))
 
 
-CENTRE = Rewrite(_NAME, frozenset({"coordinates"}), _centre, lambda bound: bool(centrable(bound)))
+CENTRE = Rewrite(
+    _NAME,
+    frozenset({"coordinates"}),
+    _centre,
+    lambda bound: bool(centrable(bound) or field_priors(bound)),
+)
 
 
 def _describe(bound: BoundModel, position: Any, data: Batch) -> dict[str, tuple[Elements, Any]]:
     sites, found = bound.sites(position, data), {}
-    for name in data.state(Learnt).sites:
-        elements = elements_of(sites[name].distribution, sites[name].unconstrained)
-        found[name] = elements, prior_score(sites[name].distribution, elements)
+    centring, blocks = (
+        innermost(bound.coordinates),
+        {n: sites[n].unconstrained for n in bound.structure.layout},
+    )
+    assert isinstance(centring, Centring)
+    priors = centring.priors(bound.source.function, blocks, data)
+    for name in centring.names:
+        prior = priors.get(name, sites[name].distribution)
+        elements = elements_of(prior, blocks[name])
+        found[name] = elements, prior_score(prior, elements)
     return found
 
 

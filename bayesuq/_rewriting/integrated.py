@@ -9,9 +9,12 @@ import numpy as np
 
 from bayesuq._analysis.analysis import GAUSSIAN, analysis_of
 from bayesuq._analysis.findings import Finding, listed
+from bayesuq._conditioning.banded import Banded, band_of
 from bayesuq._conditioning.conditional import Given
+from bayesuq._conditioning.field_terms import probes_of
 from bayesuq._conditioning.gaussian import Gaussian
 from bayesuq._conditioning.precision import MAX_WIDTH, Sparsity, grouped_by
+from bayesuq._conditioning.sparse import Pattern
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import Wrapping, layout_of
@@ -26,6 +29,8 @@ _NAME = "integrate out"
 _MAX_WIDTH_ON_ROWS = 4
 # Effects whose prior is fixed sample well as they are, until there are this many.
 _MANY_EFFECTS = 200
+# A site with no more elements, and a fixed prior, may well be a log scale or the like.
+_FEW = 4
 
 
 @dataclass(frozen=True)
@@ -61,30 +66,96 @@ class WithoutEffects(Wrapping):
         lifted, excess = self.inner.to_model(model, given.position(effects), key, data)
         return lifted, excess - log_density
 
-    def locate(self, sites: Mapping[str, Site], data: Batch) -> Any:
-        whole = self.inner.locate(sites, data)
+    def locate(self, model: Model, sites: Mapping[str, Site], data: Batch) -> Any:
+        whole = self.inner.locate(model, sites, data)
         return jnp.concatenate([self.inner.layout[n].read(whole).ravel() for n in self.layout])
 
 
-def without_effects(bound: BoundModel, sparsity: Sparsity) -> BoundModel:
+def without_effects(
+    bound: BoundModel, sparsity: Sparsity, solver: Gaussian | None = None
+) -> BoundModel:
     """Its density is exact only if the model's is quadratic in the effects."""
     kept = {name: block.shape for name, block in bound.layout.items() if name not in sparsity.names}
-    solver = Gaussian(sparsity, work_of(bound))
+    solver = solver or Gaussian(sparsity, work_of(bound))
     coordinates = WithoutEffects(layout_of(kept), bound.coordinates, solver, bound.row_terms)
     return replace(bound, coordinates=coordinates)
+
+
+def field_of(bound: BoundModel) -> list[str]:
+    """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
+    polynomials, sites = analysis_of(bound).degrees, bound.structure.sites
+    sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
+    field: list[str] = []
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        alone, together = (polynomials.degrees(names) for names in ([name], [*field, name]))
+        pairs = zip(alone.parameters, together.parameters, strict=True)
+        is_linear = all(degree <= 1 for own, degree in pairs if own)
+        is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
+        is_gaussian = sites[name].family in {*GAUSSIAN, "CAR", "ImproperUniform"}
+        if is_gaussian and is_effect and together.prior <= 2:
+            field.append(name)
+    return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
+
+
+def pays_in_a_sampler(bound: BoundModel) -> bool:
+    """Whether integrating out gains a sampler more than it costs, where centring is allowed."""
+    if not (choices := _effects(bound)) or choices[0].banded:
+        return True
+    best, sites = choices[0], bound.structure.sites
+    if not all(sites[name].parents for name in best.names):
+        return True
+    if data_size(bound) > MUCH_DATA:
+        # Each gradient would pass over the rows several times, and crossed effects would remain.
+        return bool(regressions(bound)) or bound.size - best.size < _MANY_EFFECTS
+    # Blocks take longer to compile than a few groups take to sample.
+    return best.width == 1 or best.size >= _MANY_EFFECTS
+
+
+def _as_band(bound: BoundModel) -> BoundModel | None:
+    """Without all its Gaussian effects, if some are states that look back more than one step."""
+    structure, analysis = bound.structure, analysis_of(bound)
+    if not any(structure.sites[name].scanned for name in bound.layout):
+        return None
+    field = grouped_by(bound.layout, {}, field_of(bound))
+    states = [name for name in field.names if structure.sites[name].scanned]
+    if not states or field.size == bound.size or analysis.degrees.degrees(field.names).density != 2:
+        return None
+    if (pattern := Pattern.of(bound, field)) is None:
+        return None
+    if any(_holds(choice, field, pattern) for choice in _effects(bound)[:1]):
+        return None
+    if (probes := probes_of(bound, field, pattern)) is None:
+        return None
+    if (band := band_of(pattern, probes)) is None:
+        return None
+    solver = Banded(field, work_of(bound), pattern.sites, band[1])
+    return without_effects(bound, field, solver).with_state(band[0])
+
+
+def _holds(sparsity: Sparsity, field: Sparsity, pattern: Pattern) -> bool:
+    """Whether the groups of `sparsity` meet only their neighbours, in a pattern of `field`."""
+    axes, groups = dict(zip(sparsity.names, sparsity.axes, strict=True)), []
+    for name, shape in field.shared:
+        groups.append(np.indices(shape)[axes[name]] if name in axes else np.full(shape, np.nan))
+    group = np.concatenate([each.ravel() for each in groups])
+    return not (np.abs(group[pattern.rows] - group[pattern.columns]) > sparsity.banded).any()
 
 
 def _integrate(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
     if original.dtype != np.float64:
         return Finding(_NAME, "a precision matrix squares the conditioning, too much for float32")
-    if attempt >= len(choices := _effects(original)):
+    choices = [without_effects(bound, sparsity) for sparsity in _effects(original)]
+    if bound is original and (banded := original.derived(_as_band)):
+        choices.insert(0, banded)
+    if attempt >= len(choices):
         return Finding(_NAME, "the posterior is not Gaussian in any effects of groups or a series")
+    names = [name for name in bound.layout if name not in choices[attempt].layout]
     claim = (
-        f"the posterior is Gaussian in {listed(choices[attempt].names)}, given the other sites. "
+        f"the posterior is Gaussian in {listed(names)}, given the other sites. "
         "These effects were integrated out, and drawn exactly afterwards (marginalize=False turns "
         "this off)"
     )
-    return Rewritten(without_effects(bound, choices[attempt]), Finding(_NAME, claim))
+    return Rewritten(choices[attempt], Finding(_NAME, claim))
 
 
 def _effects(bound: BoundModel) -> tuple[Sparsity, ...]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._analysis.analysis import GAUSSIAN, analysis_of
+from bayesuq._analysis.analysis import analysis_of
 from bayesuq._conditioning.precision import (
     MAX_BORDER,
     MAX_WIDTH,
@@ -23,11 +23,9 @@ from bayesuq._conditioning.precision import (
 )
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
-from bayesuq._rewriting.integrated import WithoutEffects
+from bayesuq._rewriting.integrated import WithoutEffects, field_of
 from bayesuq._runtime.programs import Program
 
-# A site with no more elements, and a fixed prior, may well be a log scale or the like.
-_FEW = 4
 _MAX_NEWTON_STEPS = 100
 # Squared sds. The curvature is taken before the last step, which finite differences would see.
 _NO_STEP = 1e-11
@@ -45,22 +43,6 @@ def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
             yield sparsity
     if field:
         yield grouped_by(bound.layout, {}, field)
-
-
-def field_of(bound: BoundModel) -> list[str]:
-    """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
-    polynomials, sites = analysis_of(bound).degrees, bound.structure.sites
-    sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
-    field: list[str] = []
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        alone, together = (polynomials.degrees(names) for names in ([name], [*field, name]))
-        pairs = zip(alone.parameters, together.parameters, strict=True)
-        is_linear = all(degree <= 1 for own, degree in pairs if own)
-        is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
-        is_gaussian = sites[name].family in {*GAUSSIAN, "CAR", "ImproperUniform"}
-        if is_gaussian and is_effect and together.prior <= 2:
-            field.append(name)
-    return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
 
 
 class Expansion(NamedTuple):

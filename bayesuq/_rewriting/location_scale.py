@@ -31,6 +31,23 @@ class PseudoData(NamedTuple):
     shift: Any
 
 
+class Basis(NamedTuple):
+    """Columns along which a field's prior is independent. `floor` is 1 where it is flat."""
+
+    vectors: Any
+    inverse: Any
+    floor: Any
+    log_determinant: Any
+
+
+class Field(NamedTuple):
+    """Stands in for the distribution of a site whose elements are its coefficients in a basis."""
+
+    basis: Basis
+    loc: Any
+    scale: Any
+
+
 class Elements(NamedTuple):
     """A site's elements: their values, and the location and scale of each one's prior."""
 
@@ -47,35 +64,43 @@ class Elements(NamedTuple):
         return (self.value - centre) / spread
 
 
+def _family(distribution: Any) -> Any:
+    return distribution if isinstance(distribution, Field) else core(unwrap(distribution)[0])
+
+
 def _prior_share(scale: Any, pseudo: PseudoData) -> Any:
     return 1 / (1 + pseudo.precision * scale**2)
 
 
 def place(distribution: Any, coordinates: Any, pseudo: PseudoData) -> jax.Array:
     """A site's unconstrained value at these coordinates."""
-    family = core(unwrap(distribution)[0])
+    family = _family(distribution)
     if isinstance(family, _VECTORS):
         return _place_vector(family, coordinates, pseudo)
     centre, spread = Elements(None, *_location_and_scale(family)).centre_and_spread(pseudo)
     value = centre + spread * coordinates
+    if isinstance(family, Field):
+        return family.basis.vectors @ value
     return _from_waves(value) if isinstance(family, dist.GaussianRandomWalk) else value
 
 
 def elements_of(distribution: Any, unconstrained: Any) -> Elements:
     """Each array has the shape of the site's unconstrained value."""
-    family = core(unwrap(distribution)[0])
+    family = _family(distribution)
     if isinstance(family, _VECTORS):
         factor, scale = _factor(family, unconstrained)
         noise = solve_lower(factor, jnp.moveaxis(unconstrained - family.loc, -1, 0))
         return Elements(unconstrained, unconstrained - scale * jnp.moveaxis(noise, 0, -1), scale)
     if isinstance(family, dist.GaussianRandomWalk):
         unconstrained = jax.linear_transpose(_from_waves, unconstrained)(unconstrained)[0]
+    if isinstance(family, Field):
+        unconstrained = family.basis.inverse @ unconstrained
     return Elements(*jnp.broadcast_arrays(unconstrained, *_location_and_scale(family)))
 
 
 def prior_score(distribution: Any, elements: Elements) -> jax.Array:
     """The slope of each element's own log prior. It only guides tuning."""
-    family = core(unwrap(distribution)[0])
+    family = _family(distribution)
     gap = (elements.value - elements.location) / elements.scale
     if isinstance(family, _SCALED):
         return jax.grad(lambda u: jnp.sum(family.log_prob(jnp.exp(u)) + u))(elements.value)

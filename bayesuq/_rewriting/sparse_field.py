@@ -6,7 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from bayesuq._conditioning.field_terms import terms_of
 from bayesuq._conditioning.precision import Sparsity
+from bayesuq._conditioning.probes import Probes, curvatures
 from bayesuq._conditioning.sparse import Pattern, second_derivatives
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
@@ -20,24 +22,33 @@ class SparseField(LatentField):
     """`program` gives the derivatives, which the host solves with, and `heights` the densities."""
 
     pattern: Pattern
+    probes: Probes | None
     heights: Program
 
     @classmethod
     def with_pattern(
-        cls, bound: BoundModel, pattern: Pattern, num_draws: int, is_quadratic: bool
+        cls,
+        bound: BoundModel,
+        pattern: Pattern,
+        probes: Probes | None,
+        num_draws: int,
+        is_quadratic: bool,
     ) -> "SparseField":
         position, size = np.zeros(bound.size), pattern.directions.shape[1]
-        examples = position, np.zeros(size), pattern.directions, bound.data
-        program = bound.compile(_derivatives, *examples, sites=pattern.sites)
+        examples = position, np.zeros(size), (probes or pattern).directions, bound.data
+        program = bound.compile(
+            _derivatives, *examples, sites=pattern.sites, is_probed=bool(probes)
+        )
         heights = bound.compile(_heights, position, np.zeros((num_draws + 1, size)), bound.data)
-        return cls(bound, program, (num_draws, size), is_quadratic, pattern, heights)
+        return cls(bound, program, (num_draws, size), is_quadratic, pattern, probes, heights)
 
     def step(self, position: Any, effects: Any, noise: Any, damping: float) -> tuple[Any, ...]:
-        data, pattern = self.bound.data, self.pattern
+        data, pattern, probes = self.bound.data, self.pattern, self.probes
         height, gradient, derivatives = self.program.numpy(
-            position, effects, pattern.directions, data
+            position, effects, (probes or pattern).directions, data
         )
-        if (factor := pattern.factorise(derivatives, damping)) is None:
+        entries = probes.entries @ derivatives.ravel() if probes else pattern.entries(derivatives)
+        if (factor := pattern.factorise(entries, damping)) is None:
             return np.array([height, np.nan]), np.nan, np.nan, effects, None
         move = factor.solve(gradient)
         ends = effects + move + np.vstack([0 * move, factor.correlate(noise)])
@@ -65,15 +76,12 @@ def _derivatives(
     data: Batch,
     *,
     sites: tuple[str, ...],
+    is_probed: bool,
 ) -> tuple[Any, ...]:
     given, field = _given(bound, position, data)
-
-    def terms(effects: Any) -> dict[str, Any]:
-        found = given.sites(field.unpack(effects))
-        return {name: found[name].log_prob for name in sites}
-
     height, gradient = jax.value_and_grad(lambda at: given.log_density(field.unpack(at)))(effects)
-    return height, gradient, second_derivatives(terms, sites, effects, directions)
+    derive = curvatures if is_probed else second_derivatives
+    return height, gradient, derive(terms_of(given, field, sites), sites, effects, directions)
 
 
 def _heights(bound: BoundModel, position: Any, ends: Any, data: Batch) -> tuple[Any, Any]:

@@ -17,8 +17,8 @@ import numpy as np
 import numpyro
 from jax.extend.core import jaxpr_as_fun, subjaxprs
 
-from bayesuq._runtime import stored_programs
 from bayesuq._errors import UnsupportedModelError
+from bayesuq._runtime import stored_programs
 from bayesuq._runtime.compile_clock import Charge, CompileClock
 from bayesuq._runtime.convolutions import has_convolution, with_fast_convolutions
 from bayesuq._runtime.threads import is_vectorising, thread_map

@@ -43,7 +43,7 @@ def _change_of_variables(moved, position, data):
         return moved.coordinates.to_model(moved.source.function, position, KEY, data)
 
     slopes, claimed = jax.jacfwd(to_model, has_aux=True)(position)
-    back = moved.coordinates.locate(moved.sites(position, data), data)
+    back = moved.coordinates.locate(moved.source.function, moved.sites(position, data), data)
     return jnp.linalg.slogdet(slopes)[1], claimed, back
 
 

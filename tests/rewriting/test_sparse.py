@@ -52,12 +52,12 @@ def test_each_factorisation_is_that_of_the_dense_hessian(model, is_crossed):
 
     point = RNG.normal(0, 0.3, bound.size)
     derivatives, dense = bound.compile(both, point, bound.data, quick=True).numpy(point, bound.data)
-    factor = pattern.factorise(derivatives, 0.0)
+    factor = pattern.factorise(pattern.entries(derivatives), 0.0)
     root = factor.correlate(np.eye(bound.size))
     np.testing.assert_allclose(root.T @ root @ dense, np.eye(bound.size), atol=1e-9)
     np.testing.assert_allclose(dense @ factor.solve(point), point, atol=1e-9)
     assert 2 * factor.half_log_determinant == pytest.approx(np.linalg.slogdet(dense)[1])
-    assert pattern.factorise(-derivatives, 0.0) is None
+    assert pattern.factorise(-pattern.entries(derivatives), 0.0) is None
 
 
 @pytest.mark.slow

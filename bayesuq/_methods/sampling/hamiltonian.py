@@ -10,7 +10,7 @@ from bayesuq._methods.base import Approximation
 from bayesuq._methods.rewritten import Revise, RewritingSampler, thinned, thinned_if_slow
 from bayesuq._methods.sampling.chains import Chain, Chains
 from bayesuq._methods.sampling.hamiltonian_tuning import WarmUp
-from bayesuq._methods.sampling.initial_chains import scattered_chains
+from bayesuq._methods.sampling.initial_chains import earlier_window, scattered_chains
 from bayesuq._methods.sampling.longer_runs import lengthening, lengthening_notes
 from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
@@ -56,7 +56,10 @@ class HamiltonianSampler(RewritingSampler):
         settling = self.num_warmup // 5
         with bar("warm-up", self.num_chains * self.num_warmup) as progress:
             warm_up = WarmUp(chains, self.target_accept, progress, revise)
-            warm_up.adapt(self.num_warmup - settling)
+            if self.temperature == 1 and (earlier := earlier_window(bound, key, self.num_chains)):
+                warm_up.resume(earlier, self.num_warmup - settling)
+            else:
+                warm_up.adapt(self.num_warmup - settling)
             min_states = min(warm_up.settle(settling), self._kernel.max_prolonged)
         diverged_at: list[np.ndarray] = []
         for halvings in range(_MAX_HALVINGS + 1):

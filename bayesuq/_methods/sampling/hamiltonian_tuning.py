@@ -54,6 +54,19 @@ class WarmUp:
                 "has negligible mass, and were moved during warm-up to draws of the others."
             )
 
+    def resume(self, earlier: Trace, total: int) -> None:
+        """Tune by an earlier fit's draws. If the chains stay among them, skip the first windows."""
+        _pool(self.chains, earlier := self.revise(self.chains, earlier), [])
+        drift = _heights(self._run(_CLIMBING, lambda count: None)) - earlier.statistics["lp"].mean()
+        together = _windows(total)[1][-2:]
+        if not np.abs(drift).max() < 2 + np.sqrt(self.chains.bound.size) or len(together) < 2:
+            return self.adapt(total)
+        self.progress((total - sum(count for count, _ in together)) * len(self.chains.members))
+        for window in together:
+            _pool(self.chains, self.revise(self.chains, self._run(window, self.progress)), [])
+        self.notes.append("Warm-up was shortened, since the earlier draws gave its first tuning.")
+        return None
+
     def settle(self, count: int) -> float:
         """Fix the step sizes, and return the fewest states that a trajectory should have.
 

@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from bayesuq._analysis.starts import initial_positions
+from bayesuq._analysis.starts import earlier_draws, initial_positions, located
 from bayesuq._methods.optimising.modes import NEWTON_LIMIT, is_positive_definite, minimise
 from bayesuq._methods.optimising.newton import Status
 from bayesuq._methods.optimising.objective import Loss, Objective
 from bayesuq._methods.optimising.trainer import trained_starts
-from bayesuq._methods.sampling.chains import Chain
+from bayesuq._methods.sampling.chains import Chain, Trace
 from bayesuq._methods.sampling.langevin import Augment
 from bayesuq._methods.sampling.whitening import Whitening
 from bayesuq._model.bound import BoundModel
-from bayesuq._seeds import split_key
+from bayesuq._seeds import generator, split_key
 
 _MAX_DIRECTIONS = 256
 _NEGLIGIBLE = 20.0
+_DRAWS_TO_TUNE = 100
 
 # Chains from trained weights need only be moved apart.
 _STEPS_APART = 120
@@ -29,6 +30,22 @@ def scattered_chains(
         steepness = np.abs(bound.value_and_grad(position)[1]).astype(float) / temperature
         starts.append((position, Whitening.diagonal(np.maximum(steepness, 1) ** -0.5)))
     return _chains_at(starts, key)
+
+
+def earlier_window(bound: BoundModel, key: np.ndarray, count: int) -> Trace | None:
+    """The draws of `start=`, if there are enough, as if `count` chains had just made them."""
+    draws, shape = earlier_draws(), (count, _DRAWS_TO_TUNE)
+    if draws is None or draws.shape[1] != bound.structure.size:
+        return None
+    draws = draws[np.unique(draws.sum(axis=1), return_index=True)[1]]
+    if len(draws) < count * _DRAWS_TO_TUNE:
+        return None
+    positions = located(bound, generator(key).permutation(draws)[: count * _DRAWS_TO_TUNE])
+    heights, gradients = map(np.array, zip(*map(bound.value_and_grad, positions), strict=True))
+    if not (np.isfinite(heights).all() and np.isfinite(gradients).all()):
+        return None
+    arrays = (each.reshape(*shape, -1).astype(float) for each in (positions, gradients))
+    return Trace(next(arrays), next(arrays), {"lp": heights.reshape(shape)}, None)
 
 
 def chains_at_modes(

@@ -16,6 +16,8 @@ from bayesuq._model.coordinates import Layout
 _MAX_DENSE = 128
 # Wider problems pad their directions to one of these counts, so that few programs are compiled.
 _WIDTHS = (0, 32, 256)
+# Up to this size, idle directions cost a whole fit less than a second compilation would.
+_ALWAYS_PADDED = 512
 # A direction is corrected only if its sd is off by more than this factor.
 _WORTH_CORRECTING = 1.5
 
@@ -61,6 +63,7 @@ def stacked_operands(whitenings: list[Whitening]) -> tuple[np.ndarray, ...]:
     size, rank = len(whitenings[0].scale), max(len(each.stretch) for each in whitenings)
     if size <= _MAX_DENSE:
         return (np.array([each.offsets(np.eye(size)) for each in whitenings]),)
+    rank = max(rank, size <= _ALWAYS_PADDED)
     shape = len(whitenings), next(width for width in _WIDTHS if width >= rank)
     directions, excess = np.zeros((*shape, size)), np.zeros(shape)
     for row, each in enumerate(whitenings):

@@ -1,12 +1,11 @@
 """Laplace's method for a model's Gaussian effects, inside an integral over its hyperparameters."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import optimize, special, stats
+from scipy import special, stats
 
 from bayesuq._analysis.analysis import analysis_of
 from bayesuq._analysis.findings import listed
@@ -25,6 +24,7 @@ from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.nuts import NUTS
+from bayesuq._methods.optimising.hyperparameters import peak
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
@@ -93,7 +93,7 @@ class NestedLaplace(Method):
         # Two at least, which the test of the sparsity needs.
         per_point = max(-(-max(CHECK_DRAWS, self.num_draws) // self.num_points), 2)
         field, start, mode, notes = _choose_field(bound, per_point)
-        centre, covariance, mode = _peak(field, start, mode)
+        centre, covariance, mode = peak(field, start, mode)
         may_finish = self.finish and self.num_draws >= _FEWEST_TO_FINISH
         found, log_q = self._integrate(field, centre, covariance, mode, key, may_finish)
         by_laplace = np.array([e.log_marginal for e in found]) - log_q
@@ -217,35 +217,6 @@ def _field_with(
     compressed = rewritten(bound, {"rows"})
     nested = without_effects(compressed.bound, sparsity)
     return LatentField.of(nested, sparsity.size, per_point, is_quadratic), compressed.notes
-
-
-def _peak(
-    field: LatentField, start: np.ndarray, mode: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The hyperparameters' mode, their covariance from the curvature, and the effects' mode."""
-    size, best = len(start), np.inf
-    if not size:
-        return start, np.zeros((0, 0)), mode
-
-    def loss(position: np.ndarray) -> float:
-        nonlocal mode, best
-        if (found := field.expand(position, mode)) is None:
-            return np.inf
-        if -found.log_marginal < best:
-            mode, best = found.mode, -found.log_marginal
-        return -found.log_marginal
-
-    with np.errstate(all="ignore"):
-        result = optimize.minimize(loss, start, method="BFGS", options={"gtol": 0.05, "eps": 1e-4})
-    centre, steps = result.x, np.diag(np.sqrt(np.diag(result.hess_inv)) / 4)
-    axes = [loss(centre + step) + loss(centre - step) - 2 * result.fun for step in steps]
-    curvature = np.diag(axes)
-    for i, j in itertools.combinations(range(size), 2):
-        both = loss(centre + steps[i] + steps[j]) + loss(centre - steps[i] - steps[j])
-        curvature[i, j] = curvature[j, i] = (both - 2 * result.fun - axes[i] - axes[j]) / 2
-    if np.isfinite(curvature).all() and np.linalg.eigvalsh(curvature)[0] > 0:
-        return centre, steps @ np.linalg.inv(curvature) @ steps, mode
-    return centre, result.hess_inv, mode
 
 
 def _proposals(

@@ -34,8 +34,8 @@ _TELLING = 1e-4
 
 def terms_for_masked_rows(bound: BoundModel) -> tuple[str, ...]:
     """The other sites that may score the rows which the target's mask leaves out."""
-    structure, target = bound.structure, bound.target
-    if not rows_of(bound).sites or not structure.sites[target].masked:
+    structure, target = bound.structure, bound.structure.target
+    if target is None or not rows_of(bound).sites or not structure.sites[target].masked:
         return ()
     flags = [
         name

@@ -93,4 +93,4 @@ def test_chains_that_are_said_to_be_past_certifying_are_never_ok(shift):
 
 def test_a_network_is_described_by_its_predictions():
     result = judge(on_predictions=True, prediction=autoregression((4, 50, 2)))
-    assert "network's predictions" in result.reasons[-1]
+    assert "of the predictions" in result.reasons[-1]

@@ -135,11 +135,15 @@ def permutations(bound: BoundModel) -> tuple[str, ...]:
 
 
 def follow_rows(
-    bound: BoundModel, arguments: Arguments, rows: RowArguments, size: int
+    bound: BoundModel,
+    arguments: Arguments,
+    rows: RowArguments,
+    size: int,
+    sizes: tuple[int, int] | None = None,
 ) -> RowTraces:
-    """Trace the model on two other numbers of rows than `size`, and compare the traces."""
+    """Trace the model of `size` rows on two other `sizes`, and compare the traces."""
     # They have no common divisor, and hold every training row, so groups count the same.
-    sizes = (2 * size + 1, 3 * size + 2)
+    sizes = sizes or (2 * size + 1, 3 * size + 2)
     (first, short), (second, long) = (_trace(bound, arguments, rows, size, n) for n in sizes)
     if list(short) != list(long):
         raise ValueError("its sites change with the number of rows, as in a Python loop; use scan")

@@ -12,7 +12,7 @@ from bayesuq._analysis.starts import starting_from
 from bayesuq._errors import InferenceWarning
 from bayesuq._fitted.earlier_fit import start_positions
 from bayesuq._fitted.posterior import Posterior, as_posterior
-from bayesuq._methods.base import Method, prepared
+from bayesuq._methods.base import Method, prepared, working_model
 from bayesuq._methods.density_checks import compile_checks
 from bayesuq._methods.prior import without_target
 from bayesuq._methods.problem import validate
@@ -21,7 +21,7 @@ from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.evaluation import compile_at_positions
 from bayesuq._model.source import read_source
-from bayesuq._posterior.draws import kept_sites, site_values
+from bayesuq._posterior.draws import has_deterministic, kept_sites, site_values
 from bayesuq._posterior.fitting import fit_bound
 from bayesuq._rewriting.discrete import summed_out
 from bayesuq._seeds import derive_key
@@ -97,9 +97,10 @@ def fit(
     source, method = without_target(source, method)
     key = derive_key(seed, method.name)
     bound = prepared(method, bind(source))
-    if method.name != "prior":
-        _compile_ahead(method, summed_out(bound))
-    validate(bound)
+    working = None if method.name == "prior" else working_model(method, summed_out(bound))
+    if working:
+        _compile_ahead(method, summed_out(bound), working)
+    validate(bound, working)
     with starting_from(None if start is None else start_positions(start, bound, method)):
         state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
     posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))
@@ -109,12 +110,13 @@ def fit(
     return posterior
 
 
-def _compile_ahead(method: Method, bound: BoundModel) -> None:
+def _compile_ahead(method: Method, given: BoundModel, bound: BoundModel) -> None:
     """Most of a small fit is compilation, and one program seldom keeps two cores busy."""
     method._compile_ahead(bound)  # noqa: SLF001 (a hook that is not public)
     few_rows(bound).density  # noqa: B018
     if not bound.treatment.train_stochastically:
         compile_rough_prior(bound)
-    compile_at_positions(bound, site_values, sites=kept_sites(bound, _USUAL_DRAWS))
+    shown = given if has_deterministic(given) else bound
+    compile_at_positions(shown, site_values, sites=kept_sites(shown, _USUAL_DRAWS))
     if bound.treatment.interpret_parameters and method._can_be_ok:  # noqa: SLF001
         compile_checks(bound)

@@ -83,6 +83,10 @@ class Auto(Method):
             return MCLMC()
         return NUTS(num_draws=self.num_draws)
 
+    @property
+    def _takes_padding(self) -> bool:
+        return True
+
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound, (quick_key, sampler_key, check_key, smc_key) = (
             bound_model(problem),

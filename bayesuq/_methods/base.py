@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from bayesuq._analysis.padding import padded
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._errors import DataError
 from bayesuq._methods.problem import Problem
@@ -94,6 +95,11 @@ class Method(ABC):
         refuse_unsampled(bound)
         return bound
 
+    @property
+    def _takes_padding(self) -> bool:
+        """Whether it reads only the whole density, so that rows of weight zero change nothing."""
+        return False
+
     def _compile_ahead(self, bound: BoundModel) -> None:  # noqa: B027 (optional)
         """Ask for programs that `run` will need, so that they compile while the data is checked."""
 
@@ -105,3 +111,8 @@ class Method(ABC):
 def prepared(method: Method, bound: BoundModel) -> BoundModel:
     """The model whose positions the method's draws are: with what it carries, if it trains."""
     return method._prepared(bound)  # noqa: SLF001 (a hook that is not public)
+
+
+def working_model(method: Method, bound: BoundModel) -> BoundModel:
+    """What the method runs on: the same density, in code that serves more rows if it can."""
+    return padded(bound) if method._takes_padding else bound  # noqa: SLF001 (likewise)

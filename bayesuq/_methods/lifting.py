@@ -36,6 +36,10 @@ class RewritingMethod(Method):
         """What its settings let rewrites take away."""
         return allowed_losses(reparameterize=self.reparameterize, marginalize=self.marginalize)
 
+    @property
+    def _takes_padding(self) -> bool:
+        return bool(self._allowed)
+
     def _may_rewrite(self, bound: BoundModel) -> bool:
         """If so, a program for the model as written may never be needed."""
         return may_rewrite(bound, self._allowed)

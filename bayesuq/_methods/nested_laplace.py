@@ -88,6 +88,10 @@ class NestedLaplace(Method):
                 f"NestedLaplace's num_points must be at least {_MIN_POINTS}; got {self.num_points}."
             )
 
+    @property
+    def _takes_padding(self) -> bool:
+        return True
+
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         bound = bound_model(problem).astype("float64")
         # Two at least, which the test of the sparsity needs.

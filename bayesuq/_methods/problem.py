@@ -152,15 +152,19 @@ def bound_model(problem: Problem) -> BoundModel:
     return problem._bound  # noqa: SLF001 (the one way in)
 
 
-def validate(bound: BoundModel) -> None:
-    """Refuse data on which the model's density is undefined, or is silently wrong."""
+def validate(bound: BoundModel, working: BoundModel | None = None) -> None:
+    """Refuse data on which the model's density is undefined, or is silently wrong.
+
+    `working` is the same density as a method will compile it, without discrete latents.
+    """
     require_order(bound)
     refuse_unhandled_nan(bound)
     refuse_rounded_counts(bound)
     if few_rows(bound) is not bound:
         refuse_outside_support(bound)
-    reference_position(summed_out(bound))
-    refuse_bad_indices(bound, bound.arguments, _density_of_arguments)
+    reference_position(working or summed_out(bound))
+    indexed = bound if bound.structure.discrete else working or bound
+    refuse_bad_indices(indexed, indexed.arguments, _density_of_arguments)
     if bound.source.weights is not None:
         require_rows(summed_out(bound), "weights=")
 

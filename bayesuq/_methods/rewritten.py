@@ -49,6 +49,10 @@ class RewritingSampler(RewritingMethod):
         marginalize = self.marginalize and self.temperature == 1
         return allowed_losses(reparameterize=self.reparameterize, marginalize=marginalize)
 
+    @property
+    def _takes_padding(self) -> bool:
+        return True
+
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         def sample(bound: BoundModel) -> tuple[Approximation, BoundModel]:
             centring = _LearntCentring(bound)

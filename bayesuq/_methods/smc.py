@@ -83,6 +83,10 @@ class SMC(Method):
             if not isinstance(value := getattr(self, setting), bool):
                 raise DataError(f"SMC's {setting} must be True or False; got {value!r}.")
 
+    @property
+    def _takes_padding(self) -> bool:
+        return True
+
     def run(self, problem: Problem, key: np.ndarray) -> Approximation:
         return sample(self, bound_model(problem), key, earlier_draws())
 

@@ -57,6 +57,11 @@ def site_values(
     return [values[name] for name in sites]
 
 
+def has_deterministic(bound: BoundModel) -> bool:
+    """If so, its sites must not be evaluated on padded rows."""
+    return any(site.role == "deterministic" for site in bound.structure.sites.values())
+
+
 def kept_sites(bound: BoundModel, num_draws: int) -> tuple[str, ...]:
     """The latent sites, and the deterministic ones that are small enough to keep."""
     return tuple(

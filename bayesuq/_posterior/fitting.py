@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 
 from bayesuq._analysis.few_rows import few_rows
+from bayesuq._analysis.identity import signature
 from bayesuq._diagnostics.importance import resample
 from bayesuq._diagnostics.mixing import mixing_checks
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError
-from bayesuq._methods.base import Approximation, Method, prepared
+from bayesuq._methods.base import Approximation, Method, prepared, working_model
 from bayesuq._methods.density_checks import Checked, check_importance, check_modes
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
@@ -20,8 +21,9 @@ from bayesuq._methods.second_opinion import second_opinion
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions, prediction_summary
 from bayesuq._model.gaps import gap_notes
+from bayesuq._posterior.dimensions import dimensions_of
 from bayesuq._posterior.discrete_draws import with_discrete_draws
-from bayesuq._posterior.draws import Draws, site_draws
+from bayesuq._posterior.draws import Draws, has_deterministic, site_draws
 from bayesuq._posterior.record import FitState
 from bayesuq._progress import showing
 from bayesuq._rewriting.discrete import summed_out
@@ -47,6 +49,7 @@ def fit_bound(
         state = fit_bound(inner, method, key, seed=seed, label=label, progress=progress)
         state = with_discrete_draws(state, bound, derive_key(seed, label, "discrete"))
         return replace(state, seconds=time.perf_counter() - started)
+    given, bound = bound, working_model(method, bound)
     memory = keeping_freed_memory if bound.treatment.train_stochastically else nullcontext
     with showing(progress, label), memory():
         answer = method.run(as_problem(bound), key)
@@ -54,7 +57,7 @@ def fit_bound(
     num_chains = len(answer.positions)
     kept = _kept_indices(answer, derive_key(seed, label, "resample"))
     draws = _kept_draws(answer, positions, kept)
-    values, omissions = site_draws(bound, draws)
+    values, omissions = site_draws(given if has_deterministic(given) else bound, draws)
     latents = {name: values[name] for name in bound.layout}
     checks = (*answer.checks, *_overflow_checks(latents))
     prediction_checks: tuple[Check, ...] = ()
@@ -86,8 +89,10 @@ def fit_bound(
         seconds=time.perf_counter() - started,
         settings=repr(method),
         seed=int(seed),
-        bound=bound,
+        bound=given,
         draws=draws,
+        signature=signature(few_rows(bound), draws.positions),
+        dimensions=dimensions_of(given, draws.positions[0]),
         latent_sites=tuple(bound.layout),
     )
 

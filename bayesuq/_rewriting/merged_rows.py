@@ -36,7 +36,10 @@ def _merge(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten |
     weights = np.bincount(group, bound.source.weights, size).astype(float)
     with precision(bound.dtype):
         data = jax.device_put(Batch(rows.take(bound.arguments, np.resize(first, size)), weights))
-    claim = f"the {bound.num_rows:,} rows were merged into {len(first):,} distinct ones"
+    count = (
+        bound.num_rows if bound.source.weights is None else np.count_nonzero(bound.source.weights)
+    )
+    claim = f"the {count:,} rows were merged into {len(first):,} distinct ones"
     return Rewritten(replace(bound, data=data), Finding(_NAME, claim))
 
 

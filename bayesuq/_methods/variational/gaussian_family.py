@@ -39,8 +39,11 @@ class GaussianFamily(RewritingApproximation):
     @property
     def _allowed(self) -> frozenset[Loss]:
         """Every rewrite would make the density read all rows at once."""
-        is_plain = self.batch_size is None and self.augment is None
-        return super()._allowed if is_plain else frozenset()
+        return super()._allowed if self._takes_padding else frozenset()
+
+    @property
+    def _takes_padding(self) -> bool:
+        return self.batch_size is None and self.augment is None
 
 
 def fit_gaussian(

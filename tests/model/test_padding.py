@@ -1,0 +1,78 @@
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+
+import bayesuq as bq
+from bayesuq._analysis.padding import padded
+from bayesuq._model.bound import bind
+from bayesuq._model.source import read_source
+from bayesuq._runtime.programs import reused_compilation
+
+X, Y = np.random.default_rng(0).normal(size=(2, 90))
+
+
+def line(mean, prior=lambda x: 1.0):
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal(0, prior(x)))
+        numpyro.sample("obs", dist.Normal(mean(b, x)), obs=y)
+
+    return model
+
+
+def in_plate(size):
+    def model(x, y):
+        b = numpyro.sample("b", dist.Normal())
+        with numpyro.plate("rows", size(x)):
+            numpyro.sample("obs", dist.Normal(b * x), obs=y)
+
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "is_padded"),
+    [
+        (line(jnp.multiply), True),
+        (in_plate(len), True),
+        (in_plate(lambda x: 90), False),
+        (line(lambda b, x: b * (x - x.mean())), False),
+        (line(lambda b, x: b * x / len(x)), False),
+        (line(lambda b, x: b * jnp.roll(x, 1)), False),
+        (line(lambda b, x: b * x * (2.0 if len(x) > 100 else 3.0)), False),
+        (line(lambda b, x: b * x ** (2 if len(x) > 100 else 3)), False),
+        (line(lambda b, x: b * (jnp.sin if len(x) > 100 else jnp.cos)(x)), False),
+        (line(jnp.multiply, prior=lambda x: x.std()), False),
+        (line(jnp.multiply, prior=lambda x: len(x) ** -0.5), False),
+    ],
+)
+def test_rows_are_padded_only_where_the_density_stays(model, is_padded):
+    bound = bind(read_source(model, {"x": X, "y": Y}))
+    assert (padded(bound) is not bound) == is_padded
+    if is_padded:
+        both = (np.hstack(each.value_and_grad([0.3])) for each in (bound, padded(bound)))
+        np.testing.assert_allclose(*both)
+
+
+def test_one_more_row_compiles_nothing_and_counts():
+    model = line(jnp.multiply)
+    bq.fit(model, {"x": X[:80], "y": Y[:80]})
+    x, y = np.append(X[:80], 20), np.append(Y[:80], 60)
+    with reused_compilation() as reuse:
+        posterior = bq.fit(model, {"x": x, "y": y})
+    assert not reuse.made
+    sd = (1 + x @ x) ** -0.5
+    draws = posterior.draws["b"]
+    assert (draws.mean(), draws.std()) == pytest.approx((x @ y * sd**2, sd), abs=0.1 * sd)
+    assert posterior.predict().mean.shape == (81,)
+
+
+def test_a_deterministic_site_sees_no_padding():
+    def model(x, y):
+        mean = numpyro.deterministic("mean", numpyro.sample("b", dist.Normal()) * x)
+        numpyro.deterministic("total", mean.sum())
+        numpyro.sample("obs", dist.Normal(mean), obs=y)
+
+    draws = bq.fit(model, {"x": X, "y": Y}, "laplace").draws
+    np.testing.assert_allclose(draws["mean"], draws["b"][:, None] * X)
+    np.testing.assert_allclose(draws["total"], draws["b"] * X.sum())

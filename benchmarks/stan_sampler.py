@@ -14,7 +14,7 @@ import numpy as np
 from platformdirs import user_cache_dir
 
 PROGRAMS = Path(__file__).parent / "stan"
-_INDICES = ("county", "groups", "item", "person")
+_INDICES = ("county", "groups", "item", "person", "subject")
 
 
 def compiled(name: str):

@@ -1,6 +1,7 @@
 """Where a command's fits run, and whether their compiled code is kept."""
 
 import logging
+import os
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,6 +16,8 @@ def keep_compiled_code(wanted: bool) -> None:
     try:
         if wanted:
             cache_compilation()
+        else:  # Local workers inherit it.
+            os.environ["BAYESUQ_CACHE"] = "0"
     except DataError as error:
         warn(f"{error} Going on without a cache.")
 

@@ -109,7 +109,7 @@ class Posterior:
             target: Another observed site to forecast.
         """
         bound, future = along_time(self._aimed_at(target), future, steps)
-        query = future_of(bound, future, steps, self._state.draws.positions)
+        query = future_of(bound, future, steps, self._state.draws.positions, pad=True)
         return self._predictive(bound, query, new_labels(bound, future))
 
     def _aimed_at(self, target: str | None) -> BoundModel:

@@ -62,6 +62,23 @@ def future_query(matched: Matched, positions: np.ndarray | None) -> Query:
     )
 
 
+def padded_future_query(matched: Matched, positions: np.ndarray | None) -> Query:
+    """The first rows of a longer future, whose compiled code serves other horizons too.
+
+    No row may depend on later ones, which `future_query` checks, so the extra rows change nothing.
+    """
+    size, rows = matched.size, matched.rows
+    step = max(4, min(1 << (size - 1).bit_length(), 16), 1 << max(size.bit_length() - 3, 0))
+    capacity = -(-size // step) * step
+    if capacity > size and not rows.reads & {"process", "opaque"}:
+        # An array of fixed length may have no room for more, in whatever way its model fails.
+        with suppress(Exception):
+            longer = rows.arguments.take(matched.arguments, np.arange(capacity).clip(max=size - 1))
+            query = future_query(replace(matched, arguments=longer, size=capacity), positions)
+            return replace(query.select(np.arange(size)), arguments=matched.arguments)
+    return future_query(matched, positions)
+
+
 def continuation(matched: Matched, new: Arguments) -> Window:
     """On the training rows and then the `new` ones."""
     rows, training = matched.rows, matched.training

@@ -17,7 +17,7 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.indexes import read_dates
 from bayesuq._queries.checks import ancestors, grown_sites, require_rows_unmoved, target_parameters
 from bayesuq._queries.exchangeable import exchangeable_query
-from bayesuq._queries.forecast import future_query
+from bayesuq._queries.forecast import future_query, padded_future_query
 from bayesuq._queries.gaps import with_gaps_smoothed
 from bayesuq._queries.joint_rows import GivenOthers, is_joint_target
 from bayesuq._queries.matching import (
@@ -195,9 +195,17 @@ def _on_other_arguments(bound: BoundModel, window: Window) -> Window:
 
 
 def future_of(
-    bound: BoundModel, data: Any = None, steps: Any = None, positions: np.ndarray | None = None
+    bound: BoundModel,
+    data: Any = None,
+    steps: Any = None,
+    positions: np.ndarray | None = None,
+    *,
+    pad: bool = False,
 ) -> Query:
-    """Of the rows that follow the training rows: those of `data`, or so many `steps`."""
+    """Of the rows that follow the training rows: those of `data`, or so many `steps`.
+
+    With `pad`, its window may run on past them.
+    """
     rows = target_rows(bound)
     if steps is not None and (
         isinstance(steps, bool) or not isinstance(steps, Integral) or int(steps) < 1
@@ -217,7 +225,7 @@ def future_of(
         raise DataError("A count does not say how many rows follow. Pass them, or use steps=.")
     if rows.kind == "series":
         require_order(bound, read_dates(data))
-        return future_query(matched, _few(positions))
+        return (padded_future_query if pad else future_query)(matched, _few(positions))
     if steps and rows.kind == "independent" and bound.structure.sites[rows.target].shape[1:]:
         claim = f"site {rows.target!r} is independent along its first axis, so that is not time"
         finding = Finding("forecast", claim, remedy="Give a panel the shape (steps, series)")

@@ -1,0 +1,125 @@
+"""Textbook mixed, spatial and state-space models, beside CmdStan, NumPyro, lme4 and glmmTMB.
+
+The point estimates need `Rscript` on PATH, with those two packages from conda-forge or Debian.
+"""
+
+import subprocess
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from benchmarks import datasets, mixed, samplers, stan_sampler
+from benchmarks.harness import measure, timed
+from benchmarks.ratios import against_best_peer
+
+# Stan's chains, and the draws in each after 1,000 of warm-up. These runs are the references too.
+# It would take hours on insteval, where "auto" is exact up to its weights and stands in.
+STAN = {"sleepstudy": (4, 1000), "sids": (4, 1000), "verbagg": (2, 1000), "trend": (1, 1000)}
+DENSE = ("sleepstudy", "trend")
+SEEDS = {"sleepstudy": 3, "sids": 3, "verbagg": 3, "trend": 1, "insteval": 1}
+FORMULAS = {
+    "sleepstudy": ("Reaction ~ Days + (Days | Subject)", "gaussian"),
+    "verbagg": ("r2 == 'Y' ~ Anger + Gender + btype + situ + (1 | id) + (1 | item)", "binomial"),
+    "insteval": ("y ~ service + (1 | s) + (1 | d) + (1 | dept)", "gaussian"),
+}
+CAP_SECONDS = 1500
+
+
+def ours(name: str, method: str, seeds: int) -> dict:
+    """The first seed pays for compilation, and the others do not."""
+    samplers.prepare("bayesuq")
+    import bayesuq as bq
+
+    model, data = mixed.load(name)
+    runs = []
+    for seed in range(seeds):
+        with timed() as times:
+            posterior = bq.fit(model, data, method, seed=seed, progress=False)
+        draws = {
+            site: values.reshape(4, -1, *values.shape[1:])
+            for site, values in posterior.draws.items()
+            if site != "correlation"
+        }
+        heading = {
+            "call": "compiled" if seed else "first",
+            "verdict": posterior.diagnostics.verdict,
+        }
+        runs.append({**heading, **times, **samplers.summary(draws)})
+    return {"runs": runs}
+
+
+def numpyro_peer(name: str, settings: dict, sites: list[str]) -> dict:
+    from numpyro import handlers
+
+    from benchmarks.hierarchies import non_centring
+
+    model, data = mixed.load(name)
+    data = {
+        key: value.to_numpy() if hasattr(value, "index") else value for key, value in data.items()
+    }
+    fixed = {key: data.pop(key) for key in ("groups", "sizes") if key in data}
+    centred = handlers.reparam(lambda **given: model(**given, **fixed), non_centring)
+    return {"runs": samplers.first_and_compiled("numpyro", centred, data, sites, **settings)}
+
+
+def stan(name: str, metric: str) -> dict:
+    data = mixed.load(name)[1]
+    if groups := data.pop("groups", None):
+        data = {"x": data["x"], "y": data["y"] * 1, "person": groups["id"], "item": groups["item"]}
+    chains, count = STAN[name]
+    arrays = {key: np.asarray(value) for key, value in data.items()}
+    draws, costs = stan_sampler.sample(
+        name, arrays, 0, chains=chains, iter_sampling=count, metric=metric
+    )
+    return {"status": "finished", "call": "compiled", **costs, **samplers.summary(draws)}
+
+
+def point_estimate(name: str, package: str) -> dict:
+    formula, family = FORMULAS[name]
+    plain = "lmer(model, rows)" if family == "gaussian" else f"glmer(model, rows, {family})"
+    call = plain if package == "lme4" else f"glmmTMB(model, rows, {family})"
+    script = (
+        f"library({package}); rows <- read.csv(file('stdin')); model <- {formula}; "
+        f"cat(sum(system.time({call})[1:2]))"
+    )
+    table = datasets.mixed_table(name).to_csv(index=False)
+    done = subprocess.run(
+        ["Rscript", "-e", script], input=table, capture_output=True, text=True, check=True
+    )
+    return {"model": name, "contestant": package, "cpu_seconds": float(done.stdout)}
+
+
+def run() -> Iterator[dict]:
+    for name, seeds in SEEDS.items():
+        auto = measure(ours, name, "auto", seeds, cap=CAP_SECONDS)
+        truth = auto["runs"][0]["moments"]
+        for metric in ["diag_e"] * (name in STAN and name != "trend") + ["dense_e"] * (
+            name in DENSE
+        ):
+            truth = (found := stan(name, metric))["moments"]
+            yield from samplers.judged(name, "cmdstan", {"metric": metric}, found, truth)
+        yield from _ours_judged(name, "auto", auto, truth)
+        yield from _ours_judged(
+            name, "bayesuq", measure(ours, name, "nuts", seeds, cap=CAP_SECONDS), truth
+        )
+        if name in ("sleepstudy", "verbagg"):
+            settings = {"dense_mass": name in DENSE, "regularize_mass_matrix": False}
+            found = measure(numpyro_peer, name, settings, list(truth), cap=CAP_SECONDS)
+            yield from samplers.judged(name, "numpyro", settings, found, truth)
+        for package in ("lme4", "glmmTMB") if name in FORMULAS else ():
+            yield point_estimate(name, package)
+
+
+def _ours_judged(name: str, contestant: str, found: dict, truth: dict) -> Iterator[dict]:
+    for row in samplers.judged(name, contestant, {}, found, truth):
+        yield row | {"peak_mb": found.get("peak_mb")}
+
+
+def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
+    samples = table[table["contestant"].isin(["bayesuq", "cmdstan", "numpyro"])]
+    # Stan is compiled beforehand, so its one run stands against both kinds of call.
+    first = samples[samples["contestant"] == "cmdstan"].assign(call="first")
+    yield from against_best_peer(pd.concat([first, samples]))
+    columns = ["contestant", "call", "verdict", "cpu_seconds", "mean_error", "sd_factor", "peak_mb"]
+    yield table.set_index("model")[columns]

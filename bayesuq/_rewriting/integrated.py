@@ -170,7 +170,10 @@ def _find_effects(bound: BoundModel) -> tuple[Sparsity, ...]:
     gaussian = [name for name in bound.layout if sites[name].family in GAUSSIAN]
     for axes in analysis.groups(gaussian):
         has_parents = any(sites[name].parents for name in axes)
-        if not has_parents and grouped_by(bound.layout, axes).size < _MANY_EFFECTS:
+        together = grouped_by(bound.layout, axes)
+        # With one for each row, they are squeezed as the noise shrinks, whatever their prior.
+        is_by_row = together.num_groups == bound.num_rows
+        if not has_parents and not is_by_row and together.size < _MANY_EFFECTS:
             continue
         chosen = Sparsity()
         for name in sorted(axes, key=lambda name: not sites[name].parents):

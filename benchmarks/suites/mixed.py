@@ -51,16 +51,17 @@ def ours(name: str, method: str, seeds: int) -> dict:
 
 def numpyro_peer(name: str, settings: dict, sites: list[str]) -> dict:
     from numpyro import handlers
-
-    from benchmarks.hierarchies import non_centring
+    from numpyro.infer.reparam import LocScaleReparam
 
     model, data = mixed.load(name)
     data = {
         key: value.to_numpy() if hasattr(value, "index") else value for key, value in data.items()
     }
     fixed = {key: data.pop(key) for key in ("groups", "sizes") if key in data}
-    centred = handlers.reparam(lambda **given: model(**given, **fixed), non_centring)
-    return {"runs": samplers.first_and_compiled("numpyro", centred, data, sites, **settings)}
+    # The pairs of sleepstudy are pinned down well enough to stay centred.
+    effects = dict.fromkeys(fixed.get("groups", ()), LocScaleReparam(0))
+    moved = handlers.reparam(lambda **given: model(**given, **fixed), effects)
+    return {"runs": samplers.first_and_compiled("numpyro", moved, data, sites, **settings)}
 
 
 def stan(name: str, metric: str) -> dict:

@@ -14,6 +14,7 @@ from bayesuq._conditioning.precision import grouped_by
 from bayesuq._conditioning.sparse import Pattern, second_derivatives
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
+from bayesuq._rewriting.pipeline import rewritten
 
 RNG = np.random.default_rng(0)
 DATA = {
@@ -86,3 +87,60 @@ def test_auto_integrates_over_large_crossed_factors_exactly():
     assert (posterior.draws["sd"].mean(), posterior.draws["sd"].std()) == pytest.approx(
         (mean, sd), abs=0.15 * sd
     )
+
+
+def lagged(y):
+    """Its weights and scales change each term's Hessian, and `mean` meets every state."""
+    weights = numpyro.sample("weights", dist.Uniform(-1, 1).expand([3]))
+    sds = numpyro.sample("sds", dist.HalfNormal().expand([2]))
+    mean = numpyro.sample("mean", dist.Normal(0, 5))
+
+    def step(last, value):
+        state = numpyro.sample("state", dist.Normal(weights[0] * last[0] + last[2] / 4, sds[0]))
+        numpyro.sample("obs", dist.Normal(mean + state, sds[1]), obs=value)
+        return jnp.append(state, last[:2]), None
+
+    scan(step, jnp.zeros(3), y)
+
+
+def test_states_that_look_back_several_steps_are_integrated_out_exactly():
+    y = np.random.default_rng(2).normal(size=110)
+    pipeline = rewritten(bind(read_source(lagged, {"y": y})), {"latents"})
+    assert list(pipeline.bound.layout) == ["weights", "sds"]
+
+    def exact(position):
+        weight, sds = np.tanh(position[0] / 2), np.exp(position[3:])
+        root = np.linalg.inv(np.eye(110) - weight * np.eye(110, k=-1) - np.eye(110, k=-3) / 4)
+        covariance = 25 + sds[0] ** 2 * root @ root.T + sds[1] ** 2 * np.eye(110)
+        priors = stats.logistic.logpdf(position[:3]).sum() + stats.halfnorm.logpdf(sds).sum()
+        return stats.multivariate_normal.logpdf(y, cov=covariance) + priors + position[3:].sum()
+
+    point = np.array([0.7, 0.1, -0.2, -0.5, 0.3])
+    value, gradient = pipeline.bound.value_and_grad(point)
+    assert value == pytest.approx(exact(point))
+    slopes = [(exact(point + h) - exact(point - h)) / 2e-5 for h in 1e-5 * np.eye(5)]
+    np.testing.assert_allclose(gradient, slopes, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_nested_laplace_finishes_what_its_weights_cannot():
+    def model(y):
+        sd = numpyro.sample("sd", dist.HalfNormal(2))
+        effects = numpyro.sample("effects", dist.Normal(0, sd).expand([len(y)]))
+        numpyro.sample("obs", dist.Binomial(3, logits=effects), obs=y)
+
+    y = np.repeat(np.arange(4), [180, 70, 70, 180])
+    nodes, shares = np.polynomial.hermite_e.hermegauss(100)
+    grid = np.linspace(1, 5, 801)
+    chances = stats.binom.pmf(
+        np.arange(4)[:, None, None], 3, stats.logistic.cdf(np.outer(grid, nodes))
+    )
+    log_p = np.bincount(y) @ np.log(chances @ shares) + stats.halfnorm.logpdf(grid, 0, 2)
+    weights = np.exp(log_p - log_p.max())
+    mean = np.average(grid, weights=weights)
+    sd = np.sqrt(np.average((grid - mean) ** 2, weights=weights))
+    posterior = bq.fit(model, {"y": y}, "nested_laplace")
+    assert posterior.diagnostics.verdict == "ok"
+    assert "finish=False" in " ".join(posterior.diagnostics.notes)
+    draws = posterior.draws["sd"]
+    assert (draws.mean(), draws.std()) == pytest.approx((mean, sd), abs=0.15 * sd)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bayesuq._methods.sampling.chains import Chains, Progress, Trace
+from bayesuq._methods.sampling.curvature_directions import crossed_effects, with_curvature
 from bayesuq._methods.sampling.trajectories import HamiltonianControls
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening
 from bayesuq._seeds import generator
@@ -161,6 +162,9 @@ def _pool(chains: Chains, trace: Trace, stranded: list[int]) -> None:
     rows = sound if stranded else slice(None)
     previous = chains.members[sound[0]].whitening
     whitening = learn_whitening(trace.positions[rows], trace.gradients[rows], previous)
+    if chains.temperature == 1 and (is_effect := crossed_effects(chains.bound)) is not None:
+        centre = trace.positions[rows][:, trace.positions.shape[1] // 2 :].mean(axis=(0, 1))
+        whitening = with_curvature(whitening, chains.bound, is_effect, centre)
     for row, chain in enumerate(chains.members):
         chain.whitening = whitening
         if row in stranded:

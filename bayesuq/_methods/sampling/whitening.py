@@ -15,11 +15,12 @@ from bayesuq._model.coordinates import Layout
 
 _MAX_DENSE = 128
 # Wider problems pad their directions to one of these counts, so that few programs are compiled.
-_WIDTHS = (0, 32, 256)
+WIDE_RANK = 32
+_WIDTHS = (0, WIDE_RANK, 256)
 # Up to this size, idle directions cost a whole fit less than a second compilation would.
 _ALWAYS_PADDED = 512
 # A direction is corrected only if its sd is off by more than this factor.
-_WORTH_CORRECTING = 1.5
+WORTH_CORRECTING = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +115,7 @@ def learn_whitening(
         )
         gain = np.nan_to_num(np.abs(np.log(stretch)), posinf=0)
     kept = np.argsort(-gain)[: _WIDTHS[-1] if size <= 4096 else _WIDTHS[1]]
-    kept = kept[gain[kept] > np.log(_WORTH_CORRECTING)]
+    kept = kept[gain[kept] > np.log(WORTH_CORRECTING)]
     return Whitening(scale, directions[kept], stretch[kept])
 
 

@@ -31,7 +31,7 @@ def by_factor(adjacency):
 
 def robust(adjacency):
     a = numpyro.sample("a", FREE)
-    numpyro.factor("map", dist.Cauchy().log_prob(jnp.diff(a)).sum())
+    numpyro.factor("map", dist.Cauchy().log_prob(a @ adjacency).sum())
 
 
 def centred(model):

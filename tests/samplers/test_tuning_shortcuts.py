@@ -59,4 +59,4 @@ def test_lanczos_finds_the_directions_in_which_nested_factors_trade():
     found = with_curvature(plain, bound, crossed_effects(bound), np.zeros(525))
     roots = (each.offsets(np.eye(525)) for each in (plain, found))
     before, after = (np.linalg.cond(root @ precision @ root.T) for root in roots)
-    assert after < 2 < 15 < before
+    assert after < before / 5

@@ -14,7 +14,7 @@ from bayesuq._rewriting.integrated import field_of
 
 _FEWEST_EFFECTS = 512
 _LANCZOS_STEPS = 250
-_DIFFERENCE = 1e-4
+_DIFFERENCE, _NOISE = 1e-4, 1e-6
 
 
 def crossed_effects(bound: BoundModel) -> np.ndarray | None:
@@ -39,8 +39,10 @@ def with_curvature(
     """With the directions that stand out at `position`, if the density is concave along all."""
     scale, slope = whitening.scale * is_effect, bound.value_and_grad(position)[1]
     basis, products = np.zeros((2, _LANCZOS_STEPS, bound.size))
-    vector = np.random.default_rng(0).standard_normal(bound.size) * is_effect
+    vector, random = np.zeros(bound.size), np.random.default_rng(0)
     for step in range(_LANCZOS_STEPS):
+        # A balanced design repeats its eigenvalues, and only fresh noise finds each copy.
+        vector = vector + _NOISE * is_effect * random.standard_normal(bound.size)
         for _ in range(2):
             vector = vector - basis[:step] @ vector @ basis[:step]
         basis[step] = vector / np.linalg.norm(vector)

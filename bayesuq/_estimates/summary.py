@@ -1,7 +1,7 @@
 """Draws as a table, which prints no more digits than they support."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -51,7 +51,7 @@ class Summary(pd.DataFrame):
         text, columns = self.as_text(), options.pop("columns", None)
         text = text if columns is None else text[list(columns)]
         # With escape=False the user's own text is LaTeX, but this table's still is not.
-        escape = str if options.pop("escape", True) is False else latex
+        escape: Callable[[str], str] = str if options.pop("escape", True) is False else latex
         for name in text:
             text[name] = text[name].map(latex if name == "p_positive" else escape)
         text = text.rename(index=lambda label: escape(label_text(label)))

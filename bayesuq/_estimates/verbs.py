@@ -195,7 +195,8 @@ def contrast(question: Question, name: str, values: Any, scale: str) -> Estimate
     if not isinstance(scale, str) or scale not in _SCALES:
         raise DataError(f"scale must be one of {_SCALES}; got {scale!r}.")
     question.columns.input(name)
-    pair = list(values) if np.iterable(values) and not isinstance(values, str | Set) else [values]
+    is_ordered = np.iterable(values) and not isinstance(values, str | Set | Mapping | pd.DataFrame)
+    pair = list(values) if is_ordered else [values]
     if len(pair) != 2:
         raise DataError(
             f"A contrast takes two values of {name!r} in order, such as (0, 1), or two columns; "

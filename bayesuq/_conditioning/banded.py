@@ -123,5 +123,9 @@ def band_of(pattern: Pattern, probes: Probes) -> tuple[Band, tuple[int, int, int
     padding[spare * width + spare % width] = 1
     places = np.where(is_shared, rank + len(spare), rank % width * count + rank // width)
     weights, sources = (np.tile(each, 2)[kept] for each in (entries.data, entries.col))
-    indices = (each.astype(np.int32) for each in (sources, targets[kept]))
-    return Band(places, probes.directions, weights, *indices, padding), (width, count, border)
+    sources, targets = sources.astype(np.int32), targets[kept].astype(np.int32)
+    return Band(places, probes.directions, weights, sources, targets, padding), (
+        width,
+        count,
+        border,
+    )

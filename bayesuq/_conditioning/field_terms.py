@@ -29,7 +29,7 @@ def terms_of(
 def probes_of(bound: BoundModel, field: Sparsity, pattern: Pattern) -> Probes | None:
     """For a model in its own coordinates."""
     start, zero = reference_position(bound), np.zeros(field.size)
-    settings = {"field": field, "sites": pattern.sites}
+    settings: dict[str, Any] = {"field": field, "sites": pattern.sites}
     program = bound.compile(_bend, start, zero, zero, zero, bound.data, **settings)
 
     def bends(index: int, firsts: np.ndarray, seconds: np.ndarray) -> np.ndarray:

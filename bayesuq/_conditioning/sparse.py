@@ -66,7 +66,8 @@ class Pattern:
         num_pairs = sum(widths) * (sum(widths) + 1) // 2
         if num_pairs > 2 * field.size or num_pairs * num_terms > _MAX_DERIVATIVES:
             return None
-        start, directions, elements, blocks = 0, [], [], []
+        start, directions, elements = 0, [], []
+        blocks: list[np.ndarray] = []
         for (name, shape), terms, width in zip(field.shared, found, widths, strict=True):
             block = start + np.arange(np.prod(shape, dtype=int))
             start, blocks = start + len(block), [*blocks, block]

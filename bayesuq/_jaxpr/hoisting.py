@@ -35,7 +35,9 @@ def hoisted(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any
             zip(graph.inputs, jax.tree.leaves(given), strict=True)
         )
         values = _evaluate(steps, values, outputs)
-        return jax.tree.structure(shapes).unflatten([values.get(v, v.constant) for v in outputs])
+        return jax.tree.unflatten(
+            jax.tree.structure(shapes), [values.get(v, v.constant) for v in outputs]
+        )
 
     return rest
 

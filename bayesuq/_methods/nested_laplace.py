@@ -162,7 +162,7 @@ class NestedLaplace(Method):
             "The weights were too uneven to correct Laplace's draws, so short NUTS chains started "
             "from those, and gave these (finish=False turns this off)."
         )
-        info = {**answer.info, "log_evidence": None}
+        info: dict[str, Any] = {**answer.info, "log_evidence": None}
         return replace(answer, notes=(*notes, note, *answer.notes), info=info)
 
 

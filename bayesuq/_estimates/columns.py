@@ -58,7 +58,7 @@ class Columns:
     @cached_property
     def size(self) -> int:
         rows = rows_of(self.bound).arguments
-        lengths = [len(self.given[n]) for n in rows.arrays if np.ndim(self.given.get(n))]
+        lengths = [len(self.given[n]) for n in rows.arrays if np.ndim(self.given.get(n, 0))]
         if is_frame(self.data):
             return len(self.data)
         return max(lengths or [self.given.get(name, 1) for name in rows.counts], default=1)
@@ -69,7 +69,8 @@ class Columns:
         bound, rows = self.bound, rows_of(self.bound)
         defaults = {n: p.default for n, p in parameters(bound.source.function).items()}
         outcomes = bound.structure.observed_arguments(rows.targets)
-        whole, parts = {}, {}
+        whole: dict[str, Input] = {}
+        parts: dict[str, Input] = {}
         for name, value in (defaults | bound.arguments.values).items():
             is_per_row = name in rows.arguments.arrays
             if is_per_row and is_frame(value):
@@ -148,7 +149,8 @@ class Columns:
 
     def _table(self, argument: str) -> Any:
         """A matrix with the fit's columns, or a table that the model reads itself."""
-        value, training = self.given.get(argument), self.bound.arguments.values[argument]
+        value: Any = self.given.get(argument)
+        training = self.bound.arguments.values[argument]
         known = self.bound.source.columns.get(argument)
         if is_frame(value) and known and not is_frame(training) and set(known) <= set(value):
             value = value[known]
@@ -177,7 +179,8 @@ class Columns:
         return pd.Series(values).reset_index(drop=True)
 
     def _named(self, setting: str, name: str) -> Any:
-        known = dict(self.given) | ({} if self.data is None else dict(self.data.items()))
+        others = self.bound.source.unused if self.data is None else self.data
+        known = dict(self.given) | dict(others.items())
         for table in filter(is_frame, self.given.values()):
             known = dict(table.items()) | known
         known = {n: v for n, v in known.items() if v is not None and np.ndim(v) < 2}
@@ -185,12 +188,14 @@ class Columns:
         if name in known:
             if is_indexed(known[name]) and self.data is not None:
                 require_one_index({**self.given, name: known[name]})
+            elif is_indexed(known[name]) and name in others:
+                self._require_index(setting, known[name])
             return known[name]
         if name in parts:
             table = self._table(parts[name].argument)
             if not is_frame(self.bound.arguments.values[parts[name].argument]):
                 return np.asarray(table)[:, parts[name].column]
-        kept = " A fit keeps only its model's arguments; for other columns, pass data="
+        kept = " A saved fit keeps only its model's arguments; for other columns, pass data="
         raise DataError(
             f"{setting}= names {name!r}, which is none of the columns {some(known | parts)}."
             + f"{kept}." * (self.data is None)
@@ -237,7 +242,11 @@ class Columns:
             return [column for _, column in by.items()]
         if not isinstance(by, list | tuple):
             return [] if by is None else [by]
-        known = {*self.given, *self.inputs, *(() if self.data is None else self.data)}
+        known = {
+            *self.given,
+            *self.inputs,
+            *(self.bound.source.unused if self.data is None else self.data),
+        }
         if len(by) == size and all(map(np.isscalar, by)) and not known.issuperset(by):
             return [list(by)]
         return list(by)

@@ -122,7 +122,7 @@ def _summed(
     replicates = _replicates(bound, grouping, count) if query.has_row_latents else 1
     block = max(1, min(_ROWS_PER_CALL // (chunk * replicates), _MAX_BLOCK, count))
     member_keys, row_keys = (split_key(part, count) for part in split_key(key, 2))
-    settings = {
+    settings: dict[str, Any] = {
         "groups": len(grouping.labels),
         "replicates": replicates,
         "varied": varied,

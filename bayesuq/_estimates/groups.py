@@ -144,7 +144,7 @@ def _with_any_group(bound: BoundModel, data: Any, ways: Mapping[str, str]) -> An
             return None
     labelled = with_labels(bound.source)
     size = max(
-        [1, *(len(given[n]) for n in rows_of(bound).arguments.arrays if np.ndim(given.get(n)))]
+        [1, *(len(given[n]) for n in rows_of(bound).arguments.arrays if np.ndim(given.get(n, 0)))]
     )
     return nest(given | {n: renamed.get(n, labelled[n][np.zeros(size, int)]) for n in absent})
 

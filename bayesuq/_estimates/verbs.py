@@ -215,7 +215,9 @@ def contrast(question: Question, name: str, values: Any, scale: str) -> Estimate
         with np.errstate(divide="ignore"):
             base, other = base / (1 - base), other / (1 - other)
     keeps_sign = (base > 0).all(axis=0) | (base < 0).all(axis=0)
-    if scale != "difference" and not (keeps_sign.all() and np.isfinite([base, other]).all()):
+    if scale != "difference" and not (
+        keeps_sign.all() and np.isfinite(np.stack([base, other])).all()
+    ):
         raise DataError(
             f"The {scale} has no mean, since in some draws it divides by zero or its denominator "
             "changes sign. Use scale='difference'."

@@ -36,6 +36,7 @@ class Source:
         index: The pandas index of the data's longest column, if any; files do not hold it.
         weighs_factors: Whether weights reach the rows' factors; a saved fit says if they did not.
         carried: The tags of the values without a prior that have a place in the position.
+        unused: The data's other columns, to group and weight by. No file or pickle holds them.
         buffers: A ready model's own data as a file held it, in place of what the model holds now.
     """
 
@@ -57,6 +58,10 @@ class Source:
     carried: tuple[str, ...] = ()
     buffers: Any = None
     index: Any = None
+    unused: Mapping[str, Any] = field(default_factory=dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"unused": {}}
 
 
 def read_source(
@@ -94,10 +99,16 @@ def read_source(
         dtype=dtype,
         network=network,
         ignored=tuple(ignored),
+        unused={name: data[name].copy() for name in ignored if _is_column(data, name)},
         dates=read_dates(data),
         index=max((v.index for v in values.values() if is_indexed(v)), key=len, default=None),
         coords={} if coords is None else _read_coords(coords),
     )
+
+
+def _is_column(data: Any, name: str) -> bool:
+    value = data.get(name)
+    return isinstance(value, list) or (getattr(value, "ndim", 0) == 1 and hasattr(value, "copy"))
 
 
 def _read_coords(coords: Any) -> dict[str, list[Any]]:

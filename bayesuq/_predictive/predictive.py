@@ -135,6 +135,11 @@ class Predictive:
             )
             _checked(found.sum(axis=0), np.zeros(self._shape, bool), "CDF")
             return found.reshape(grid.shape)
+        if np.ndim(y) == len(self._shape) == 1 and np.shape(y) != self._shape:
+            raise DataError(
+                f"y has shape {np.shape(y)}, and the predictive has shape {self._shape}. Pass a "
+                "value for each row; or for a grid of values, y[:, None]."
+            )
         values, missing = as_outcomes(
             np.full(self._shape, y) if np.ndim(y) == 0 else y, self._shape
         )

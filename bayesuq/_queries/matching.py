@@ -280,7 +280,9 @@ def _read(
             )
         elif value is not None or name not in training:
             values[name] = as_numbers(value) if np.isscalar(value) else value
-    lengths = [len(values[n]) for n in rows.arrays if n not in single and np.ndim(values.get(n))]
+    lengths: list[Any] = [
+        len(values[n]) for n in rows.arrays if n not in single and np.ndim(values.get(n, 0))
+    ]
     lengths += [values[n] for n in rows.counts if isinstance(values.get(n), int)]
     for name in (n for n in single if is_numbers(values[n])):
         values[name] = np.repeat(values[name], size or max([1, *lengths]))

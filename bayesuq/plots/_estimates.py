@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bayesuq._errors import DataError
-from bayesuq._families.censoring import bounds_of, is_missing
 from bayesuq.plots._style import BAND, GUIDE, PLAIN, legend, name_axes, panels, series, styles
 
 if TYPE_CHECKING:
@@ -134,6 +133,8 @@ def survival(
     from matplotlib.lines import Line2D
     from scipy import stats
 
+    from bayesuq._families.censoring import bounds_of, is_missing
+
     low, high = predictive.quantile([0.01, 0.95]) if y is None else bounds_of(y)
     labels = np.full(low.shape, "") if by is None else np.asarray(by)
     known = np.ones(low.shape, bool) if y is None else ~is_missing(y)
@@ -160,8 +161,8 @@ def survival(
             x = np.append(min(times.min(), curve.quantiles[0]), curve.quantiles)
             shares = np.append(1, curve.probabilities)
             with warnings.catch_warnings(action="ignore"):  # The band has no width at 0 and 1.
-                ends = [np.append(1, end.probabilities) for end in _ends(curve)]
-            ax.fill_between(x, *ends, step="post", color=style.color, alpha=0.15, linewidth=0)
+                least, most = (np.append(1, end.probabilities) for end in _ends(curve))
+            ax.fill_between(x, least, most, step="post", color=style.color, alpha=0.15, linewidth=0)
             ax.step(x, shares, where="post", color=style.color, linewidth=0.7)
     ax.set(xlim=(times.min(), times.max()), ylim=(0, 1.03))
     name_axes(ax, "Time", "Share surviving")

@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -10,6 +13,7 @@ from scipy import stats
 from scipy.special import expit, softmax
 
 import bayesuq as bq
+from bayesuq._model.source import read_source
 from tests.estimates.models import TABLE, N, chosen, coefficients, mediation, overdispersed, trial
 from tests.series.fixed import Fixed
 
@@ -72,7 +76,7 @@ def test_a_typical_group_needs_no_column_and_one_number_fills_one(fit):
         (lambda f: f.average(at={"age": TABLE["age"]}), "pass the column in data"),
         (lambda f: f.contrast("age", (30, TABLE["age"].sort_index())), "different pandas indexes"),
         (lambda f: f.slope("town"), "Use contrast"),
-        (lambda f: f.average(by="w"), "pass data="),
+        (lambda f: f.average(by="nowhere"), "none of the columns"),
         (lambda f: f.average(weights=TABLE["w"].sort_index()), "different pandas indexes"),
         (lambda f: f.average(TABLE, by=TABLE["town"].sort_index()), "different pandas indexes"),
         (lambda f: f.average(weights=-TABLE["w"]), "not negative"),
@@ -309,3 +313,14 @@ def test_a_slope_passes_through_an_ode_but_not_through_its_time():
     assert_allclose(fit.slope("dose", by=time > 1.5).draws, exact, rtol=1e-5)
     with pytest.raises(bq.UnsupportedModelError, match="Use contrast"):
         fit.slope("time")
+
+
+def test_training_columns_that_the_model_ignores_group_and_weight_but_are_never_stored():
+    def model(x, y=None):
+        numpyro.sample("obs", dist.Normal(x * numpyro.sample("b", dist.Normal())), obs=y)
+
+    rows = pd.DataFrame({"x": [1.0, 3, 5, 7], "y": 1.0, "town": list("aabb"), "n": [1, 3, 1, 1]})
+    posterior = bq.fit(model, rows, "laplace")
+    found = posterior.average(by="town", weights="n").draws
+    np.testing.assert_allclose(found, posterior.draws["b"][:, None] * [2.5, 6])
+    assert not pickle.loads(pickle.dumps(replace(read_source(model, rows), function=len))).unused

@@ -131,7 +131,8 @@ class HeldOutLoss:
     ) -> None:
         self._bound = bound = folds[0].bound
         self._blocks, levels = [], []
-        each: Iterable[Any] = moves or [None] * len(folds)
+        unmoved: list[Any] = [None] * len(folds)
+        each: Iterable[Any] = moves or unmoved
         for fold, steps in zip(folds, each, strict=True):
             levels.append(Noise(fold.bound, fold.position).levels if has_noise else np.zeros(0))
             position = fold.position.astype(bound.dtype)

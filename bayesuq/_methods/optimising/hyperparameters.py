@@ -59,7 +59,7 @@ def _approach(loss: Callable[[np.ndarray], float], at: np.ndarray) -> tuple[np.n
         slopes, bends = (above - below) / (2 * width), (above + below - 2 * height) / width**2
         if not np.isfinite(bends).all():
             break
-        sds = 1 / np.sqrt(np.maximum(np.abs(bends), 1))
+        sds = 1 / np.sqrt(np.maximum(np.abs(bends, dtype=float), 1))
         step = np.clip(-slopes * sds**2, -1, 1)
         trials = ((loss(at + share * step), at + share * step) for share in (1, 0.3))
         before, (height, at) = height, next((t for t in trials if t[0] < height), (height, at))

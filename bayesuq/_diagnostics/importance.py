@@ -33,6 +33,8 @@ MAX_SD_FACTOR = 1.25
 _MAX_TAIL_FACTOR = 1.35
 _STRETCHED_SHARE, _MAX_STRETCH = 0.15, 4.0
 _REMEDY = "Use nuts, or a richer approximation."
+#: The checks of an approximation by its own weights, which better evidence may replace.
+OF_WEIGHTS = ("pareto_k", "importance_ess_share", "importance_mean_shift", "importance_sd_factor")
 
 
 def importance_checks(

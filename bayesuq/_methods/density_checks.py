@@ -9,6 +9,7 @@ from bayesuq._diagnostics.importance import importance_checks, wide_tail_checks
 from bayesuq._diagnostics.missed_mass import missed_mass_check
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
+from bayesuq._methods.label_symmetry import label_symmetry
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.part_peaks import parts_program
 from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
@@ -47,7 +48,11 @@ def check_modes(
     temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
     draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
     random = generator(key)
-    peaks = find_peaks(bound, draws, random, answer.abandoned)
+    fold = None
+    if symmetry := label_symmetry(bound, draws):
+        draws = symmetry.relabelled(draws)
+        fold = partial(symmetry.relabelled_like, draws)
+    peaks = find_peaks(bound, draws, random, answer.abandoned, fold)
     count = min(points_affordable(bound) // 4, 250)
     sampled = partial(log_densities, bound, temperature=temperature)
     return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound), random)

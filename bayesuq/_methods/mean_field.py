@@ -36,6 +36,7 @@ class MeanField(GaussianFamily):
     """
 
     name = "mean_field"
+    _is_corrected = False
 
     reparameterize: bool = False
     marginalize: bool = False

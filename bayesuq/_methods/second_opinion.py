@@ -11,16 +11,16 @@ import numpy as np
 from scipy import linalg, stats
 
 from bayesuq._diagnostics.densities import scores_at
-from bayesuq._diagnostics.importance import MAX_MEAN_SHIFT, MAX_SD_FACTOR
+from bayesuq._diagnostics.importance import MAX_MEAN_SHIFT, MAX_SD_FACTOR, OF_WEIGHTS
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._methods.density_checks import check_modes
+from bayesuq._methods.label_symmetry import label_symmetry
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
 from bayesuq._seeds import split_key
 
 _MAX_SIZE, _MAX_WORK, _FEWEST_DRAWS = 30, 1e5, 1000
-_OF_WEIGHTS = ("pareto_k", "importance_ess_share", "importance_mean_shift", "importance_sd_factor")
 # Past these, the weights are evidence enough, and a second opinion would only cost time.
 _HOPELESS = {"importance_mean_shift": 1.0, "importance_sd_factor": 3.0}
 _LEAST_SHARE = 0.005
@@ -41,6 +41,8 @@ def second_opinion(
         exact = answer.positions.reshape(-1, bound.size)
         if Diagnostics(answer.checks).verdict != "ok":
             return checks, ()
+        if symmetry := label_symmetry(bound, draws):
+            exact = symmetry.relabelled_like(draws, exact)
         found = _distances(bound, draws, exact)
         if errors := tuple(check for check in found if not check.passed):
             return (*checks, *errors), ()
@@ -50,13 +52,13 @@ def second_opinion(
                 f"The importance weights were too uneven to judge the fit ({figures}), so it was "
                 "held against exact draws from smc. Its far tails may be too thin."
             )
-            return (*(c for c in checks if c.name not in _OF_WEIGHTS), *found), (note,)
+            return (*(c for c in checks if c.name not in OF_WEIGHTS), *found), (note,)
     return checks, ()
 
 
 def _may_be_accurate(failed: list[Check]) -> bool:
     return bool(failed) and all(
-        check.name in _OF_WEIGHTS
+        check.name in OF_WEIGHTS
         and check.value <= _HOPELESS.get(check.name, np.inf)
         and (check.name != "importance_ess_share" or check.value >= _LEAST_SHARE)
         for check in failed

@@ -17,6 +17,7 @@ from bayesuq._methods.density_checks import Checked, check_importance, check_mod
 from bayesuq._methods.optimising.given_weights import given_weight_checks
 from bayesuq._methods.optimising.initial_weights import given_weights
 from bayesuq._methods.problem import as_problem
+from bayesuq._methods.relabelling import relabelled
 from bayesuq._methods.second_opinion import second_opinion
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions, prediction_summary
@@ -53,7 +54,9 @@ def fit_bound(
     memory = keeping_freed_memory if bound.treatment.train_stochastically else nullcontext
     with showing(progress, label), memory():
         answer = method.run(as_problem(bound), key)
-    positions = _validated_positions(bound, method, answer)
+    _require_positions(bound, method, answer)
+    answer = answer if method.name == "prior" else relabelled(bound, answer)
+    positions = np.reshape(answer.positions, (-1, bound.size))
     num_chains = len(answer.positions)
     kept = _kept_indices(answer, derive_key(seed, label, "resample"))
     draws = _kept_draws(answer, positions, kept)
@@ -118,8 +121,7 @@ def _kept_draws(answer: Approximation, positions: np.ndarray, kept: np.ndarray) 
     return Draws(positions, len(answer.positions), answer.markov, anchors, index, stats, log_q)
 
 
-def _validated_positions(bound: BoundModel, method: Method, answer: Approximation) -> np.ndarray:
-    """All chains' positions, (draws, size)."""
+def _require_positions(bound: BoundModel, method: Method, answer: Approximation) -> None:
     shape = np.shape(answer.positions) if isinstance(answer, Approximation) else ()
     if len(shape) != 3 or shape[2] != bound.size or 0 in shape:
         raise InferenceError(
@@ -133,7 +135,6 @@ def _validated_positions(bound: BoundModel, method: Method, answer: Approximatio
                 f"{method.name} returned NaN or infinite values of {name!r}. Check that the "
                 "posterior is proper, or try nuts."
             )
-    return positions
 
 
 def _kept_indices(answer: Approximation, key: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from bayesuq._conditioning.prior import require_generative, simulate
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import DataError, InferenceError, InferenceWarning, UnsupportedModelError
 from bayesuq._methods.base import Method
+from bayesuq._methods.label_symmetry import label_symmetry
 from bayesuq._methods.problem import bind_checked
 from bayesuq._methods.registry import resolve_method
 from bayesuq._model.arguments import Model
@@ -30,6 +31,7 @@ from bayesuq._model.evaluation import at_positions
 from bayesuq._model.source import Batch, read_source
 from bayesuq._posterior.fitting import fit_bound
 from bayesuq._progress import bar, showing
+from bayesuq._rewriting.discrete import continuous_part, summed_out, with_discrete
 from bayesuq._rewriting.training import refuse_unsampled
 from bayesuq._seeds import derive_key, generator
 from bayesuq._workbench.executors import as_finished, check_executor
@@ -215,7 +217,10 @@ def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Simu
     fitted = fit_bound(
         simulated, method, derive_key(seed, label), seed=seed, label=label, progress=False
     )
-    values = at_positions(simulated, _quantities, np.vstack([truth, fitted.draws.positions]))
+    positions = _in_any_labelling(
+        simulated, fitted.draws.positions, derive_key(seed, label, "labels")
+    )
+    values = at_positions(simulated, _quantities, np.vstack([truth, positions]))
     if np.isnan(values).any():
         raise InferenceError("The log likelihood is NaN at some draws.")
     true, draws = values[0], values[1:]
@@ -228,6 +233,15 @@ def _run_one(bound: BoundModel, method: Method, seed: int, number: int) -> _Simu
     jitter = generator(derive_key(seed, label, "ties")).random(len(true))
     ranks = ((draws < true) & ~tied).sum(axis=0) + jitter * (1 + tied.sum(axis=0))
     return _Simulation(fitted.diagnostics.verdict, ranks / (count + 1))
+
+
+def _in_any_labelling(bound: BoundModel, positions: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """A mixture's draws have been relabelled, but the truth's labels are as the prior drew them."""
+    continuous = continuous_part(bound, positions)
+    if (symmetry := label_symmetry(summed_out(bound), continuous)) is None:
+        return positions
+    continuous = symmetry.scrambled(continuous, generator(key))
+    return with_discrete(bound, continuous, key) if bound.structure.discrete else continuous
 
 
 def _effective_draws(draws: np.ndarray, num_chains: int) -> int:

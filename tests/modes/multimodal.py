@@ -92,13 +92,15 @@ def hierarchy(y):
     numpyro.sample("obs", dist.Normal(theta, 0.6), obs=y)
 
 
+# Relabelled, the first component is the lower one.
+LOWER_CLASS = NOISE[25:].mean() / 2, NOISE[25:].std() / 2 / np.sqrt(33)
 # Where a symmetry makes the mean known, the sd is only a rough yardstick.
 CASES = {
     "squared": (squared, {"y": 25 + NOISE[:10]}, (30, 5)),
     "periodic": periodic_case(24),
     "short period": periodic_case(3.1),
     "sign flip": (product, {"x": X, "y": 3 * np.tanh(1.5 * X) + NOISE / 5}, (0, 1.5)),
-    "label switch": (two_classes, {"y": NOISE / 2 + 6 * (np.arange(60) < 25)}, (3, 3)),
+    "label switch": (two_classes, {"y": NOISE / 2 + 6 * (np.arange(60) < 25)}, LOWER_CLASS),
     "cauchy": cauchy_case(),
     "two priors": (two_priors, {"y": NOISE[:3]}, (100, 100)),
     "needle": needle_case(),

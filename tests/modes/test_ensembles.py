@@ -9,6 +9,7 @@ import bayesuq as bq
 from benchmarks.posteriors import against_reference, load
 from tests.modes import toys
 
+TEXTBOOK = {"reparameterize": False, "marginalize": False}
 THOUSAND = bq.SampleThenOptimize(num_members=1000)
 
 
@@ -95,13 +96,13 @@ def test_a_flat_prior_works_without_its_anchor(shared_data):
 
 
 def test_a_collapsing_hierarchy_is_bad():
-    method = bq.SampleThenOptimize(num_members=30)
+    method = bq.SampleThenOptimize(num_members=30, **TEXTBOOK)
     toys.fit_bad("did not converge", toys.funnel, toys.FUNNEL_DATA, method)
 
 
 @pytest.mark.slow
 def test_an_inflated_hierarchy_is_bad(shared_data):
-    toys.fit_bad("one side", *load("radon"), "sample_then_optimize")
+    toys.fit_bad("one side", *load("radon"), bq.SampleThenOptimize(**TEXTBOOK))
 
 
 @pytest.mark.parametrize(

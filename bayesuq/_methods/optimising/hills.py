@@ -15,6 +15,8 @@ from bayesuq._model.bound import BoundModel
 
 _MAX_STEPS = 80
 _MAX_DENSE = 300
+# In the draws' sds.
+_SAME_IMAGE = 0.5
 _MAX_WEIGHED = 6
 _MAX_CURVED = 32
 #: Where a valley is looked for, as shares of the way from a point to a mode.
@@ -123,12 +125,17 @@ class Hills:
             if -0.5 < top.height - height < 2 + len(point) / 2
         )
 
-    def peaks(self) -> list[Peak]:
+    def peaks(self, fold: Callable[[np.ndarray], np.ndarray] | None = None) -> list[Peak]:
         """The tops that may hold mass, the draws' own first; none if there is only that one."""
         size, (home, *others) = self._bound.size, self._tops
         # No plausible difference in width makes up for more than this in height.
         least = home.height - 25 - 5 * min(size, 100)
         others = sorted((top for top in others if top.height > least), key=lambda top: -top.height)
+        if fold is not None:
+            images = fold(np.array([top.position for top in (home, *others)]))
+            is_alike = (np.abs(images[:, None] - images) < _SAME_IMAGE * self.sds).all(axis=2)
+            is_copy = np.tril(is_alike, -1).any(axis=1)[1:]
+            others = [top for top, copied in zip(others, is_copy, strict=True) if not copied]
         tops = [home, *others[:_MAX_WEIGHED]]
         # A Gaussian's top is half a nat a coordinate above its draws. A spike under them is higher.
         body = self._usual_height + size / 2

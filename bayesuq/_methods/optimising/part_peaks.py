@@ -53,7 +53,9 @@ _known: dict[Hashable, Outline] = {}
 
 
 def outline(bound: BoundModel) -> Outline:
-    key = bound.structure.fingerprint, bound.coordinates
+    # Merging rows changes the data's shapes, and nothing else here.
+    shapes = tuple(map(np.shape, jax.tree.leaves(bound.data.arguments)))
+    key = bound.structure.fingerprint, bound.coordinates, shapes
 
     def read(position: Any, data: Any) -> None:
         parts = mixture_parts(partial(bound.log_density, data=data), position)

@@ -7,6 +7,8 @@ climbed. A few prior points are climbed whatever they score. Budgets count opera
 so that a seed always gives the same verdict.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from bayesuq._diagnostics.densities import log_densities
@@ -41,12 +43,14 @@ def find_peaks(
     draws: np.ndarray,
     random: np.random.Generator,
     abandoned: np.ndarray | None = None,
+    fold: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> list[Peak]:
     """The modes that may hold mass, the draws' own first; none if there is only that one.
 
     Args:
         draws: (draws, size) from the posterior.
         abandoned: (count, size) places to climb from in any case.
+        fold: Maps (count, size) points that a symmetry makes alike to one, to count them once.
     """
     count, work = points_affordable(bound), bound.structure.work
     some = draws[random.permutation(len(draws))[: count // 24]]
@@ -71,7 +75,7 @@ def find_peaks(
     if more > 4 * count and bound.size <= _FILLABLE_SIZE and outline(bound).is_intricate:
         points.append(outstanding_points(bound, draws, more, random))
     _climb_beyond_valleys(bound, hills, np.vstack(points))
-    return hills.peaks()
+    return hills.peaks(fold)
 
 
 def _climb_beyond_valleys(bound: BoundModel, hills: Hills, points: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import datasets, posteriors
+from benchmarks import datasets, hierarchies, mixed, posteriors
 
 
 def uci(split, name):
@@ -26,3 +26,8 @@ def uci(split, name):
 def posterior(split, name):
     """A posteriordb posterior with Stan's reference draws. It has no test rows."""
     return {"train": posteriors.load(name)[1], "reference": posteriors.reference(name)}
+
+
+def hierarchy(split, name):
+    """A centred hierarchy's data. It has no test rows, and no stored draws."""
+    return {"train": (hierarchies if name in hierarchies.HIERARCHIES else mixed).load(name)[1]}

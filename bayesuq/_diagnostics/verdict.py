@@ -92,12 +92,22 @@ class Diagnostics:
     def reasons(self) -> list[str]:
         """Why the verdict is not `"ok"`, as sentences that say what to do."""
         if self.verdict == "unchecked":
-            return [
-                f"None of this fit's {len(self.checks)} checks can show that its draws follow the "
-                "posterior. Compare it with nuts, or judge it on held-out rows, with bq.compare."
-            ]
+            return [self._why_unchecked()]
         return [
             check.reason or f"{check.name} is {check.value:.3g}; its bound is {check.threshold:g}."
             for check in self.checks
             if not check.passed
         ]
+
+    def _why_unchecked(self) -> str:
+        if self.prediction_verdict == "ok":
+            return (
+                "The chains agree on predictions, but not on parameters, as is usual for a "
+                "network. Use the predictions, and give single parameters no meaning."
+            )
+        if any(check.name == "r_hat" for check in self.checks):
+            return "One chain cannot show that it has found the whole posterior. Raise num_chains."
+        return (
+            f"None of this fit's {len(self.checks)} checks can show that its draws follow the "
+            "posterior. Compare it with a sampler, or judge it on held-out rows, with bq.compare."
+        )

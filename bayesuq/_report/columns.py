@@ -134,7 +134,14 @@ COLUMNS = {
         "Predictions match",
         "verdict",
         is_main=False,
-        meaning="Predictions are judged alone wherever the reference's have converged.",
+        meaning="Predictions are judged alone, and as they stand, wherever the reference's have "
+        "converged.",
+    ),
+    "rewrites": Metric(
+        "Rewrites",
+        "verdict",
+        meaning="Rewrites are what an approximation did with a hierarchy, beyond the textbook "
+        "method.",
     ),
     **_regions("", "Credible"),
     "interval_score": Metric("Interval score", "region", 1, scales=True, is_main=False),

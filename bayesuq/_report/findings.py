@@ -10,7 +10,13 @@ import numpy as np
 from bayesuq import metrics
 from bayesuq._report.formatting import number, seconds, with_error
 from bayesuq._report.results import Results, paired_difference
-from bayesuq._report.tolerances import PARAMETERS, PREDICTIONS, joint_standing, standing
+from bayesuq._report.tolerances import (
+    PARAMETERS,
+    PREDICTIONS,
+    joint_standing,
+    predictions_converged,
+    standing,
+)
 
 Row = Mapping[str, Any]
 
@@ -51,8 +57,8 @@ def doubt(results: Results) -> str:
     """A warning to set wherever the reference is used, or nothing if it passed its checks."""
     if results.reference is None:
         return ""
-    verdict = results.on(results.tests[0]).loc[results.reference, "verdict"]
-    if verdict == "ok":
+    base = results.on(results.tests[0]).loc[results.reference]
+    if (verdict := base["verdict"]) == "ok" or _predictions_decide(results, base):
         return ""
     if verdict == "failed":
         return f"The reference, {results.reference}, failed, so there are no distances to it."
@@ -60,6 +66,17 @@ def doubt(results: Results) -> str:
         f"The reference, {results.reference}, is not known to have converged (its verdict is "
         f"{verdict}). Only where matches_predictions says so does a distance to it decide anything."
     )
+
+
+def _predictions_decide(results: Results, base: Row) -> bool:
+    """Whether the reference's row, `base`, is all that a network needs."""
+    return results.is_network and predictions_converged(base)
+
+
+def _predicts_alike(row: Row) -> str | None:
+    """`None` if predictions were not compared. Older files have no such column."""
+    measured = joint_standing(row, PREDICTIONS)
+    return measured and row.get("matches_predictions", measured)
 
 
 def listed(words: Sequence[str]) -> str:
@@ -80,6 +97,12 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
     base = rows[reference]
     if base["verdict"] == "failed":
         return f"The reference, {reference}, failed, so no method could be compared with it."
+    if base["verdict"] != "ok" and _predictions_decide(results, base):
+        matching = [label for label, row in rows.items() if _predicts_alike(row) == "yes"]
+        return (
+            f"The predictions of the reference, {reference}, have converged, and on a network they "
+            f"decide.{_by_predictions(rows)} {_advice(reference, matching, [], rows)}"
+        )
     if base["verdict"] != "ok":
         return (
             f"The reference, {reference}, is not known to have converged (its verdict is "
@@ -106,7 +129,7 @@ def _headline(results: Results, rows: dict[str, Row]) -> str:
     predicting = [
         label
         for label, row in others.items()
-        if label not in matching and joint_standing(row, PREDICTIONS) == "yes"
+        if label not in matching and _predicts_alike(row) == "yes"
     ]
     if predicting:
         text += f" In predictions alone, {_verb(predicting, 'matches', 'match')} it"
@@ -159,9 +182,13 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
     if label == results.reference:
         if row["verdict"] == "ok":
             return [f"{label}, the reference, passed its checks and took {cost}."]
+        if predictions_converged(row):
+            return [f"{label}, the reference, took {cost}. Only its predictions have converged."]
         return [f"{label}, the reference, took {cost} and cannot be relied on. {row['reason']}"]
     is_timed = math.isfinite(row["seconds"])
     sentences = [f"{label} took {cost}." if is_timed else f"{label} was fitted elsewhere."]
+    if rewrites := row.get("rewrites"):
+        sentences.append(f"It did not run as the textbook method ({rewrites}).")
     if results.fits[label].num_draws == 1:
         sentences.append("It is a point estimate, with no uncertainty in the parameters.")
     if not all(results.fits[name].same_posterior for name in (label, results.reference) if name):
@@ -208,7 +235,7 @@ def _parameters(results: Results, label: str, row: Row) -> list[str]:
 
 
 def _predictions(row: Row) -> list[str]:
-    overall = joint_standing(row, PREDICTIONS)
+    overall = _predicts_alike(row)
     if overall is None:
         return []
     if overall == "yes":
@@ -246,7 +273,7 @@ def _held_out(results: Results, test: str, labels: list[str]) -> list[str]:
     apart = [
         label
         for label, row in table.to_dict("index").items()
-        if row.get("reference_verdict") == "ok" and joint_standing(row, PREDICTIONS) == "no"
+        if row.get("matches_predictions") == "no"
     ]
     if apart and test != results.tests[0]:
         sentences.append(f"Here the predictions of {listed(apart)} differ from the reference's.")

@@ -67,6 +67,8 @@ def filled(table: pd.DataFrame, names: Sequence[str]) -> list[str]:
 def display_table(table: pd.DataFrame) -> pd.DataFrame:
     """The main columns as text, each with its standard error and floor."""
     names = ["verdict", *(name for name in COMPARISON_ORDER if COLUMNS[name].is_main)]
+    if "reference_verdict" in table and (table["reference_verdict"] != "ok").any():
+        names.insert(2, "matches_predictions")
     shown = table[filled(table, names)].astype(object)
     for name in shown.columns:
         cells = [cell(row, name) for row in table.to_dict("records")]

@@ -76,6 +76,7 @@ def result_tables(results: Results) -> list[TextTable]:
     if len(results.tests) > 1:
         names = [
             "matches_reference",
+            "matches_predictions",
             *(n for n in DISTANCES if n not in OF_THE_FIT),
             "ood_auroc",
             "ood_auroc_total",

@@ -43,19 +43,31 @@ def matches_reference(row: Mapping[str, Any]) -> str:
     return joint_standing(row, TOLERANCES) or "undecided"
 
 
-def matches_predictions(row: Mapping[str, Any], has_converged: bool) -> str:
-    """The table's word for a method's predictions alone.
+def matches_predictions(row: Mapping[str, Any], reference: Mapping[str, Any]) -> str:
+    """The table's word for a method's predictions alone, given the reference's own row.
 
-    A reference whose predictions have not converged can still rule out what is far from all its
-    chains.
+    They are judged as they stand, so only the reference's noise excuses a distance: that of ten
+    members is part of an ensemble's predictions. A reference whose predictions have not converged
+    can still rule out what is far from all its chains.
     """
     if row["verdict"] == "failed":
         return "undecided"
-    if has_converged:
-        return joint_standing(row, PREDICTIONS) or "undecided"
+    if predictions_converged(reference):
+        words = []
+        for name in PREDICTIONS:
+            floor, tolerance = reference.get(f"{name}_floor", np.nan), TOLERANCES[name]
+            if floor <= tolerance and not np.isnan(value := row.get(name, np.nan)):
+                # Half of the floor's variance is the reference's.
+                words.append("yes" if value <= np.hypot(tolerance, floor / np.sqrt(2)) else "no")
+        return worst_standing(words) or joint_standing(row, PREDICTIONS) or "undecided"
     spreads = {name: row.get(f"{name}_between_chains", np.nan) for name in PREDICTIONS}
     is_far = any(differs(name, row.get(name, np.nan), spread) for name, spread in spreads.items())
     return "no" if is_far else "undecided"
+
+
+def predictions_converged(row: Mapping[str, Any]) -> bool:
+    """Older files have no `prediction_verdict`."""
+    return row["verdict"] != "failed" and row.get("prediction_verdict", row["verdict"]) == "ok"
 
 
 def _size(name: str, values: Any) -> np.ndarray:

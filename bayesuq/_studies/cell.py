@@ -72,6 +72,9 @@ def run_cell(
                 "verdict": state.diagnostics.verdict,
                 "reason": " ".join(state.diagnostics.reasons),
                 "num_draws": len(state.draws.positions),
+                "num_chains": state.draws.num_chains,
+                "prediction_verdict": state.diagnostics.prediction_verdict,
+                "rewrites": str(state.info.get("rewrites", "")),
             }
         with _warnings_lock, call_cache(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", InferenceWarning)
@@ -128,7 +131,9 @@ def _likeness(cell: CellFile) -> Likeness:
         {n.removeprefix(prefix): a for n, a in cell.arrays.items() if n.startswith(prefix)}
         for prefix in ("draws/", "outline/")
     )
-    return Likeness(cell.record.get("num_draws", 0), draws, outlines)
+    record = cell.record
+    unmixed = record.get("num_chains", 0) * (record.get("prediction_verdict") != "ok")
+    return Likeness(record.get("num_draws", 0), draws, outlines, unmixed)
 
 
 def _restored(analysis: Analysis, method: Method, cell: CellFile, seed: int) -> Posterior:

@@ -154,7 +154,7 @@ def _across_tests(summary: Summary, dataset: str, name: str, ax: Axes) -> None:
         values, errors, floors = (
             [row.get(name + suffix, np.nan) for row in rows] for suffix in ("", "_se", "_floor")
         )
-        if name in DISTANCES and entry[3] == summary.plan.reference:
+        if name in DISTANCES and entry[3] == summary.plan.reference_on(entry[0]):
             ax.plot(floors, color=GUIDE, linewidth=5, alpha=0.4, label="the reference's floor")
             ax.legend(fontsize=8, frameon=False)
             continue

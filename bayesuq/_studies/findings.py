@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
 from bayesuq._report.columns import COLUMNS, DISTANCES, OF_THE_FIT
 from bayesuq._report.formatting import cell, number
+from bayesuq._report.tolerances import predictions_converged
 from bayesuq._studies.summary import Entry, Summary, is_near_floor
 from bayesuq._tabular.table import listing
 
@@ -60,14 +62,19 @@ def _counts(summary: Summary) -> str:
 
 
 def _reference(summary: Summary) -> Iterator[str]:
-    reference, fits = summary.plan.reference, summary.fits
-    verdicts = fits.loc[fits["method"] == reference, "verdict"]
-    if doubtful := int((verdicts != "ok").sum()):
-        yield (
-            f"The reference, {reference}, is not ok in {doubtful} of {len(verdicts)} fits. "
-            "There a distance from it need not be a distance from the posterior, and no verdict "
-            "is judged against it."
-        )
+    found: dict[str, list[dict[str, Any]]] = {}
+    for (group, method), record in summary.records.items():
+        if method == summary.plan.reference_on(group.dataset):
+            found.setdefault(method, []).append(record)
+    for reference, records in found.items():
+        if doubtful := sum(record["verdict"] != "ok" for record in records):
+            yield (
+                f"The reference, {reference}, is not ok in {doubtful} of {len(records)} fits. "
+                "There a distance from it need not be a distance from the posterior, and no "
+                "verdict is judged against it."
+            )
+            if all(map(predictions_converged, records)):
+                yield "Its predictions have converged, so matches_predictions is decided."
 
 
 def _audit(summary: Summary) -> Iterator[str]:

@@ -132,6 +132,16 @@ class StudyPlan:
         """What the runs of a method differ in."""
         return "seed" if self.file.seeds else "split"
 
+    def reference_on(self, dataset: str) -> str | None:
+        """The label of the data set's own reference, or else of the study's."""
+        if (own := self.file.datasets[dataset].reference) is None:
+            return self.reference
+        with under(f"datasets.{dataset}.reference"):
+            label = choose(own, self.methods, "method")
+            if isinstance(self.methods[label].method, Trainer):
+                raise DataError(f"It needs draws, and {label!r} has none. Name a sampler.")
+        return label
+
 
 def read_plan(path: Path) -> StudyPlan:
     (text, file), folder = read_study_file(path), path.parent
@@ -166,8 +176,8 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
         methods = {choose(name, plan.methods, "method") for name in entry.methods or plan.methods}
     if entry.likelihood and all(plan.models[label].source for label in models):
         raise DataError(f"datasets.{dataset}.likelihood: It is for glm and mlp. Remove it.")
-    code = own_code()
-    labels = [label for label in plan.methods if label in {plan.reference, *methods}]
+    code, reference = own_code(), plan.reference_on(dataset)
+    labels = [label for label in plan.methods if label in {reference, *methods}]
     for label, model in ((label, model) for label, model in plan.models.items() if label in models):
         options = model.options | {"dtype": file.dtype}
         for run in file.seeds or entry.splits or file.splits or [0]:
@@ -187,7 +197,7 @@ def _groups(plan: StudyPlan, dataset: str) -> Iterator[Group]:
                 method = plan.methods[name]
                 sources = [source.digest for source in method.sources]
                 group.keys[name] = digest(shared, name, method.description, sources)
-            if base := (group.keys[plan.reference] if plan.reference else stored):
+            if base := (group.keys[reference] if reference else stored):
                 group.distance_keys = {name: digest(key, base) for name, key in group.keys.items()}
             yield group
 

@@ -69,13 +69,13 @@ def run_distances(plan: StudyPlan, store: Store, executor: Executor | None) -> N
             }
             if not cells:
                 continue
-            if plan.reference:
-                reference = store.read(group.keys[plan.reference], "")
+            if label := plan.reference_on(group.dataset):
+                reference = store.read(group.keys[label], "")
             else:
                 stored = (group.split.reference or {}).items()
                 draws = {f"draws/{site}": np.asarray(values) for site, values in stored}
                 reference = CellFile({"num_draws": min(map(len, draws.values()))}, draws)
-            fitter = plan.methods[plan.reference].method if plan.reference else None
+            fitter = plan.methods[label].method if label else None
             assert not isinstance(fitter, Trainer)
             yield group, partial(measure_distances, *group.bench, fitter, reference, cells)
 
@@ -88,8 +88,8 @@ def _kept(plan: StudyPlan, group: Group, method: str) -> list[str]:
     """The arrays that distances need of a cell, beyond those that every cell keeps."""
     if isinstance(plan.methods[method].method, Trainer):
         return []
-    if plan.reference:
-        return ["positions"] if method == plan.reference else []
+    if reference := plan.reference_on(group.dataset):
+        return ["positions"] if method == reference else []
     return [f"draws/{site}" for site in group.split.reference or ()]
 
 

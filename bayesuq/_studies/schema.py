@@ -199,6 +199,7 @@ class DatasetEntry(_Section):
     arguments: dict[str, Any] = {}
     models: Annotated[Names, Field(min_length=1)] | None = None
     methods: Annotated[Names, Field(min_length=1)] | None = None
+    reference: str | None = None
     splits: Runs | None = None
     likelihood: Word[Likelihood] | None = None
     groups: str | None = None
@@ -215,7 +216,7 @@ class DatasetEntry(_Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> "DatasetEntry":
-        shared = {"models", "methods", "splits", "likelihood", "groups"}
+        shared = {"models", "methods", "reference", "splits", "likelihood", "groups"}
         for_loader = {"loader", "arguments"}
         given = self.model_fields_set - shared
         if misplaced := sorted(given - for_loader if self.loader else given & for_loader):

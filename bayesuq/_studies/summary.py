@@ -11,7 +11,12 @@ from scipy import stats
 
 from bayesuq._report.columns import COLUMNS, COSTS, DISTANCES, OF_THE_FIT, of_kind, with_errors
 from bayesuq._report.results import in_units, influence, mean_and_error
-from bayesuq._report.tolerances import matches_reference, worst_standing
+from bayesuq._report.tolerances import (
+    PREDICTIONS,
+    matches_predictions,
+    matches_reference,
+    worst_standing,
+)
 from bayesuq._studies.plan import Group, StudyPlan
 from bayesuq._studies.store import Store
 
@@ -66,7 +71,11 @@ class Summary:
             row |= {verdict: int((runs["verdict"] == verdict).sum()) for verdict in VERDICTS}
             for name in (name for name in COLUMNS if name in runs):
                 values = runs[name].dropna().to_numpy()
-                if name == "matches_reference":
+                if name == "rewrites":
+                    kinds = "; ".join(dict.fromkeys(values))
+                    row |= {name: kinds or np.nan, f"{name}_runs": len(values)}
+                    continue
+                if COLUMNS[name].kind == "verdict":
                     word = worst_standing(values) or np.nan
                     row |= {name: word, f"{name}_runs": int((values == word).sum())}
                     continue
@@ -142,7 +151,8 @@ class Summary:
         contests: dict[Any, list[Entry]] = {}
         for entry, row in self.blocks[block].items():
             is_distance = name in DISTANCES
-            if row[f"{name}_runs"] and not (is_distance and entry[3] == self.plan.reference):
+            is_reference = entry[3] == self.plan.reference_on(entry[0])
+            if row[f"{name}_runs"] and not (is_distance and is_reference):
                 first = self._groups[entry[0], entry[2]][0]
                 outcomes = self.records[first, entry[3]]["outcomes"].get(entry[1])
                 contests.setdefault(entry[2] if is_distance else outcomes, []).append(entry)
@@ -184,8 +194,9 @@ class Summary:
         return groups
 
     def _group_table(self, group: Group) -> pd.DataFrame:
-        reference, rows = self.plan.reference, []
-        trust = self.records[group, reference]["verdict"] if reference else "ok"
+        reference, rows = self.plan.reference_on(group.dataset), []
+        base = self.records[group, reference] if reference else {"verdict": "ok", "tests": {}}
+        trust = base["verdict"]
         for method in group.keys:
             record = self.records[group, method]
             for test, columns in record["tests"].items():
@@ -194,8 +205,13 @@ class Summary:
                 row |= {name: record[name] for name in ("verdict", "reason")}
                 if record["verdict"] != "failed":
                     row |= {name: record[name] for name in COSTS}
+                if record.get("rewrites"):
+                    row["rewrites"] = record["rewrites"]
                 if group.distance_keys and method != reference:
                     row["matches_reference"] = matches_reference(row | {"reference_verdict": trust})
+                    if any(name in columns for name in PREDICTIONS):
+                        own = base | base["tests"].get(test, {})
+                        row["matches_predictions"] = matches_predictions(row, own)
                 if "mean_error" in columns and trust == "ok" and method != reference:
                     is_close = 1 / WRONG_SD <= columns["sd_ratio"] <= WRONG_SD
                     row["wrong"] = not (is_close and columns["mean_error"] <= WRONG_MEAN)

@@ -25,8 +25,11 @@ def legend(summary: Summary) -> list[str]:
         "Distances near their floors get none. Failed runs are counted beside the scores and left "
         "out of the means."
     ]
+    references = dict.fromkeys(
+        plan.reference_on(name) or "the stored draws" for name in plan.datasets
+    )
     meanings = {
-        f"Distances are from the reference, {plan.reference or 'the stored draws'}.": DISTANCES,
+        f"Distances are from the reference, {' or '.join(references)}.": DISTANCES,
         explain(summary.shown): shown,
         "Of several runs, sd ratio is that of the worst.": ["sd_ratio"],
         f"Regions aim at {100 * plan.file.level:g}%.": of_kind("region"),

@@ -49,7 +49,7 @@ def compare(
         "sample_then_optimize",
     ),
     *,
-    reference: Given | Mapping[str, Given] | None = "nuts",
+    reference: Given | Mapping[str, Given] | None = "default",
     calibration_data: Any = None,
     conformal_bayes: bool = False,
     groups: str | None = None,
@@ -78,7 +78,8 @@ def compare(
             parameters alone.
         methods: Names, `Method`s, fitted posteriors, recalibrated ones or any `Predictor`; or
             `{label: those}`.
-        reference: One of those, a label in `methods`, one `{label: method}`, or `None`.
+        reference: One of those, a label in `methods`, one `{label: method}`, or `None`. By
+            default `"nuts"`; or `"mclmc"` for a network, on which NUTS hits its depth cap.
         calibration_data: Further held-out rows, for the conformal columns.
         conformal_bayes: Whether to add the columns of `bq.conformal_bayes`, which needs none.
         groups: The column of `test` whose groups `worst_group_coverage` is over. By default they
@@ -105,13 +106,16 @@ def compare(
     derive_key(seed)
     check_executor(executor)
     check_estimands({} if estimands is None else estimands)
-    candidates, base = read_candidates(methods, reference)
+    is_default = isinstance(reference, str) and reference == "default"
+    candidates, base = read_candidates(methods, "nuts" if is_default else reference)
     analysis = Analysis.of(
         read_source(
             model, train, target=target, rows=rows, weights=weights, dtype=dtype, network=network
         )
     )
     bound = analysis.fresh()
+    if is_default and bound.treatment.train_stochastically:
+        candidates, base = read_candidates(methods, "mclmc")
     given = {label: item for label, item in candidates.items() if not isinstance(item, Method)}
     pending = {label: item for label, item in candidates.items() if isinstance(item, Method)}
     with call_cache():

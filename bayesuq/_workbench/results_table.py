@@ -18,6 +18,8 @@ from bayesuq._workbench.comparison import Fitted
 from bayesuq._workbench.distances import Likeness, Yardstick
 from bayesuq._workbench.scorer import Scorer
 
+_OUTSIDE = "unchecked", "It is another library's predictor, so only its held-out scores are known."
+
 
 def tabulate(
     bound: BoundModel,
@@ -48,7 +50,7 @@ def tabulate(
             card = scorer.score(label, fitted)
             notes += [f"{label}: {note}" for note in card.notes]
             for test, reason in card.failures.items():
-                own[test] |= {"verdict": "failed", "reason": reason}
+                own[test] |= {"verdict": "failed", "prediction_verdict": "failed", "reason": reason}
             for test, scores in card.tests.items():
                 own[test] |= scores.columns
                 rows |= {(label, test): scores.rows} if scores.rows else {}
@@ -80,7 +82,10 @@ def tabulate(
     _relate(table, rows, records, reference)
     index = pd.MultiIndex.from_tuples(list(table), names=["method", "test"])
     frame = pd.DataFrame(list(table.values()), index)
-    names = ["verdict", *with_errors(COMPARISON_ORDER), "reference_verdict", "reason"]
+    names = ["verdict", "prediction_verdict", *with_errors(COMPARISON_ORDER)]
+    names += ["reference_verdict", "reason"]
+    if not frame["rewrites"].map(bool).any():
+        names.remove("rewrites")
     return Results(
         frame[[name for name in names if name in frame]],
         records,
@@ -95,15 +100,18 @@ def tabulate(
 
 
 def _status(fitted: Fitted | str) -> dict[str, Any]:
-    if isinstance(fitted, str):
-        return {"verdict": "failed", "seconds": np.nan, "reason": fitted}
-    if is_outside(fitted):
-        reason = "It is another library's predictor, so only its held-out scores are known."
-        return {"verdict": "unchecked", "seconds": np.nan, "reason": reason}
+    if isinstance(fitted, str) or is_outside(fitted):
+        verdict, reason = ("failed", fitted) if isinstance(fitted, str) else _OUTSIDE
+        verdicts = dict.fromkeys(("verdict", "prediction_verdict"), verdict)
+        return verdicts | {"rewrites": "", "seconds": np.nan, "reason": reason}
     posterior = posterior_of(fitted)
-    verdict, reason = posterior.diagnostics.verdict, " ".join(posterior.diagnostics.reasons)
-    status = {"verdict": verdict, "seconds": posterior.seconds, "reason": reason}
-    return status | {"prediction_verdict": posterior.diagnostics.prediction_verdict}
+    return {
+        "verdict": posterior.diagnostics.verdict,
+        "prediction_verdict": posterior.diagnostics.prediction_verdict,
+        "rewrites": str(posterior.info.get("rewrites", "")),
+        "seconds": posterior.seconds,
+        "reason": " ".join(posterior.diagnostics.reasons),
+    }
 
 
 def _shapes(bound: BoundModel, fits: Mapping[str, Fitted | str]) -> dict[str, tuple[int, ...]]:
@@ -148,7 +156,5 @@ def _relate(
             is_fair = records[label].same_posterior and records[reference].same_posterior
             word = matches_reference(columns) if is_fair else "undecided"
             columns["matches_reference"] = "" if label == reference else word
-            base = table[reference, test]
-            has_converged = base["verdict"] != "failed" and base.get("prediction_verdict") == "ok"
-            word = matches_predictions(columns, has_converged) if is_fair else "undecided"
+            word = matches_predictions(columns, table[reference, test]) if is_fair else "undecided"
             columns["matches_predictions"] = "" if label == reference else word

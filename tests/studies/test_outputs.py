@@ -242,3 +242,12 @@ def test_another_librarys_predictor_is_trained_and_scored_on_each_split(example)
     example.edit("'exact'", "'theirs'")
     with pytest.raises(bq.DataError, match="reference: It needs draws"):
         read_plan(example.path)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_data_set_may_have_a_reference_of_its_own(example):
+    example.edit('load"', 'load"\nreference = "exact"')
+    cells = bq.study(example.path).cells.set_index("method")
+    assert (cells.loc["exact", "mean_error"] == 0).all()
+    assert (cells.loc["shifted", "mean_error"] > 1).all()
+    assert cells.loc["shifted", "matches_predictions"].notna().all()

@@ -104,12 +104,17 @@ def run() -> Iterator[dict]:
         yield from _ours_judged(
             name, "bayesuq", measure(ours, name, "nuts", seeds, cap=CAP_SECONDS), truth
         )
-        if name in ("sleepstudy", "verbagg"):
-            settings = {"dense_mass": name in DENSE, "regularize_mass_matrix": False}
-            found = measure(numpyro_peer, name, settings, list(truth), cap=CAP_SECONDS)
-            yield from samplers.judged(name, "numpyro", settings, found, truth)
+        yield from numpyro_rows(name, truth)
         for package in ("lme4", "glmmTMB") if name in FORMULAS else ():
             yield point_estimate(name, package)
+
+
+def numpyro_rows(name: str, truth: dict) -> Iterator[dict]:
+    """NumPyro has no expert's form for the others, short of writing what Stan's programs do."""
+    for settings in samplers.SETTINGS["numpyro"] if name in ("sleepstudy", "verbagg") else ():
+        if name in DENSE or not settings["dense_mass"]:
+            found = measure(numpyro_peer, name, settings, list(truth), cap=CAP_SECONDS)
+            yield from samplers.judged(name, "numpyro", settings, found, truth)
 
 
 def _ours_judged(name: str, contestant: str, found: dict, truth: dict) -> Iterator[dict]:

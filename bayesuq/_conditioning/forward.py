@@ -1,10 +1,10 @@
 """Latent values of which the data say nothing, so that they follow their prior given the rest."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,26 @@ from bayesuq._model.sites import Message, Site, bijection_of, run_model
 _STAND_IN = 0.3
 
 
+class RowClass(NamedTuple):
+    """A discrete site with an element per row, the terms that inform it, and its `values`.
+
+    Those are its least value and how many it can take.
+    """
+
+    site: str
+    terms: tuple[str, ...]
+    values: tuple[int, int]
+
+    def log_weights(self, sites: Callable[[Any], Mapping[str, Site]]) -> Any:
+        """(values, rows), from the model's sites with one value in every row."""
+
+        def log_weight(value: Any) -> Any:
+            found = sites(value)
+            return sum(found[name].log_prob for name in (self.site, *self.terms))
+
+        return jax.vmap(log_weight)(self.values[0] + jnp.arange(self.values[1]))
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Forward(Conditional):
@@ -37,6 +57,7 @@ class Forward(Conditional):
         noise: For some of `afresh`, the noise that gives their values, in place of a draw.
         groups: Sites of group effects, each `typical` or `new` in every member.
         fixed: The values that an intervention gives to some sites.
+        row_class: One of `afresh` that is drawn given other terms of its row.
     """
 
     afresh: tuple[str, ...] = field(default=(), metadata={"static": True})
@@ -45,6 +66,7 @@ class Forward(Conditional):
     noise: Mapping[str, Any] = field(default_factory=dict)
     groups: tuple[tuple[str, str], ...] = field(default=(), metadata={"static": True})
     fixed: Mapping[str, Any] = field(default_factory=dict)
+    row_class: RowClass | None = field(default=None, metadata={"static": True})
 
     @classmethod
     def of(cls, bound: BoundModel, unknown: tuple[str, ...]) -> Self | Finding:
@@ -88,6 +110,15 @@ class Forward(Conditional):
         second what belongs to new rows. Where a key is `None`, a constant stands in for its draws.
         """
         continued, groups = dict(self.continued), dict(self.groups)
+        if (found := self.row_class) and keys[1] is not None and found.site not in self.fixed:
+
+            def given(value: Any) -> dict[str, Site]:
+                rest = replace(self, fixed={**self.fixed, found.site: value})
+                return rest.sites(model, blocks, arguments, *keys)
+
+            own_key = jax.random.fold_in(keys[1], zlib.crc32(found.site.encode()))
+            chosen = jax.random.categorical(own_key, found.log_weights(given), axis=0)
+            return given(found.values[0] + chosen)
 
         def latent(message: Message) -> Any:
             name, step = message["name"], message["infer"].get("_scan_current_index")

@@ -180,6 +180,14 @@ def why_no_rows(structure: Structure) -> tuple[str, str]:
         return "its rows are split among several sites", "Observe them in one, with jnp.where"
     if len(_candidates(structure)) > 1:
         return "its observed sites have different lengths", "Choose one with target="
+    single = [
+        n for n, site in structure.sites.items() if site.role == "observed" and not site.shape
+    ]
+    if len(single) > 1 and structure.observed_arguments(single):
+        return (
+            f"each of {len(single)} sites observes one number, as in a Python loop",
+            "Observe all rows in one statement, or in scan",
+        )
     factors = [site for site in structure.sites.values() if site.role == "factor"]
     if any(names(site.distribution_from, "argument") for site in factors):
         return (

@@ -7,7 +7,7 @@ import numpy as np
 from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.minibatches import independent_rows
 from bayesuq._analysis.validation import index_suspects, refuse_bad_indices
-from bayesuq._conditioning.forward import Forward
+from bayesuq._conditioning.forward import Forward, RowClass
 from bayesuq._errors import DataError
 from bayesuq._model.bound import BoundModel
 from bayesuq._queries.checks import (
@@ -23,12 +23,14 @@ from bayesuq._queries.matching import Matched, target_inputs
 from bayesuq._queries.other_terms import refuse_row_factors, refuse_terms_on
 from bayesuq._queries.places import every_row
 from bayesuq._queries.query import Apart, Query, whole_query
+from bayesuq._queries.row_classes import require_possible_class, row_class
 from bayesuq._queries.window import Window
 
 
 def exchangeable_query(matched: Matched) -> Query:
     bound = matched.bound
-    refuse_row_factors(bound)
+    found = _row_class(matched)
+    refuse_row_factors(bound, heeded=found.terms if found else ())
     query, whole, grown = presented(matched)
     if grown and not _needs_training_rows(bound):
         require_settings_to_keep_rows(matched, grown)
@@ -36,6 +38,7 @@ def exchangeable_query(matched: Matched) -> Query:
         require_groups_apart(matched, grown)
     refuse_terms_on(bound, whole, {*grown, *whole.latents.afresh}, matched.values)
     _refuse_bad_indices(matched, query, whole)
+    require_possible_class(bound, whole)
     if not grown:
         _refuse_empty_one_hots(matched)
     return replace(
@@ -43,6 +46,11 @@ def exchangeable_query(matched: Matched) -> Query:
         has_row_latents=bool(ancestors(bound).intersection(whole.latents.afresh)),
         has_new_members=bool(grown & ancestors(bound)),
     )
+
+
+def _row_class(matched: Matched) -> RowClass | None:
+    """A simulated input is a stand-in until it is drawn, and so is no evidence."""
+    return None if matched.simulated else matched.bound.derived(row_class)
 
 
 def _needs_training_rows(bound: BoundModel) -> bool:
@@ -55,7 +63,8 @@ def presented(matched: Matched) -> tuple[Query, Window, frozenset[str]]:
     bound, rows, size = matched.bound, matched.rows, matched.size
     shape, own = bound.structure.sites[rows.target].outcome_shape[1:], tuple(dict(rows.latents))
     statistics = matched.for_statistics if "statistic" in rows.reads else None
-    window = Window(rows.targets, matched.arguments, None, statistics, Forward(own))
+    latents = Forward(own, row_class=_row_class(matched))
+    window = Window(rows.targets, matched.arguments, None, statistics, latents)
     if _needs_training_rows(bound):
         whole = replace(window, arguments=rows.arguments.joined(bound.arguments, matched.arguments))
         grown = grown_sites(bound, whole) - {*own}

@@ -14,6 +14,7 @@ from bayesuq._model.arguments import Model, parameters
 from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.sites import Message
 from bayesuq._model.source import Batch
+from bayesuq._queries.looped_outcomes import with_loop_stacked
 
 
 class _Observe(Messenger):
@@ -46,7 +47,11 @@ class _Observing:
 
 
 def with_outcome_argument(bound: BoundModel) -> BoundModel:
-    """The model itself, unless it observes no argument. Then one is added, named like the site."""
+    """The model itself, unless it observes no argument. Then one is added, named like the site.
+
+    A loop's outcomes come as one site.
+    """
+    bound = bound.derived(with_loop_stacked)
     sites = bound.structure.sites
     if bound.structure.observed_arguments(n for n, s in sites.items() if s.role == "observed"):
         return bound

@@ -28,6 +28,7 @@ from bayesuq._model.bound import BoundModel, bind
 from bayesuq._model.labels import coded_like_training
 from bayesuq._model.row_tables import altered, complete_rows, like_table, observed_columns
 from bayesuq._model.targets import refuse_no_target
+from bayesuq._queries.row_classes import class_inputs, row_class
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,7 @@ def match_inputs(bound: BoundModel, data: Any, size: int | None = None) -> Match
     simulated, inputs = simulated_inputs(bound, absent, target_inputs(bound))
     for name in bound.structure.observed_arguments(simulated):
         refuse_misspelling(name, ignored)
+    inputs |= class_inputs(bound, bound.derived(row_class))
     needed = (inputs | (bound.arguments.static.values.keys() - observed)) - hidden
     matched = replace(_assemble(bound, values, ignored, needed, hidden, size), simulated=simulated)
     used = needed | (bound.structure.used - set(analysis.arguments.arrays))
@@ -374,6 +376,11 @@ def _assemble(
     lengths = {n: v for n, v in lengths.items() if n not in hidden} or lengths
     lengths |= {} if size is None else {"steps": size}
     lengths = lengths or {name: values[name] for name in rows.counts if name in values}
+    if not lengths and not rows.counts and hidden.issuperset(rows.arrays):
+        raise DataError(
+            f"Only {min(hidden)!r} says how many rows there are. Pass it with any values: they are "
+            "never read."
+        )
     if len(set(lengths.values())) != 1 or min(lengths.values()) < 1:
         raise DataError(
             f"The data must hold one or more rows, equally many in each of "

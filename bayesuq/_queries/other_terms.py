@@ -25,16 +25,19 @@ _NUM_TRIALS = 16
 _MASK_THEM = "fit with the new rows included and their targets NaN, and call predict() with no data"
 
 
-def refuse_row_factors(bound: BoundModel, *, fitted: bool = False) -> None:
+def refuse_row_factors(
+    bound: BoundModel, *, fitted: bool = False, heeded: Collection[str] = ()
+) -> None:
     """A factor of the rows that shares a latent with the target may truncate or tilt it.
 
     For the `fitted` rows, what it says of their latents is in the fit. It is then refused only if
-    it reads all the target's parameters, as the constant of a truncation does.
+    it reads all the target's parameters, as the constant of a truncation does. The prediction
+    itself takes account of those that are `heeded`.
     """
     structure, target = bound.structure, rows_of(bound).target
     for name in factors_of_rows(bound):
         is_suspect = not fitted or structure.sites[target].parents <= structure.latents_read(name)
-        if is_suspect and not bound.derived(spares_scored_rows, name):
+        if is_suspect and name not in heeded and not bound.derived(spares_scored_rows, name):
             claim = (
                 f"the factor {name!r} is computed from the rows and from latents of {target!r}, "
                 "and a prediction would ignore it"
@@ -81,13 +84,16 @@ def refuse_terms_on(
     """Refuse if other statements bear on the `drawn` latents, which are new in `window`."""
     structure, rows = bound.structure, rows_of(bound)
     relevant, suspects = ancestors(bound).intersection(drawn), []
+    found = window.latents.row_class
     for name, flow in rows.sites.items():
         shared = relevant & structure.latents_read(name)
+        if found and name in found.terms and shared == {found.site}:
+            continue
         if name in rows.targets or name in drawn or not shared:
             continue
         facts, latent = structure.sites[name], min(shared)
         if facts.role == "factor" or (facts.is_factor and flow.origins):
-            if not (flow.origins or flow.axes):
+            if not (flow.origins or flow.axes) or (found and name in found.terms):
                 raise cannot_predict(
                     f"new values of {latent!r} would be drawn from their prior, which ignores the "
                     f"factor {name!r}",
@@ -103,7 +109,7 @@ def refuse_terms_on(
                 )
         else:
             suspects.append(name)
-    unscored = tuple(sorted(relevant & structure.unsampleable))
+    unscored = tuple(sorted(relevant & structure.unsampleable - {found and found.site}))
     if (suspects or unscored) and not _is_exact(bound, window, tuple(suspects), unscored):
         said = (
             f"what site {suspects[0]!r} says of them" if suspects else "that their prior is masked"

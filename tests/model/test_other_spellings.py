@@ -171,3 +171,55 @@ def test_rows_in_globals_are_predicted_as_fitted_and_never_paired_with_new_ones(
     np.testing.assert_allclose(posterior.predict().mean, 2 * x + z)
     with pytest.raises(bq.UnsupportedModelError, match="another number of rows"):
         posterior.predict({"x": x[::-1]})
+
+
+def test_a_python_loop_over_a_series_is_forecast():
+    def model(y):
+        slope = normal("slope")
+        for t in range(1, len(y)):
+            numpyro.sample(f"y_{t}", dist.Normal(slope * y[t - 1], 1), obs=y[t])
+
+    y = RNG.normal(size=4)
+    forecast = fixed(model, {"y": y}, slope=0.5).forecast(steps=2)
+    np.testing.assert_allclose(forecast.mean, y[-1] * np.array([0.5, 0.25]), atol=0.03)
+    np.testing.assert_allclose(forecast.std, [1, 1.25**0.5], atol=0.03)
+
+
+def looped(x, y, scale=1.0, count=None):
+    slope = normal("slope")
+    for row in range(count or len(x)):
+        with handlers.scale(scale=scale):
+            numpyro.sample(f"y[{row}]", dist.Poisson(jnp.exp(slope * x[row])), obs=y[row])
+
+
+def test_a_python_loop_over_independent_rows_predicts_new_ones():
+    posterior = fixed(looped, {"x": RNG.normal(size=3), "y": [1, 0, 4]}, slope=0.5)
+    np.testing.assert_allclose(posterior.predict({"x": [2.0, 0.0]}).mean, [np.e, 1])
+
+
+@pytest.mark.parametrize("setting", [{"scale": 0.5}, {"count": 2}])
+def test_a_python_loop_that_one_site_cannot_stand_for_is_refused(setting):
+    posterior = fixed(looped, {"x": RNG.normal(size=3), "y": [1, 0, 4], **setting}, slope=0.5)
+    with pytest.raises(bq.UnsupportedModelError, match="Python loop"):
+        posterior.predict({"x": [2.0, 0.0]})
+
+
+def test_a_discrete_input_that_a_factor_imputes_is_drawn_given_its_rows_terms():
+    def model(recorded, y):
+        gap, prior = normal("gap"), dist.Bernoulli(0.3)
+        with numpyro.plate("rows", len(y)):
+            smokes = numpyro.sample("smokes", prior.mask(False))
+            agrees = (recorded < 0) | (recorded == smokes)
+            numpyro.factor("record", jnp.where(agrees, prior.log_prob(smokes), -jnp.inf))
+            numpyro.sample("declines", dist.Bernoulli(0.1 + 0.5 * smokes), obs=recorded < 0)
+            numpyro.sample("obs", dist.Normal(gap * smokes, 1), obs=y)
+
+    data = {"recorded": np.array([0, 1, -1, 1, -1]), "y": RNG.normal(size=5)}
+    posterior = bq.fit(model, data, Fixed(sites={"gap": 1.5}), target="obs")
+    chance = 0.3 * 0.6 / (0.3 * 0.6 + 0.7 * 0.1)
+    predictive = posterior.predict({"recorded": [1, 0, -1]})
+    np.testing.assert_allclose(predictive.mean, [1.5, 0, 1.5 * chance], atol=0.025)
+    with pytest.raises(bq.DataError, match=r"row 1 .* rules out every value"):
+        posterior.predict({"recorded": [1, 2]})
+    with pytest.raises(bq.DataError, match="lacks the per-row argument 'recorded'"):
+        posterior.predict({"y": [0.0, 0.0]})

@@ -47,6 +47,9 @@ def _padded(bound: BoundModel) -> BoundModel | None:
     except Exception:  # A plate of a fixed size breaks in whatever way its model happens to.
         return None
     is_same = found.layout == bound.layout and found.row_terms == bound.row_terms
+    for name in structure.sites.keys() - set(bound.row_terms):
+        terms = found.structure.sites[name].batch_shape
+        is_same &= terms == structure.sites[name].batch_shape
     return (
         replace(found, treatment=bound.treatment)
         if is_same and found.num_rows == capacity

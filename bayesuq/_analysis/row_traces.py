@@ -219,6 +219,9 @@ def _trace(
         for name, site in run_model(bound.source.function, traced, latent).items():
             if site.role != "deterministic":
                 family, shape = site.distribution, jnp.shape(site.value)
+                # A plate repeats one value's term for each of its members.
+                if len(shape) == family.event_dim and not site.scanned:
+                    shape = family.batch_shape + shape
                 event = "sequential" if sequential(family) else "tied"
                 if is_joint(family) and (event == "sequential" or site.role == "observed"):
                     event = "joint"

@@ -9,7 +9,7 @@ from typing import Any
 from bayesuq._analysis.few_rows import few_rows
 from bayesuq._analysis.rough_prior import compile_rough_prior
 from bayesuq._analysis.starts import starting_from
-from bayesuq._errors import InferenceWarning
+from bayesuq._errors import DataError, InferenceWarning
 from bayesuq._fitted.earlier_fit import start_positions
 from bayesuq._fitted.posterior import Posterior, as_posterior
 from bayesuq._methods.base import Method, prepared, working_model
@@ -100,7 +100,11 @@ def fit(
     working = None if method.name == "prior" else working_model(method, summed_out(bound))
     if working:
         _compile_ahead(method, summed_out(bound), working)
-    validate(bound, working)
+    try:
+        validate(bound, working)
+    except DataError:
+        validate(bound)  # Its message does not count the padding among the bad rows.
+        raise
     with starting_from(None if start is None else start_positions(start, bound, method)):
         state = fit_bound(bound, method, key, seed=seed, label=method.name, progress=progress)
     posterior = as_posterior(replace(state, seconds=time.perf_counter() - started))

@@ -11,13 +11,14 @@ import numpy as np
 from bayesuq._diagnostics.verdict import Diagnostics
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.indexes import index_of
 from bayesuq._posterior import display
 from bayesuq._posterior.call_cache import observed_once, query_once
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._posterior.predicting import predictive_for
 from bayesuq._posterior.record import FitState
 from bayesuq._predictive.new_labels import new_labels
-from bayesuq._predictive.predictive import Predictive
+from bayesuq._predictive.predictive import Predictive, mixture_of
 from bayesuq._queries.held_outcomes import with_outcome_argument
 from bayesuq._queries.new_data import future_of, query_of
 from bayesuq._queries.query import Query
@@ -94,7 +95,7 @@ class Posterior:
             from bayesuq._estimates.effects import require_same_units_to_respond
 
             require_same_units_to_respond(bound, query.chunk(0, 1), data)
-        return self._predictive(bound, query, labels)
+        return self._predictive(bound, query, labels, data)
 
     def forecast(
         self, future: Any = None, *, steps: int | None = None, target: str | None = None
@@ -110,14 +111,18 @@ class Posterior:
         """
         bound, future = along_time(self._aimed_at(target), future, steps)
         query = future_of(bound, future, steps, self._state.draws.positions, pad=True)
-        return self._predictive(bound, query, new_labels(bound, future))
+        return self._predictive(bound, query, new_labels(bound, future), future)
 
     def _aimed_at(self, target: str | None) -> BoundModel:
         return with_outcome_argument(self._state.require_model().aimed_at(target))
 
-    def _predictive(self, bound: BoundModel, query: Query, labels: tuple[str, ...]) -> Predictive:
+    def _predictive(
+        self, bound: BoundModel, query: Query, labels: tuple[str, ...], data: Any
+    ) -> Predictive:
         key = derive_key(self._state.seed, "predict", *labels)
-        return predictive_for(self._state, bound, query, key, labels)
+        found = predictive_for(self._state, bound, query, key, labels)
+        index = bound.source.index if data is None else index_of(data, query.num_rows)
+        return Predictive(mixture_of(found), index)
 
     def observed(self, data: Any = None, *, target: str | None = None) -> np.ndarray:
         """The target in `data` as its site sees it, (rows, ...): log y for `obs=jnp.log(y)`.

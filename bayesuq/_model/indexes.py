@@ -41,6 +41,12 @@ def require_index_of(data: Any, name: str, value: Any) -> None:
         require_one_index({**dict(_columns(data)), name: value})
 
 
+def index_of(data: Any, size: int) -> Any:
+    """The pandas index of the data's columns of this length, or `None`."""
+    columns = (column for _, column in _columns(data) if is_indexed(column))
+    return next((column.index for column in columns if len(column) == size), None)
+
+
 def _columns(data: Any) -> Iterator[tuple[str, Any]]:
     """Every column of a table, a dict, or the tables and dicts in it."""
     for name, value in data.items() if hasattr(data, "items") else ():

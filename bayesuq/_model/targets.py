@@ -46,12 +46,15 @@ def with_target(structure: Structure, source: Source, arguments: Arguments) -> S
         for name, value in arguments.values.items()
         if getattr(value, "shape", ())[:1] == (num_rows,)
     }
+    plates = {plate for name in row_sites for plate in structure.sites[name].plates}
     # Only equal sizes suggest it, so nothing is weighted until the rows' analysis agrees.
     factors = tuple(
         name
         for name, site in structure.sites.items()
         if site.is_factor and site.reads and site.batch_shape[:1] == (num_rows,)
-        if names(site.density_from, "argument") & columns or columns - arguments.arrays.keys()
+        if names(site.density_from, "argument") & columns
+        or columns - arguments.arrays.keys()
+        or plates & site.plates.keys()
     )
     return replace(
         structure, targets=chosen, row_sites=row_sites, row_factors=factors, num_rows=num_rows

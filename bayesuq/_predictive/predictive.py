@@ -11,6 +11,7 @@ import numpy as np
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
+from bayesuq._model.indexes import is_indexed
 from bayesuq._predictive.components import Components, NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.labels import Labels, normalise
@@ -49,8 +50,8 @@ class Predictive:
         array([ True, False])
     """
 
-    def __init__(self, mixture: Any) -> None:
-        self._mixture, self._shape = mixture, mixture.shape
+    def __init__(self, mixture: Any, index: Any = None) -> None:
+        self._mixture, self._shape, self._index = mixture, mixture.shape, index
         self._quantiles: dict[float, np.ndarray] = {}
 
     def __repr__(self) -> str:
@@ -117,6 +118,7 @@ class Predictive:
         A censored outcome from `observed` gets the log probability of its bounds. Other masked
         coordinates are integrated out, and a row with none left is masked in the result.
         """
+        self._require_index(y)
         outcomes = read_outcomes(y, self._shape)
         if self.kind == "categorical":
             as_labels(y, self._mixture.log_probs.shape)
@@ -128,6 +130,7 @@ class Predictive:
 
         Further axes in front are a grid: `cdf(times[:, None])` is (times, rows).
         """
+        self._require_index(y)
         if (grid := _as_grid(y, self._shape)) is not None:
             points = grid.reshape(-1, *self._shape)
             found = self._mixture.collect(
@@ -208,6 +211,16 @@ class Predictive:
             isinstance(self._mixture, DrawMixture) and self._mixture.components.rows.has_new_members
         )
         return mixture_of(_jointly(self) if is_drawn else self).collect(first_variant, axis=1)
+
+    def _require_index(self, y: Any) -> None:
+        """Refuse outcomes whose pandas index shows them to be the same rows in another order."""
+        index = self._index
+        is_comparable = index is not None and is_indexed(y) and len(y) == len(index)
+        if is_comparable and not y.index.equals(index) and y.index.isin(index).all():
+            raise DataError(
+                "y has the pandas index of the predicted rows in another order. To match by index, "
+                "pass it after .reindex(...) with theirs; to match by position, after .to_numpy()."
+            )
 
     def _require_labels(self, name: str, instead: str) -> None:
         if self.kind != "categorical":

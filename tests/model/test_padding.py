@@ -2,6 +2,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 
 import bayesuq as bq
@@ -76,3 +77,35 @@ def test_a_deterministic_site_sees_no_padding():
     draws = bq.fit(model, {"x": X, "y": Y}, "laplace").draws
     np.testing.assert_allclose(draws["mean"], draws["b"][:, None] * X)
     np.testing.assert_allclose(draws["total"], draws["b"] * X.sum())
+
+
+def test_a_bad_row_is_counted_once():
+    with pytest.raises(bq.DataError, match="1 in all") as caught:
+        bq.fit(line(jnp.multiply), {"x": X[:24], "y": np.append(Y[:23], np.inf)})
+    assert "row 23" in str(caught.value)
+
+
+@pytest.mark.parametrize("is_observed", [False, True])
+def test_one_term_in_the_rows_plate_counts_for_each_real_row(is_observed):
+    def model(y):
+        b = numpyro.sample("b", dist.Normal())
+        with numpyro.plate("rows", len(y)):
+            numpyro.sample("obs", dist.Normal(b), obs=y)
+            if is_observed:
+                numpyro.sample("extra", dist.Normal(b), obs=0.0)
+            else:
+                numpyro.factor("extra", -(b**2) / 2)
+
+    for weight in None, 2.0:
+        weights = weight and np.full(21, weight)
+        draws = bq.fit(model, {"y": Y[:21]}, "laplace", weights=weights).draws["b"]
+        assert draws.var() == pytest.approx(1 / (1 + 42 * (weight or 1)), rel=0.1)
+
+
+def test_outcomes_in_another_order_than_their_rows_are_refused():
+    rows = pd.DataFrame({"x": X, "y": Y}).sample(frac=1, random_state=0)
+    predictive = bq.fit(line(jnp.multiply), rows, "laplace").predict(rows)
+    np.testing.assert_array_equal(*map(predictive.log_prob, (rows["y"], rows["y"].to_numpy())))
+    for method in predictive.log_prob, predictive.cdf:
+        with pytest.raises(bq.DataError, match="another order"):
+            method(rows["y"].sort_index())

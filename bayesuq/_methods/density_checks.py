@@ -9,7 +9,7 @@ from bayesuq._diagnostics.importance import importance_checks, wide_tail_checks
 from bayesuq._diagnostics.missed_mass import missed_mass_check
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.label_symmetry import label_symmetry
+from bayesuq._methods.label_symmetry import switching_labels
 from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.part_peaks import parts_program
 from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
@@ -49,7 +49,7 @@ def check_modes(
     draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
     random = generator(key)
     fold = None
-    if symmetry := label_symmetry(bound, draws):
+    if symmetry := switching_labels(bound, draws):
         draws = symmetry.relabelled(draws)
         fold = partial(symmetry.relabelled_like, draws)
     peaks = find_peaks(bound, draws, random, answer.abandoned, fold)

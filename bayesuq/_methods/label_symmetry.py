@@ -15,7 +15,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from bayesuq._analysis.findings import listed
-from bayesuq._diagnostics.densities import scores_at
+from bayesuq._diagnostics.densities import log_densities, scores_at
 from bayesuq._methods.optimising.part_peaks import outline
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.evaluation import at_positions
@@ -24,7 +24,10 @@ from bayesuq._model.source import Batch
 Values = dict[str, np.ndarray]
 
 _MAX_COMPONENTS, _MAX_CANDIDATES, _MAX_NAMED_APART = 20, 500, 8
-_NUM_PROBES, _ALIGNING_ROUNDS = 4, 6
+_NUM_PROBES, _VALLEY_PROBES, _ALIGNING_ROUNDS = 4, 32, 6
+_TERMS_IN_COMPONENT = 10
+# In nats.
+_LEAST_VALLEY = 1.0
 # In sds. Components this far apart come in the same order in every fit.
 _CLEAR_GAP = 3.0
 _SHARES = ("Beta", "Uniform", "Kumaraswamy")
@@ -152,9 +155,26 @@ def label_symmetry(bound: BoundModel, positions: np.ndarray) -> LabelSymmetry | 
     return candidates[holds.argmax()] if holds.any() else None
 
 
+def switching_labels(bound: BoundModel, positions: np.ndarray) -> LabelSymmetry | None:
+    """The symmetry, if a valley parts the copies. Where none does, there is only one mode.
+
+    Its draws are right as they stand, and ordering them would only bias each element.
+    """
+    if (symmetry := label_symmetry(bound, positions)) is None:
+        return None
+    swaps = np.tile(np.arange(symmetry.count), (math.comb(symmetry.count, 2), 1))
+    for order, pair in zip(swaps, itertools.combinations(range(symmetry.count), 2), strict=True):
+        order[list(pair)] = pair[::-1]
+    probes = positions[np.linspace(0, len(positions) - 1, _VALLEY_PROBES).astype(int)]
+    starts = np.repeat(probes, len(swaps), axis=0)
+    ends = symmetry.permuted(starts, np.tile(swaps, (len(probes), 1)))
+    lowest = log_densities(bound, (starts + ends) / 2).reshape(len(probes), -1).min(axis=1)
+    return symmetry if np.median(log_densities(bound, probes) - lowest) > _LEAST_VALLEY else None
+
+
 def _candidates(bound: BoundModel) -> Iterator[LabelSymmetry]:
-    if not outline(bound).shapes:
-        return
+    # A mixture has several rows for each component. Values with a mixture each have fewer terms.
+    most = min(sum(map(math.prod, outline(bound).shapes)) // _TERMS_IN_COMPONENT, _MAX_COMPONENTS)
     structure = bound.structure
     # A site that no data depend on is symmetric alone, and belongs to no component.
     read = {n for site in structure.sites.values() if site.role != "latent" for n in site.reads}
@@ -163,7 +183,7 @@ def _candidates(bound: BoundModel) -> Iterator[LabelSymmetry]:
     # Components are named in the order of their locations, if they have any.
     names = sorted(sites, key=lambda name: sites[name].family not in _LOCATIONS)
     lengths = {length for site in sites.values() for length in site.shape}
-    for count in sorted(n for n in lengths | {2, 3} if 2 <= n <= _MAX_COMPONENTS):
+    for count in sorted(n for n in lengths | {2, 3} if 2 <= n <= most):
         parts = []
         for name in names:
             site = sites[name]

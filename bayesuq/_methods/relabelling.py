@@ -6,7 +6,7 @@ import numpy as np
 
 from bayesuq._diagnostics.densities import log_densities
 from bayesuq._methods.base import Approximation
-from bayesuq._methods.label_symmetry import LabelSymmetry, label_symmetry
+from bayesuq._methods.label_symmetry import LabelSymmetry, switching_labels
 from bayesuq._model.bound import BoundModel
 
 _OF_RIVALS = ("mass_elsewhere", "starts_agree")
@@ -18,7 +18,7 @@ def relabelled(bound: BoundModel, answer: Approximation) -> Approximation:
     """Unchanged, unless permuting labels leaves the density so."""
     shape = np.shape(answer.positions)
     before = np.reshape(answer.positions, (-1, bound.size))
-    if answer.anchors is not None or (symmetry := label_symmetry(bound, before)) is None:
+    if answer.anchors is not None or (symmetry := switching_labels(bound, before)) is None:
         return answer
     orders = symmetry.orders(before)
     after = symmetry.permuted(before, orders)

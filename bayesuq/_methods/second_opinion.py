@@ -15,7 +15,7 @@ from bayesuq._diagnostics.importance import MAX_MEAN_SHIFT, MAX_SD_FACTOR, OF_WE
 from bayesuq._diagnostics.verdict import Check, Diagnostics
 from bayesuq._errors import InferenceError, UnsupportedModelError
 from bayesuq._methods.density_checks import check_modes
-from bayesuq._methods.label_symmetry import label_symmetry
+from bayesuq._methods.label_symmetry import switching_labels
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
 from bayesuq._seeds import split_key
@@ -41,7 +41,7 @@ def second_opinion(
         exact = answer.positions.reshape(-1, bound.size)
         if Diagnostics(answer.checks).verdict != "ok":
             return checks, ()
-        if symmetry := label_symmetry(bound, draws):
+        if symmetry := switching_labels(bound, draws):
             exact = symmetry.relabelled_like(draws, exact)
         found = _distances(bound, draws, exact)
         if errors := tuple(check for check in found if not check.passed):

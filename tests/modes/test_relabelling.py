@@ -1,5 +1,6 @@
 """Mixtures whose labels can switch, against the conjugate answers for well separated classes."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -44,16 +45,23 @@ def named_apart(y):
 
 def hidden_chain(y):
     moves = numpyro.sample("moves", dist.Dirichlet(np.ones((2, 2))).to_event(1))
-    mu, belief = numpyro.sample("mu", dist.Normal(0, 10).expand([2])), jnp.zeros(2)
-    for value in y[:4]:
-        belief = jnp.logaddexp(*(belief[:, None] + jnp.log(moves))) + dist.Normal(mu).log_prob(
-            value
-        )
-    numpyro.factor("rows", jnp.logaddexp(*belief))
+    mu = numpyro.sample("mu", dist.Normal(0, 10).expand([2]))
+
+    def step(belief, value):
+        ahead = jnp.logaddexp(*(belief[:, None] + jnp.log(moves)))
+        return ahead + dist.Normal(mu).log_prob(value), None
+
+    numpyro.factor("rows", jnp.logaddexp(*jax.lax.scan(step, jnp.zeros(2), y)[0]))
 
 
 def exchangeable(y):
     numpyro.sample("obs", dist.Normal(numpyro.sample("a", dist.Normal().expand([2])).sum()), obs=y)
+
+
+def two_wells_each(y):
+    x = numpyro.sample("x", dist.Normal().expand([3]))
+    numpyro.factor("wells", jnp.logaddexp(-9 * (x - 1) ** 2, -9 * (x + 1) ** 2).sum())
+    numpyro.sample("obs", dist.Normal(x.sum(), 100), obs=y)
 
 
 def exact_log_evidence():
@@ -95,6 +103,7 @@ def test_relabelled_draws_are_ok_and_keep_the_whole_evidence(model, method):
         (hidden_chain, {}, [("mu",), ("moves",)]),
         (same_family, {"centres": np.array([-0.01, 0, 0.01])}, None),
         (exchangeable, {}, None),
+        (two_wells_each, {}, None),
     ],
 )
 def test_only_a_mixture_whose_density_is_unchanged_has_the_symmetry(model, data, sites):
@@ -116,3 +125,13 @@ def test_a_mode_that_is_no_relabelling_is_still_missed():
 
     checks = bq.fit(with_a_sign, {"y": Y}, OneSign()).diagnostics.checks
     assert [check.name for check in checks if not check.passed] == ["missed_mass"]
+
+
+def test_components_that_no_valley_parts_are_left_as_they_are():
+    def model(y):
+        mu = numpyro.sample("mu", dist.Normal(0, 0.1).expand([2]))
+        numpyro.factor("rows", jnp.logaddexp(*dist.Normal(mu[:, None], 20).log_prob(y)).sum())
+
+    posterior = bq.fit(model, {"y": Y}, "laplace")
+    assert posterior.diagnostics.verdict == "ok"
+    np.testing.assert_allclose(posterior.draws["mu"].mean(axis=0), 0, atol=0.015)

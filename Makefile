@@ -8,7 +8,7 @@ PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 .PHONY: benchmarks demo test test-slow test-docs lint docs pictures notebooks
 
 demo: $(VENV)/.installed
-	$(BIN)/bayesuq compare diabetes --methods full_rank,laplace,mean_field --out report.html
+	$(BIN)/python reports/demo.py report.html
 
 # TESTS narrows a run, as in `make test TESTS=tests/metrics`.
 test: $(VENV)/.installed-test

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesuq._analysis.analysis import analysis_of, rows_of
+from bayesuq._analysis.analysis import GAUSSIAN, analysis_of, rows_of
+from bayesuq._analysis.elements import reaches
 from bayesuq._analysis.findings import Finding, listed
 from bayesuq._analysis.rows import reads_past
 from bayesuq._conditioning.conditional import Conditional
@@ -15,7 +16,7 @@ from bayesuq._conditioning.solvers import condition
 from bayesuq._conditioning.weighted import Weighted
 from bayesuq._errors import DataError
 from bayesuq._families.joint import JOINT_NAMES
-from bayesuq._jaxpr.origins import names
+from bayesuq._jaxpr.origins import Origin, names
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.targets import why_no_rows
 from bayesuq._queries.new_data import fitted_query
@@ -166,8 +167,25 @@ def _filter(bound: BoundModel, site: str, states: tuple[str, ...]) -> Gaussian |
     """The solver that integrates a series' states out, if it is linear and Gaussian in them."""
     if bound.structure.sites[site].family != "Normal" or not _is_alone(bound, (site,), states):
         return None
-    solver = condition(bound, states, [Gaussian.of])
+    solver = condition(bound, (*states, *_first_states(bound, site, states)), [Gaussian.of])
+    if not isinstance(solver, Gaussian):
+        solver = condition(bound, states, [Gaussian.of])
     return solver if isinstance(solver, Gaussian) and solver.sparsity.size <= _MAX_STATES else None
+
+
+def _first_states(bound: BoundModel, site: str, states: tuple[str, ...]) -> list[str]:
+    """Gaussian sites that start the series: unlike parameters, they are not in its last step."""
+    sites = bound.structure.sites
+    steps = [name for name in (site, *states) if sites[name].scanned]
+    read = frozenset().union(*(sites[name].reads for name in steps)) - set(states)
+    found = [n for n in bound.layout if n in read and sites[n].family in GAUSSIAN]
+    found = [name for name in found if _is_alone(bound, (site,), (name,))]
+    terms = found and reaches(bound, [((Origin("latent", n), None),) for n in found], steps)
+    return [
+        name
+        for name, each in zip(found, terms, strict=True)
+        if not any(np.isfinite(reach.greatest[-1]).any() for reach in each.values())
+    ]
 
 
 def _candidates(bound: BoundModel, sites: tuple[str, ...]) -> list[str]:

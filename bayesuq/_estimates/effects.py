@@ -9,12 +9,10 @@ import numpy as np
 from bayesuq._analysis.analysis import rows_of
 from bayesuq._analysis.findings import Finding
 from bayesuq._analysis.trials import of_rows, trial, unchanged
-from bayesuq._errors import DataError
 from bayesuq._estimates.columns import Input
 from bayesuq._jaxpr.origins import names
-from bayesuq._model.arguments import is_frame, is_numbers, select
+from bayesuq._model.arguments import is_frame, is_numbers
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.indexes import is_indexed
 from bayesuq._model.row_tables import join_rows, take_rows
 from bayesuq._queries.checks import ancestors, log_probs, scores
 from bayesuq._queries.joint_rows import is_joint_target
@@ -63,25 +61,13 @@ def _has_gaps(bound: BoundModel, name: str) -> bool:
     return has_nan or name in structure.observed_arguments(masked)
 
 
-def require_same_units_to_respond(bound: BoundModel, window: Window, data: Any) -> None:
-    """The rows must be in the fit's order, and inputs that differ must reach the outcome."""
+def require_same_units_to_respond(bound: BoundModel, window: Window) -> None:
+    """Inputs that differ from the fit's must reach the outcome."""
     if not own_latents(bound):
         return
-    fitted = bound.source.index
-    for name, column in select(bound.source.function, data)[0].items():
-        if is_indexed(column) and fitted is not None and _is_reordered(column.index, fitted):
-            raise DataError(
-                f"units='same' takes the fitted rows in order, and the pandas index of {name!r} "
-                "has another. Reorder it with .loc[the training data's index]; or to match by "
-                "position, pass it after .to_numpy()."
-            )
     old, new = bound.arguments.values, window.arguments.values
     changed = {n: new[n] for n in rows_of(bound).arguments.arrays if not _is_same(old[n], new[n])}
     require_change_to_act(bound, window, changed)
-
-
-def _is_reordered(index: Any, fitted: Any) -> bool:
-    return len(index) == len(fitted) and not index.equals(fitted) and set(index) == set(fitted)
 
 
 def _is_same(old: Any, new: Any) -> bool:

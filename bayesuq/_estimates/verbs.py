@@ -116,7 +116,7 @@ class Question:
             changed |= {varied.argument: window.arguments.values[varied.argument] + 1e-3}
         effects.require_change_to_act(bound, window, changed)
         if self.units == "same" and self.data is not None:
-            effects.require_same_units_to_respond(bound, window, self.data)
+            effects.require_same_units_to_respond(bound, window)
         grouping = self._grouping = self._grouping or self.columns.grouping(
             self.by, self.weights, query.num_rows
         )

@@ -94,7 +94,7 @@ class Posterior:
         if units == "same" and data is not None:
             from bayesuq._estimates.effects import require_same_units_to_respond
 
-            require_same_units_to_respond(bound, query.chunk(0, 1), data)
+            require_same_units_to_respond(bound, query.chunk(0, 1))
         return self._predictive(bound, query, labels, data)
 
     def forecast(

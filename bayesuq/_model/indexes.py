@@ -41,6 +41,13 @@ def require_index_of(data: Any, name: str, value: Any) -> None:
         require_one_index({**dict(_columns(data)), name: value})
 
 
+def is_reordered(value: Any, index: Any) -> bool:
+    """Whether `value` is a pandas object with the labels of `index`, in another order."""
+    if index is None or not is_indexed(value) or len(value) != len(index):
+        return False
+    return not value.index.equals(index) and bool(value.index.isin(index).all())
+
+
 def index_of(data: Any, size: int) -> Any:
     """The pandas index of the data's columns of this length, or `None`."""
     columns = (column for _, column in _columns(data) if is_indexed(column))

@@ -11,7 +11,7 @@ import numpy as np
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.indexes import is_indexed
+from bayesuq._model.indexes import is_reordered
 from bayesuq._predictive.components import Components, NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.labels import Labels, normalise
@@ -214,9 +214,7 @@ class Predictive:
 
     def _require_index(self, y: Any) -> None:
         """Refuse outcomes whose pandas index shows them to be the same rows in another order."""
-        index = self._index
-        is_comparable = index is not None and is_indexed(y) and len(y) == len(index)
-        if is_comparable and not y.index.equals(index) and y.index.isin(index).all():
+        if is_reordered(y, self._index):
             raise DataError(
                 "y has the pandas index of the predicted rows in another order. To match by index, "
                 "pass it after .reindex(...) with theirs; to match by position, after .to_numpy()."

@@ -12,9 +12,10 @@ from bayesuq._analysis.findings import Finding, listed
 from bayesuq._analysis.minibatches import row_coupling
 from bayesuq._analysis.validation import index_suspects, refuse_bad_indices, require_order
 from bayesuq._errors import DataError, UnsupportedModelError
+from bayesuq._jaxpr.origins import names
 from bayesuq._model.arguments import Arguments, select
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.indexes import read_dates
+from bayesuq._model.indexes import is_reordered, read_dates
 from bayesuq._queries.checks import ancestors, grown_sites, require_rows_unmoved, target_parameters
 from bayesuq._queries.exchangeable import exchangeable_query
 from bayesuq._queries.forecast import future_query, padded_future_query
@@ -86,6 +87,13 @@ def _apart(matched: Matched, data: Any) -> Query:
 
 def changed_query(bound: BoundModel, data: Any) -> Query:
     """Of the fitted rows, with their latents, and with the arguments in `data` replaced."""
+    for name, column in select(bound.source.function, data)[0].items():
+        if is_reordered(column, bound.source.index) and own_latents(bound):
+            raise DataError(
+                "To keep their fitted latents, the rows must be in the fit's order, and the pandas "
+                f"index of {name!r} has another. Reorder it with .loc[the training data's index]; "
+                "or to match by position, pass it after .to_numpy()."
+            )
     absent, simulated = given_as_none(bound, data), tuple[str, ...]()
     if absent := absent - bound.structure.observed_arguments(bound.structure.targets):
         simulated, inputs = simulated_inputs(bound, absent, inputs_of(bound, [bound.target]))
@@ -171,6 +179,18 @@ def fitted_query(bound: BoundModel, arguments: Arguments | None = None) -> Query
     return replace(query, has_paths=is_joint_target(bound))
 
 
+def _require_same_field(bound: BoundModel, arguments: Arguments) -> None:
+    """The fitted field would not follow a change to what its prior reads, such as the map."""
+    sites, old, new = bound.structure.sites, bound.arguments.values, arguments.values
+    for site in rows_of(bound).causes.keys() - set(bound.row_terms):
+        for name in sorted(names(sites[site].density_from, "argument")):
+            if np.ndim(old[name]) and not np.array_equal(old[name], new[name]):
+                raise DataError(
+                    f"Argument {name!r} differs from the fit's, and the prior {site!r} reads it. "
+                    "The field was fitted for the old values: keep those, or fit again."
+                )
+
+
 def _on_other_arguments(bound: BoundModel, window: Window) -> Window:
     rows, arguments = rows_of(bound), window.arguments
     if grown := grown_sites(bound, window):
@@ -181,6 +201,8 @@ def _on_other_arguments(bound: BoundModel, window: Window) -> Window:
     if index_suspects(bound, arguments):
         refuse_bad_indices(bound, arguments, target_parameters, 0, window)
     old, new = bound.arguments.values, arguments.values
+    if rows.kind == "field":
+        _require_same_field(bound, arguments)
     changed = {
         n: old[n] for n in rows.arguments.arrays if digest(old[n]).text != digest(new[n]).text
     }

@@ -61,7 +61,7 @@ def simulate(
         latents = {name: value for name, value in fixed.items() if name in bound.layout}
         window = replace(window, latents=replace(window.latents, fixed=latents))
     if units == "same" and data is not None and is_fitted:
-        require_same_units_to_respond(bound, window, data)
+        require_same_units_to_respond(bound, window)
     try:
         places = {} if is_fitted else row_places(bound, window)
         reasons = undecided(state, bound, window, data, wanted, places, is_fitted)

@@ -23,7 +23,7 @@ def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
-def measure_blind() -> None:
+def measure_blind(most: int) -> None:
     if git("status", "--porcelain", "bayesuq"):
         raise SystemExit("Commit the changes in bayesuq/ first, since the seed is its hash.")
     seed, path = int(git("rev-parse", "HEAD:bayesuq")[:7], 16), FOLDER / "fits.csv"
@@ -31,8 +31,9 @@ def measure_blind() -> None:
     FOLDER.mkdir(exist_ok=True)
     saved = pd.read_csv(path, dtype={"commit": str}).to_dict("records") if path.exists() else []
     fits = [fit for fit in saved if fit["seed"] == seed]
-    for number in sorted(set(model_numbers()) - {fit["model"] for fit in fits}):
+    for number in sorted(set(model_numbers(most)) - {fit["model"] for fit in fits}):
         records = run_trial(number, *plan(number), seed)
+        records += run_trial(number, "auto", False, seed)
         fits += [record | {"seed": seed, "commit": commit} for record in records]
         pd.DataFrame(fits).to_csv(path, index=False, float_format="%.4g")
         print(number, *(record["verdict"] for record in records), flush=True)
@@ -43,9 +44,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generated")
     parser.add_argument("models", nargs="*", type=int, metavar="MODEL", help="print only these")
     parser.add_argument("--seed", type=int, help="print this seed's models, and save nothing")
+    parser.add_argument("--most", type=int, default=100, help="models of each structure")
     options = parser.parse_args()
     if options.seed is None and not options.models:
-        return measure_blind()
+        return measure_blind(options.most)
     for number in options.models or model_numbers():
         print(*run_trial(number, *plan(number), options.seed or 0), sep="\n", flush=True)
 

@@ -29,7 +29,12 @@ def judge(fits: pd.DataFrame) -> pd.DataFrame:
         (fits["new_mean_error"] <= 0.5) & (fits["new_sd_factor"] <= 1.5)
     )
     accurate = (fits["mean_error"] <= 0.15) & (fits["sd_factor"] <= 1.15)
-    paired = ok.groupby(fits["model"].to_numpy()).transform("sum").to_numpy() == 2
+    paired = (
+        ok.groupby([fits["model"].to_numpy(), fits["method"].to_numpy()])
+        .transform("sum")
+        .to_numpy()
+        == 2
+    )
     paired = paired & fits["respelt"]
     by_k = fits["message"] == "pareto_k"
     return fits.assign(

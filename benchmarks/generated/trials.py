@@ -38,11 +38,12 @@ def draw_structure(index: int, seed: int = 0) -> Curve | Hierarchy:
     return Curve.draw(random, 3 * lap + place // 2)
 
 
-def model_numbers() -> list[int]:
+def model_numbers(most: int = _STRIDE) -> list[int]:
+    """Of up to `most` models of each structure."""
     return [
         _STRIDE * index + place
         for index in range(_STRUCTURES)
-        for place in range(_MODELS[type(draw_structure(index))])
+        for place in range(min(_MODELS[type(draw_structure(index))], most))
     ]
 
 

@@ -23,7 +23,7 @@ def git(*arguments: str) -> str:
     return subprocess.check_output(["git", *arguments], cwd=ROOT, text=True).strip()
 
 
-def measure_blind(most: int) -> None:
+def measure_blind(most: int = 100) -> None:
     if git("status", "--porcelain", "bayesuq"):
         raise SystemExit("Commit the changes in bayesuq/ first, since the seed is its hash.")
     seed, path = int(git("rev-parse", "HEAD:bayesuq")[:7], 16), FOLDER / "fits.csv"

@@ -54,12 +54,12 @@ def test_changed_code_is_measured_on_other_models(tmp_path, monkeypatch):
 
     monkeypatch.setattr(command, "git", lambda *words: code.get(words[-1], ""))
     monkeypatch.setattr(command, "FOLDER", tmp_path)
-    monkeypatch.setattr(command, "model_numbers", lambda: [100])
+    monkeypatch.setattr(command, "model_numbers", lambda most: [100])
     monkeypatch.setattr(command, "run_trial", trial)
     for code["HEAD:bayesuq"] in ("00000a1", "00000a1", "00000b2"):
         command.measure_blind()
-    assert len(tried) == 2
-    assert not np.array_equal(*tried)
+    assert len(tried) == 4  # Each model meets its own method, and auto.
+    assert not np.array_equal(tried[0], tried[2])
     assert pd.read_csv(tmp_path / "fits.csv")["seed"].tolist() == [0xB2]
 
 

@@ -38,7 +38,7 @@ _EVEN_ENOUGH, _LEAST_SHARE_TO_LEARN = 0.5, 0.1
 # A wide component bounds the weights wherever the others have missed a tail (Hesterberg 1995).
 _WIDE_SHARE, _WIDENING = 0.15, 2.5
 _MIN_EFFECTIVE_DRAWS = 400
-_NESTED_POINTS, _LEAST_NESTED_SHARE = 600, 0.2
+_NESTED_POINTS, _LEAST_NESTED_SHARE = 600, 0.05
 
 
 def reweighted(bound: BoundModel, answer: Approximation, key: np.ndarray) -> Approximation:
@@ -110,9 +110,12 @@ def nested(bound: BoundModel, num_draws: int, key: np.ndarray) -> Approximation 
         # Finishing by NUTS would leave no approximation to compare with it.
         method = NestedLaplace(num_draws=num_draws, num_points=_NESTED_POINTS, finish=False)
         answer = method.run(as_problem(bound), key)
-        weights = np.ravel(answer.log_weights)  # type: ignore[arg-type]
-        is_ok = Diagnostics(answer.checks).verdict == "ok"
-        if not is_ok and effective_size(weights) < _LEAST_NESTED_SHARE * len(weights):
+        weights, is_bad = answer.log_weights, Diagnostics(answer.checks).verdict == "bad"
+        if (
+            is_bad
+            and weights is not None
+            and effective_size(weights) < _LEAST_NESTED_SHARE * weights.size
+        ):
             return None
         note = (
             "No one Gaussian suits effects and their scales together, so the draws are those of "

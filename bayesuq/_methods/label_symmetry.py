@@ -141,10 +141,11 @@ def label_symmetry(bound: BoundModel, positions: np.ndarray) -> LabelSymmetry | 
         return None
     exact = bound.astype("float64")
     probes = positions[np.linspace(0, len(positions) - 1, _NUM_PROBES).astype(int)].astype(float)
-    values, images = _values(exact, probes), []
+    values = _values(exact, probes)
+    images: list[Values] = []
     for symmetry in candidates:
         # A swap and a cycle generate every permutation.
-        for order in [1, 0, *range(2, symmetry.count)], np.roll(np.arange(symmetry.count), 1):
+        for order in np.r_[1, 0, 2 : symmetry.count], np.roll(np.arange(symmetry.count), 1):
             images.append(symmetry.swapped(values, np.tile(order, (_NUM_PROBES, 1))))
     stacked = {name: np.concatenate([each[name] for each in images]) for name in values}
     before = _heights(exact, probes)
@@ -184,7 +185,7 @@ def _candidates(bound: BoundModel) -> Iterator[LabelSymmetry]:
     names = sorted(sites, key=lambda name: sites[name].family not in _LOCATIONS)
     lengths = {length for site in sites.values() for length in site.shape}
     for count in sorted(n for n in lengths | {2, 3} if 2 <= n <= most):
-        parts = []
+        parts: list[Part] = []
         for name in names:
             site = sites[name]
             axes = [axis for axis, length in enumerate(site.shape, 1) if length == count]

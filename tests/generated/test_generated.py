@@ -60,7 +60,7 @@ def test_changed_code_is_measured_on_other_models(tmp_path, monkeypatch):
         command.measure_blind()
     assert len(tried) == 4  # Each model meets its own method, and auto.
     assert not np.array_equal(tried[0], tried[2])
-    assert pd.read_csv(tmp_path / "fits.csv")["seed"].tolist() == [0xB2]
+    assert pd.read_csv(tmp_path / "fits.csv")["seed"].tolist() == [0xB2] * 2
 
 
 def assert_properties(trials):

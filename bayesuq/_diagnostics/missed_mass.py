@@ -19,7 +19,7 @@ from bayesuq._diagnostics.verdict import Check
 
 _MAX_MISSED = 0.05
 # A far mode matters with less: a share w at D sds adds w D^2 to the variance, in its own units.
-_MAX_ADDED_VARIANCE = 1.25**2 - 1
+MAX_ADDED_VARIANCE = 1.25**2 - 1
 _NEVER_MATTERS = 1e-4
 # What chains must be worth to be "ok", and so how well their shares can be known.
 _EFFECTIVE_DRAWS = 400
@@ -83,7 +83,7 @@ def missed_mass_check(
     added = np.nan_to_num(missed @ gaps**2)
     total, allowed = missed.sum(), _MAX_MISSED
     if added.any():
-        allowed = np.clip(_MAX_ADDED_VARIANCE * total / added.max(), _NEVER_MATTERS, _MAX_MISSED)
+        allowed = np.clip(MAX_ADDED_VARIANCE * total / added.max(), _NEVER_MATTERS, _MAX_MISSED)
     reason = (
         f"The posterior has a mode away from the draws, at other values of "
         f"{site_at(int(added.argmax()))!r}, and they miss at least {100 * total:.3g}% of the mass. "

@@ -7,6 +7,7 @@ import numpy as np
 from bayesuq._diagnostics.densities import log_densities, scores_at, scoring_program
 from bayesuq._diagnostics.importance import importance_checks, wide_tail_checks
 from bayesuq._diagnostics.missed_mass import missed_mass_check
+from bayesuq._diagnostics.outlying_mass import outlying_mass_check
 from bayesuq._diagnostics.verdict import Check
 from bayesuq._methods.base import Approximation
 from bayesuq._methods.label_symmetry import switching_labels
@@ -17,6 +18,7 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._seeds import generator
 
 _SEARCH_VALUES = 4_000_000
+_OUTLYING_POINTS = 6000
 
 
 class Checked(Approximation):
@@ -55,4 +57,9 @@ def check_modes(
     peaks = find_peaks(bound, draws, random, answer.abandoned, fold)
     count = min(points_affordable(bound) // 4, 250)
     sampled = partial(log_densities, bound, temperature=temperature)
-    return missed_mass_check(draws, peaks, sampled, count, partial(site_at, bound), random)
+    name = partial(site_at, bound)
+    check = missed_mass_check(draws, peaks, sampled, count, name, random)
+    if not check.passed or symmetry:
+        return check
+    count = points_affordable(bound, 4 * _OUTLYING_POINTS) // 4
+    return outlying_mass_check(draws, sampled, count, name, random) or check

@@ -180,7 +180,8 @@ def _first_states(bound: BoundModel, site: str, states: tuple[str, ...]) -> list
     read = frozenset().union(*(sites[name].reads for name in steps)) - set(states)
     found = [n for n in bound.layout if n in read and sites[n].family in GAUSSIAN]
     found = [name for name in found if _is_alone(bound, (site,), (name,))]
-    terms = found and reaches(bound, [((Origin("latent", n), None),) for n in found], steps)
+    numberings = [((Origin("latent", name), None),) for name in found]
+    terms = reaches(bound, numberings, steps) if found else []
     return [
         name
         for name, each in zip(found, terms, strict=True)

@@ -195,7 +195,9 @@ class Summary:
 
     def _group_table(self, group: Group) -> pd.DataFrame:
         reference, rows = self.plan.reference_on(group.dataset), []
-        base = self.records[group, reference] if reference else {"verdict": "ok", "tests": {}}
+        base: dict[str, Any] = (
+            self.records[group, reference] if reference else {"verdict": "ok", "tests": {}}
+        )
         trust = base["verdict"]
         for method in group.keys:
             record = self.records[group, method]

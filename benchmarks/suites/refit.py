@@ -1,4 +1,4 @@
-"""NUTS again on new data of the same shape: its time beside NumPyro's, and memory over 200 fits."""
+"""NUTS again on new data: its time beside NumPyro's, its memory, and the cost of one more row."""
 
 import gc
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ from benchmarks.harness import measure, timed
 from benchmarks.posteriors import load
 
 REFITS = {"bayesuq": 200, "numpyro": 40}
+GROWING = 30
 SETTINGS = {"bayesuq": {}, "numpyro": {"dense_mass": True, "regularize_mass_matrix": False}}
 
 
@@ -25,15 +26,16 @@ def _is_right(draws: dict, data: dict) -> bool:
     return bool(is_centred and abs(slopes.std() / exact.stderr - 1) < 0.12)
 
 
-def refit(contestant: str) -> dict:
+def refit(contestant: str, grows: bool = False) -> dict:
     model, data = load("kidiq")
     sample = partial(samplers.prepare(contestant), **SETTINGS[contestant])
     sample(model, data, 0)
     events = []
     jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
     seconds, cpu_seconds, memory, right = [], [], [], True
-    for seed in range(1, 1 + REFITS[contestant]):
-        rows = np.random.default_rng(seed).integers(len(data["mom_iq"]), size=len(data["mom_iq"]))
+    count, size = GROWING if grows else REFITS[contestant], len(data["mom_iq"])
+    for seed in range(1, 1 + count):
+        rows = np.random.default_rng(seed).integers(size, size=size + grows * seed)
         resampled = {name: column[rows] for name, column in data.items()}
         with timed() as times:
             draws = sample(model, resampled, seed)
@@ -42,7 +44,7 @@ def refit(contestant: str) -> dict:
         seconds.append(times["seconds"])
         cpu_seconds.append(times["cpu_seconds"])
         right &= _is_right(draws, resampled)
-        if seed == 1 or seed % 20 == 0 or seed == REFITS[contestant]:
+        if seed == 1 or seed % 20 == 0 or seed == count:
             gc.collect()
             memory.append(psutil.Process().memory_info().rss / 1e6)
     return {
@@ -60,6 +62,7 @@ def refit(contestant: str) -> dict:
 def run() -> Iterator[dict]:
     for contestant in REFITS:
         yield {"contestant": contestant, **measure(refit, contestant)}
+    yield {"contestant": "bayesuq, one more row each time", **measure(refit, "bayesuq", True)}
 
 
 def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:

@@ -82,6 +82,7 @@ def assert_same_as_local(result, example):
     pd.testing.assert_frame_equal(numbers(result), numbers(local), check_exact=True)
 
 
+@pytest.mark.slow
 def test_a_study_on_dask_gives_the_local_numbers(client, example):
     example.edit("splits = 2", "splits = 1")
     assert_same_as_local(bq.study(example.path, executor=client.get_executor()), example)

@@ -70,6 +70,7 @@ def assert_properties(trials):
     return fits
 
 
+@pytest.mark.slow
 def test_laplace_is_ok_only_where_it_is_right_on_a_link_with_two_modes():
     fits = assert_properties(run_trial(n, "laplace", n < 1507) for n in range(1506, 1516))
     assert fits["wrong"].any()

@@ -17,6 +17,7 @@ print(events.count("/jax/compilation_cache/cache_hits"), draws[0])
 """
 
 
+@pytest.mark.slow
 def test_a_later_process_reads_the_compiled_code(tmp_path):
     (first_hits, first), (hits, second) = (
         subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path], text=True).split()

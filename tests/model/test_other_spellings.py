@@ -118,6 +118,7 @@ def padded_chains(y, lengths):
     scan(step, jnp.zeros(len(y), int), (jnp.arange(y.shape[1]), y.T))
 
 
+@pytest.mark.slow
 def test_a_loop_over_time_leaves_its_series_independent_and_padding_adds_no_score():
     y, lengths = RNG.normal(0.7, 1, (3, 4)), np.array([4, 2, 3])
     posterior = at_gap(padded_chains, {"y": y, "lengths": lengths}, 2000)

@@ -88,6 +88,7 @@ def coverage(posterior):
         pytest.param(digits_classifier, None, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_the_default_is_as_good_as_the_best_fixed_prior(case, layers):
     arguments, train, test = case()
     *fixed, default = (

@@ -59,6 +59,7 @@ def posterior():
     return bq.fit(bq.MLP(hidden_sizes=(12,)), curve(300, 0)[0], SHORT, dtype="float32")
 
 
+@pytest.mark.slow
 def test_unscaled_data_are_predicted_almost_as_well_as_by_the_truth(posterior):
     test, truth = curve(500, 1)
     predictive = posterior.predict(test)

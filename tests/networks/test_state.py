@@ -41,6 +41,7 @@ def normalised(x, y=None):
 @pytest.mark.parametrize(
     "model", [in_training, pytest.param(without_priors, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_layers_train_as_written_and_predict_without_noise_or_other_rows(model, tmp_path):
     posterior = bq.fit(model, TRAIN, bq.MAP(num_steps=400))
     probs = posterior.predict(TEST).probs

@@ -33,6 +33,7 @@ def test_weights_without_spread_predict_as_their_library_does(library, tmp_path)
         np.testing.assert_allclose(copy.predict(TEST).probs, probs, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_frozen_weights_and_statistics_are_saved_with_the_fit(tmp_path):
     (module, variables), _ = linen()
     method = bq.Laplace(structure="diagonal", num_draws=4, tune_prior=False)
@@ -78,6 +79,7 @@ def test_last_layer_laplace_is_linear_regression_on_the_features():
     np.testing.assert_allclose(np.sqrt(found.epistemic_variance), sds, rtol=4 / 8000**0.5)
 
 
+@pytest.mark.slow
 def test_mc_dropout_has_the_spread_of_the_librarys_own_masks(tmp_path):
     (module, variables), logits = linen()
     rows = {"x": TEST["x"][:20]}
@@ -97,6 +99,7 @@ def test_mc_dropout_has_the_spread_of_the_librarys_own_masks(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_each_swag_draw_predicts_with_the_statistics_of_its_own_weights():
     (module, variables), logits = linen()
     method = bq.SWAG(num_draws=3, num_snapshots=3)

@@ -42,7 +42,7 @@ def test_a_verdict_is_earned():
     assert bq.fit(standard_normal, {}, Proposal(report="density")).diagnostics.verdict == "ok"
     unchecked = bq.fit(standard_normal, {}, Proposal()).diagnostics
     assert unchecked.verdict == "unchecked"
-    assert "nuts" in unchecked.reasons[0]
+    assert "bq.compare" in unchecked.reasons[0]
     with pytest.warns(bq.InferenceWarning, match="Do not trust"):
         narrow = bq.fit(standard_normal, {}, Proposal(width=1 / 3, report="density"))
     assert narrow.diagnostics.verdict == "bad"

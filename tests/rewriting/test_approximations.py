@@ -18,6 +18,7 @@ METHODS = ["laplace", "full_rank", "pathfinder", "sample_then_optimize"]
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.slow
 def test_skewed_scales_are_corrected(method):
     for data in WEAK, models.DATA:
         posterior = bq.fit(models.intercepts, data, method)

@@ -50,6 +50,7 @@ def test_a_skewed_posterior_gets_the_gaussian_that_theory_gives():
 
 
 @pytest.mark.parametrize("name", ["kidiq", "earnings"])
+@pytest.mark.slow
 def test_mean_field_on_unscaled_regressions_for_ten_seeds(shared_data, name):
     model, data = load(name)
     truth = reference(name)["beta"]

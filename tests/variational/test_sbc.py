@@ -95,6 +95,7 @@ def test_the_fault_is_named(spread, fault):
     assert fault in result.diagnostics.reasons[0]
 
 
+@pytest.mark.slow
 def test_a_slow_chain_is_thinned():
     result = bq.sbc(regression, DATA, ClosedForm(correlation=0.95), num_simulations=100)
     assert result.diagnostics.verdict == "ok"

@@ -113,6 +113,9 @@ class LabelSymmetry:
             orders, aligned = found, features[rows, found][leading]
             centres, sds = aligned.mean(axis=0), aligned.var(axis=0).mean(axis=0) ** 0.5
             sds = np.maximum(sds, 1e-3 * aligned.std(axis=(0, 1)))
+        if not _are_apart(features[rows, orders][leading]):
+            # Overlapping components align in many ways, but sort by location the same in any fit.
+            return np.argsort(features[..., 0], axis=1)
         return orders[:, _ranking([own[rows, orders][leading] for own in each])]
 
     def relabelled(self, positions: np.ndarray) -> np.ndarray:
@@ -213,6 +216,14 @@ def _disjoint_sets(parts: list[Part]) -> Iterator[tuple[Part, ...]]:
                     longer.append((*chosen, number))
                     yield tuple(parts[each] for each in longer[-1])
         level = longer
+
+
+def _are_apart(aligned: np.ndarray) -> bool:
+    """Whether every two components of (draws, components, features) seldom come within an sd."""
+    first, second = np.triu_indices(aligned.shape[1], 1)
+    sds = aligned.std(axis=0)
+    gaps = np.quantile(np.abs(aligned[:, first] - aligned[:, second]), 0.05, axis=0)
+    return bool((gaps > np.maximum(sds[first], sds[second])).any(axis=1).all())
 
 
 def _ranking(parts: list[np.ndarray]) -> np.ndarray:

@@ -183,7 +183,8 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
         if row["verdict"] == "ok":
             return [f"{label}, the reference, passed its checks and took {cost}."]
         if predictions_converged(row):
-            return [f"{label}, the reference, took {cost}. Only its predictions have converged."]
+            converged = "Only its predictions have converged, as judged on the training rows."
+            return [f"{label}, the reference, took {cost}. {converged}"]
         return [f"{label}, the reference, took {cost} and cannot be relied on. {row['reason']}"]
     is_timed = math.isfinite(row["seconds"])
     sentences = [f"{label} took {cost}." if is_timed else f"{label} was fitted elsewhere."]
@@ -193,6 +194,7 @@ def _method(results: Results, label: str, rows: dict[str, Row]) -> list[str]:
         sentences.append("It is a point estimate, with no uncertainty in the parameters.")
     if not all(results.fits[name].same_posterior for name in (label, results.reference) if name):
         sentences += ["It and the reference may not share a posterior."] * bool(results.reference)
+        sentences += _predictions(row) if row.get("matches_predictions") in ("yes", "no") else []
     elif row.get("reference_verdict") == "ok":
         sentences += _parameters(results, label, row) + _predictions(row)
     elif row.get("matches_predictions") in ("yes", "no"):

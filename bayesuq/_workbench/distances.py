@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesuq._posterior.record import FitState
 from bayesuq._predictive.predictive import Predictive, under_draws
 from bayesuq._report.results import Element, mean_and_error
 from bayesuq._report.tolerances import differs
@@ -39,12 +40,20 @@ class Likeness(NamedTuple):
     unmixed_chains: int = 0
 
 
+def unmixed_chains(state: FitState) -> int:
+    """For `Likeness`. Chains that are known to miss a mode are no measure of their own error."""
+    diagnostics = state.diagnostics
+    misses = any(check.name == "missed_mass" and not check.passed for check in diagnostics.checks)
+    return state.draws.num_chains * (diagnostics.prediction_verdict != "ok" and not misses)
+
+
 class Yardstick:
     """Measures fits against the reference. `notes` say what it measures differently, or cannot."""
 
     def __init__(self, reference: Likeness, predictor: Any, held_out: HeldOut, seed: int) -> None:
         self._tests, self._parameters, self._predictions = held_out.names, None, {}
         self._is_series, self._between = held_out.is_series, {}
+        self._shapes = {test: base.shape for test, base in reference.outlines.items()}
         self.notes: list[str] = []
         if reference.draws:
             # Classes are drawn exactly given the rest, and a nearly certain one has no steady sd.
@@ -78,6 +87,8 @@ class Yardstick:
         )
         columns = {test: dict(shared) for test in self._tests}
         for test in self._predictions.keys() & fit.outlines.keys():
+            if fit.outlines[test].shape != self._shapes[test]:
+                continue
             found = self._predictions[test].measure(fit.outlines[test], fit.num_draws)
             columns[test] |= without_errors(found) if self._is_series else found
             columns[test] |= self._between[test]

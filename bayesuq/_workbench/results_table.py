@@ -15,7 +15,7 @@ from bayesuq._report.results import FitRecord, Results, has_sites, paired_differ
 from bayesuq._report.tolerances import matches_predictions, matches_reference
 from bayesuq._workbench.candidates import is_outside
 from bayesuq._workbench.comparison import Fitted
-from bayesuq._workbench.distances import Likeness, Yardstick
+from bayesuq._workbench.distances import Likeness, Yardstick, unmixed_chains
 from bayesuq._workbench.scorer import Scorer
 
 _OUTSIDE = "unchecked", "It is another library's predictor, so only its held-out scores are known."
@@ -58,6 +58,8 @@ def tabulate(
             for test, columns in card.unlabelled.items():
                 own[test] |= columns
             if is_outside(fitted):
+                for test, columns in _outside_distances(card, yardstick).items():
+                    own[test] |= columns
                 continue
             state = fit_state(posterior_of(fitted))
             is_alike = has_sites(state.values, shapes) and not is_network
@@ -65,7 +67,7 @@ def tabulate(
                 len(state.draws.positions),
                 {site: state.values[site] for site in shapes if is_alike},
                 {test: scores.outline for test, scores in card.tests.items()},
-                state.draws.num_chains * (state.diagnostics.prediction_verdict != "ok"),
+                unmixed_chains(state),
             )
             if label == reference:
                 yardstick = Yardstick(likeness, fitted, held_out, scorer.seed)
@@ -97,6 +99,12 @@ def tabulate(
         tuple(dict.fromkeys(notes)),
         settings,
     )
+
+
+def _outside_distances(card: Any, yardstick: Yardstick | None) -> dict[str, dict[str, float]]:
+    """Of its predictions as they stand, wherever it gives whole distributions."""
+    outlines = {t: each.outline for t, each in card.tests.items() if hasattr(each, "outline")}
+    return yardstick.measure(Likeness(1, {}, outlines))[0] if yardstick else {}
 
 
 def _status(fitted: Fitted | str) -> dict[str, Any]:
@@ -156,5 +164,9 @@ def _relate(
             is_fair = records[label].same_posterior and records[reference].same_posterior
             word = matches_reference(columns) if is_fair else "undecided"
             columns["matches_reference"] = "" if label == reference else word
+            # A predictor from elsewhere claims no posterior, so its predictions are all there is.
+            is_fair = is_fair or (
+                columns["reason"] == _OUTSIDE[1] and records[reference].same_posterior
+            )
             word = matches_predictions(columns, table[reference, test]) if is_fair else "undecided"
             columns["matches_predictions"] = "" if label == reference else word

@@ -135,3 +135,17 @@ def test_components_that_no_valley_parts_are_left_as_they_are():
     posterior = bq.fit(model, {"y": Y}, "laplace")
     assert posterior.diagnostics.verdict == "ok"
     np.testing.assert_allclose(posterior.draws["mu"].mean(axis=0), 0, atol=0.015)
+
+
+def test_overlapping_components_are_ordered_alike_whatever_the_draws():
+    def model(y):
+        shares = numpyro.sample("shares", dist.Dirichlet(np.ones(2)))
+        means = numpyro.sample("means", dist.Normal(np.zeros(2), 3))
+        numpyro.sample(
+            "obs", dist.MixtureSameFamily(dist.Categorical(shares), dist.Normal(means)), obs=y
+        )
+
+    bound = bound_model(bq.Problem(model, {"y": np.linspace(-2, 2, 30)}))
+    positions = np.random.default_rng(0).normal(size=(500, 3)) + np.array([1.0, -0.5, 0.5])
+    means = label_symmetry(bound, positions).relabelled(positions)[:, 1:]
+    np.testing.assert_allclose(means, np.sort(positions[:, 1:], axis=1))

@@ -42,6 +42,8 @@ _MIN_EFFECTIVE_POINTS = 200
 _HOPELESS_SHARE = 0.05
 # The log of a scale has a long lower tail, which the proposal must outlast.
 _DEGREES_OF_FREEDOM = 5
+# One scale strays while the others stay put, so each gets a tail of its own where that is cheap.
+_MAX_SEPARATE_TAILS = 10
 _ADAPTATION_ROUNDS = 2
 # A proposal whose points are worth this share of their number needs no adapting.
 _GOOD_SHARE = 0.65
@@ -230,9 +232,14 @@ def _proposals(
     if not len(centre):
         return np.zeros((count, 0)), np.zeros(count)
     uniform = stats.qmc.Halton(len(centre) + 1, seed=generator(key)).random(count)
-    stretch = np.sqrt(_DEGREES_OF_FREEDOM / stats.chi2.ppf(uniform[:, :1], _DEGREES_OF_FREEDOM))
-    white, root = special.ndtri(uniform[:, 1:]) * stretch, np.linalg.cholesky(covariance)
-    log_q = stats.multivariate_t.logpdf(white, np.zeros(len(centre)), df=_DEGREES_OF_FREEDOM)
+    root, degrees = np.linalg.cholesky(covariance), _DEGREES_OF_FREEDOM
+    if len(centre) <= _MAX_SEPARATE_TAILS:
+        white = stats.t.ppf(uniform[:, 1:], degrees)
+        log_q = stats.t.logpdf(white, degrees).sum(axis=1)
+    else:
+        stretch = np.sqrt(degrees / stats.chi2.ppf(uniform[:, :1], degrees))
+        white = special.ndtri(uniform[:, 1:]) * stretch
+        log_q = stats.multivariate_t.logpdf(white, np.zeros(len(centre)), df=degrees)
     return centre + white @ root.T, log_q - np.log(np.diag(root)).sum()
 
 

@@ -27,11 +27,11 @@ def assert_moments(posterior, moments, mean_error=0.15, sd_error=0.12):
     ("method", "note"),
     [
         (bq.NUTS(), "integrated out"),
-        pytest.param(bq.NUTS(marginalize=False), "how far to centre", marks=slow),
+        pytest.param(bq.NUTS(marginalize=False), "was centred", marks=slow),
         (bq.NestedLaplace(), "Laplace's method"),
         pytest.param(bq.HMC(), "integrated out", marks=slow),
         pytest.param(bq.MCLMC(), "integrated out", marks=slow),
-        pytest.param(bq.MCLMC(marginalize=False), "how far to centre", marks=slow),
+        pytest.param(bq.MCLMC(marginalize=False), "was centred", marks=slow),
     ],
 )
 def test_a_centred_hierarchy_matches_quadrature_with_weak_and_strong_groups(method, note):
@@ -73,7 +73,7 @@ def test_a_switch_must_be_a_bool():
 @slow
 @pytest.mark.parametrize("model", [models.correlated, models.walk, models.autoregression])
 def test_integrating_out_and_centring_agree(model):
-    integrated = bq.fit(model, models.DATA)
+    integrated = bq.fit(model, models.DATA, bq.NUTS(reparameterize=False))
     assert "integrated out" in " ".join(integrated.diagnostics.notes)
     moments = {name: (v.mean(axis=0), v.std(axis=0)) for name, v in integrated.draws.items()}
     assert_moments(bq.fit(model, models.DATA, bq.NUTS(marginalize=False)), moments, 0.2, 0.2)

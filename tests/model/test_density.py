@@ -18,6 +18,7 @@ import bayesuq as bq
 from bayesuq._analysis.minibatches import minibatch, require_minibatches
 from bayesuq._queries.new_data import query_of
 from bayesuq._queries.outcomes import observed
+from bayesuq._runtime.programs import tracing
 from tests.binding import bind_model
 
 RNG = np.random.default_rng(0)
@@ -61,7 +62,7 @@ def test_the_density_is_numpyros(model):
     problem = bind_model(model, DATA)
     position = np.random.default_rng(1).normal(size=problem.size)
     blocks = {name: block.read(position) for name, block in problem.layout.items()}
-    with jax.enable_x64(True):
+    with tracing(np.dtype(float)):  # NumPyro's scan fails under JAX's upgrade switch.
         expected = -jax.jit(lambda u, data: potential_energy(model, (), data, u))(blocks, DATA)
     assert problem.value_and_grad(position)[0] == pytest.approx(float(expected), rel=1e-10)
 

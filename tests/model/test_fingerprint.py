@@ -8,6 +8,7 @@ import pytest
 import bayesuq as bq
 from bayesuq._jaxpr.fingerprint import fingerprint
 from bayesuq._jaxpr.graph import trace
+from bayesuq._runtime.programs import tracing
 
 VARIANTS = [
     lambda a, b: a - b,
@@ -35,7 +36,8 @@ VARIANTS = [
 
 
 def text_of(function):
-    return fingerprint(trace(function, np.eye(2), np.eye(2))[0], None)
+    with tracing(np.dtype("float32")):
+        return fingerprint(trace(function, np.eye(2), np.eye(2))[0], None)
 
 
 def test_programs_have_the_same_text_just_when_they_are_the_same():

@@ -206,6 +206,10 @@ def test_a_function_among_a_programs_settings_follows_its_globals(set_gain):
         *CACHED_BY_JAX,
     ],
 )
+@pytest.mark.skipif(
+    getattr(jax.config, "jax_custom_jvp3", False),
+    reason="The switch hides who wrote a rule, so every rule counts, cautiously, as the user's.",
+)
 def test_ordinary_models_keep_their_fingerprint_whatever_else_they_change(link):
     calls = []
 

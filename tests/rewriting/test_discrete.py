@@ -17,6 +17,7 @@ from bayesuq._methods.registry import METHODS
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
 from bayesuq._rewriting.discrete import summed_out, with_discrete
+from bayesuq._runtime.programs import tracing
 from bayesuq._seeds import derive_key
 
 pytestmark = pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
@@ -119,7 +120,7 @@ MORE = [
 def test_the_sum_its_slope_and_the_draws_are_those_of_brute_force(model, shape, values):
     bound = bind(read_source(model, {"y": Y, "counts": COUNTS, "group": GROUP}))
     every = np.array(list(itertools.product(values, repeat=int(np.prod(shape)))))
-    with jax.enable_x64(), numpyro.validation_enabled(False):
+    with tracing(np.dtype(float)), numpyro.validation_enabled(False):
 
         def joint(z, at):
             values = {"z": z.reshape(shape), "shift": at}

@@ -23,12 +23,14 @@ from bayesuq._runtime.disk_cache import cache_folder, prune
 
 # Larger programs hold a model's own large constants.
 _MAX_TEXT = 20_000_000
+# Earlier releases print false errors about the processor whenever they load an executable.
+_QUIET_JAX = (0, 10, 2)
 
 
 def entry_of(lowered: Any, options: dict[str, Any]) -> Path | None:
     """The file for this program on this kind of machine; `None` if it is not to be kept."""
     is_off = os.environ.get("BAYESUQ_CACHE") == "0" or not jax.config.jax_enable_compilation_cache
-    if is_off or jax.config.jax_compilation_cache_dir:
+    if is_off or jax.config.jax_compilation_cache_dir or jax.__version_info__ < _QUIET_JAX:
         return None
     if (folder := _private(cache_folder())) is None:
         return None

@@ -20,7 +20,6 @@ from bayesuq._methods.sampling.microcanonical import MicrocanonicalControls, Mic
 from bayesuq._methods.sampling.tails import tail_checks
 from bayesuq._methods.sampling.temperature import require_between, temperature_notes
 from bayesuq._methods.sampling.whitening import Whitening, learn_whitening, with_layer_floor
-from bayesuq._methods.slow_predictions import prediction_lengthening
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 
@@ -167,8 +166,7 @@ class MCLMC(RewritingSampler):
             thinning = -(-(self.num_steps or 0) // num_draws) or tuning.thinning(members)
             trace, kept = draw(thinning)
             if self.num_steps is None and all(c.passed for c in _checks(trace.statistics, tuning)):
-                run = chains.bound, trace.positions, trace.statistics["lp"].size
-                factor = max(lengthening(*run), prediction_lengthening(*run))
+                factor = lengthening(chains.bound, trace.positions, trace.statistics["lp"].size)
                 if factor > 1:
                     trace, kept = draw(thinning := thinning * factor)
             diverged = trace.statistics["diverging"].reshape(count, -1, thinning).any(axis=2)

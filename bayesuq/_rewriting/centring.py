@@ -128,7 +128,8 @@ def centrable(bound: BoundModel) -> tuple[str, ...]:
 def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
     found = {prior: find_basis(original, prior) for prior in field_priors(bound) if not attempt}
     bases = {prior[0]: basis for prior, basis in found.items() if basis}
-    names = tuple(name for name in bound.layout if name in (*bases, *centrable(bound)))
+    chosen = {*bases, *centrable(bound)}
+    names = tuple(name for name in bound.layout if name in chosen)
     if attempt or not names:
         return Finding(_NAME, "no site that is left has a location or scale that latents set")
     claim = (

@@ -34,7 +34,7 @@ class SparseField(LatentField):
         num_draws: int,
         is_quadratic: bool,
     ) -> "SparseField":
-        position, size = np.zeros(bound.size), pattern.directions.shape[1]
+        position, size = np.zeros(bound.size), pattern.size
         examples = position, np.zeros(size), (probes or pattern).directions, bound.data
         program = bound.compile(
             _derivatives, *examples, sites=pattern.sites, is_probed=bool(probes)

@@ -71,7 +71,8 @@ class HamiltonianSampler(RewritingSampler):
                 trace = chains.advance(self.num_draws, controls, progress, until=until)
             first, trace = trace, thinned_if_slow(chains, trace, controls)
             factor = 1
-            if trace is first and not trace.statistics["diverging"].any():
+            may_run_on = trace is first and bound.treatment.interpret_parameters
+            if may_run_on and not trace.statistics["diverging"].any():
                 steps = trace.statistics["n_steps"].sum()
                 if (factor := lengthening(chains.bound, trace.positions, steps)) > 1:
                     trace = thinned(chains, trace, controls, factor)

@@ -36,7 +36,7 @@ VARIANTS = [
 
 
 def text_of(function):
-    with tracing(np.dtype("float32")):
+    with tracing(np.dtype("float64")):
         return fingerprint(trace(function, np.eye(2), np.eye(2))[0], None)
 
 
@@ -47,9 +47,8 @@ def test_programs_have_the_same_text_just_when_they_are_the_same():
 
 
 def test_only_live_single_precision_counts():
-    with jax.enable_x64(True):
-        assert text_of(lambda a, b: a.astype(np.float32) + b).uses_float32
-        assert not text_of(lambda a, b: (a.astype(np.float32), b)[1]).uses_float32
+    assert text_of(lambda a, b: a.astype(np.float32) + b).uses_float32
+    assert not text_of(lambda a, b: (a.astype(np.float32), b)[1]).uses_float32
 
 
 def test_analysing_a_model_again_lowers_nothing(monkeypatch):

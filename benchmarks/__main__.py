@@ -6,24 +6,30 @@ A suite is a module of `benchmarks.suites`. Its `run()` yields a row for each me
 
 import argparse
 import pkgutil
+import shutil
 from importlib import import_module
 
 import pandas as pd
 
 from benchmarks import suites
-from benchmarks.harness import ROOT
+from benchmarks.harness import KEPT, ROOT
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+# Those whose figures the manual gives. The others run only when they are named.
+PUBLISHED = ["mixed", "scaling", "nuts", "refit", "densities", "online_conformal", "startup"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
     parser.add_argument("--saved", action="store_true", help="print the saved results; run nothing")
+    parser.add_argument("--resume", action="store_true", help="go on with a run that was stopped")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(unknown)}; choose from {', '.join(SUITES)}")
-    for name in options.suites or SUITES:
+    if not options.resume and not options.saved:
+        shutil.rmtree(KEPT, ignore_errors=True)
+    for name in options.suites or PUBLISHED:
         suite = import_module(f"benchmarks.suites.{name}")
         path = ROOT / "benchmarks" / "results" / f"{name}.csv"
         if not options.saved:

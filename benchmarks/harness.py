@@ -1,5 +1,6 @@
 """Running one contestant in a fresh process, so that nothing is cached and memory is its own."""
 
+import hashlib
 import json
 import os
 import resource
@@ -13,7 +14,10 @@ from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 ROOT = Path(__file__).parents[1]
+KEPT = user_cache_path("bayesuq") / "measurements"
 CAP_SECONDS = 300
 
 
@@ -22,16 +26,33 @@ def measure(function: Callable[..., dict], *arguments, cap: float = CAP_SECONDS)
 
     The function lives in a module of this package, imports what it needs, and times itself with
     `timed`. A run that passes `cap` seconds or raises gives only a `status` that says so.
+    An answer in `KEPT` is reused, unless it is bayesuq's and the source has changed since.
     """
+    job = [function.__module__, function.__name__, arguments]
+    path = KEPT / f"{hashlib.sha256(json.dumps(job).encode()).hexdigest()}.json"
+    source = _source_hash()
+    answer = json.loads(path.read_text()) if path.exists() else {}
+    if not answer or (answer["is_ours"] and answer["source"] != source):
+        answer = {"is_ours": True, "source": source} | _in_fresh_process(job, cap)
+        KEPT.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(answer))
+    return {name: value for name, value in answer.items() if name not in ("is_ours", "source")}
+
+
+def _source_hash() -> str:
+    files = sorted((ROOT / "bayesuq").rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+def _in_fresh_process(job: list, cap: float) -> dict:
     environment = {
         name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name
     } | {"BAYESUQ_CACHE": "0"}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "answer.json"
-        job = json.dumps([function.__module__, function.__name__, arguments, str(answer)])
         try:
             process = subprocess.run(
-                [sys.executable, "-m", "benchmarks.harness", job],
+                [sys.executable, "-m", "benchmarks.harness", json.dumps([*job, str(answer)])],
                 cwd=ROOT,
                 env=environment,
                 capture_output=True,
@@ -65,4 +86,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     module, name, given, path = json.loads(sys.argv[1])
     result = getattr(import_module(module), name)(*given)
-    Path(path).write_text(json.dumps({"peak_mb": peak_mb(), **result}, default=lambda x: x.item()))
+    result = {"peak_mb": peak_mb(), "is_ours": "bayesuq._model" in sys.modules, **result}
+    Path(path).write_text(json.dumps(result, default=lambda x: x.item()))

@@ -22,10 +22,10 @@ def _crossed(groups, sizes, scale):
     return sum(effect(name, sizes[name], 0, scale)[index] for name, index in groups.items())
 
 
-def sleepstudy(x, subject, y=None):
+def sleepstudy(x, subject, y=None, subjects=18):
     sd = numpyro.sample("sd", dist.HalfNormal(50).expand([2]))
     factor = sd[:, None] * numpyro.sample("correlation", dist.LKJCholesky(2, 2.0))
-    with numpyro.plate("subjects", 18):
+    with numpyro.plate("subjects", subjects):
         a = numpyro.sample("a", dist.MultivariateNormal(0.0, scale_tril=factor))
     mean = _fixed(x, 500) + (a[subject] * x).sum(axis=1)
     numpyro.sample("obs", dist.Normal(mean, numpyro.sample("noise", dist.HalfNormal(50))), obs=y)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import xlog1py
+from jax.scipy.special import xlog1py, xlogy
 from numpyro.distributions import Distribution
 from numpyro.distributions.util import log1mexp
 
@@ -47,16 +47,18 @@ def _truncated(distribution: Any, value: Any) -> jax.Array:
 
 def _ordinal(distribution: Any, value: Any) -> jax.Array:
     """A difference of two logistic CDFs is a product of three terms that never cancel."""
-    gaps = distribution.cutpoints - jnp.expand_dims(distribution.predictor, -1)
-    widths = log1mexp(-jnp.diff(distribution.cutpoints, axis=-1))
+    cutpoints, predictor = jnp.asarray(distribution.cutpoints), distribution.predictor
+    last = cutpoints.shape[-1]
+    is_label = jnp.expand_dims(value, -1) == jnp.arange(last + 1)
 
-    def padded(terms: jax.Array, before: int, after: int) -> jax.Array:
-        return jnp.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(before, after)])
+    def of_label(table: jax.Array, before: int, after: int) -> jax.Array:
+        padded = jnp.pad(table, [(0, 0)] * (table.ndim - 1) + [(before, after)])
+        return jnp.where(is_label, padded, 0.0).sum(axis=-1)
 
-    table = padded(jax.nn.log_sigmoid(gaps), 0, 1) + padded(jax.nn.log_sigmoid(-gaps), 1, 0)
-    is_label = jnp.expand_dims(value, -1) == jnp.arange(table.shape[-1])
-    log_prob = jnp.where(is_label, table + padded(widths, 1, 1), 0.0).sum(axis=-1)
-    return jnp.where(is_label.any(axis=-1), log_prob, -jnp.inf)
+    below = jnp.where(value < last, jax.nn.log_sigmoid(of_label(cutpoints, 0, 1) - predictor), 0.0)
+    above = jnp.where(value > 0, jax.nn.log_sigmoid(predictor - of_label(cutpoints, 1, 0)), 0.0)
+    width = of_label(log1mexp(-jnp.diff(cutpoints, axis=-1)), 1, 1)
+    return jnp.where(is_label.any(axis=-1), below + above + width, -jnp.inf)
 
 
 def _one_sided(distribution: Any, value: Any, *, above: bool) -> jax.Array:
@@ -105,6 +107,21 @@ def _beta_binomial(distribution: Any, value: Any) -> jax.Array:
     return _on_support(distribution, value, ways - _log_ways(first + second, total))
 
 
+def _beta(distribution: Any, value: Any) -> jax.Array:
+    first, second = distribution.concentration1, distribution.concentration0
+    if jnp.size(first) == jnp.size(second) == 1:
+        return dist.Beta.log_prob(distribution, value)
+
+    def powers(value: Any) -> jax.Array:
+        return xlogy(first - 1.0, value) + xlog1py(second - 1.0, -value)
+
+    # The powers have no derivative at the ends of the support.
+    value, is_end = jnp.asarray(value, float), (value == 0) | (value == 1)
+    inside = powers(jnp.where(is_end, 0.5, value))
+    log_prob = jnp.where(is_end, jax.lax.stop_gradient(powers(value)), inside)
+    return _on_support(distribution, value, log_prob - log_beta(first, second))
+
+
 # By method, so that a subclass is corrected unless it has a density of its own.
 _CORRECTIONS: dict[Any, Callable[..., jax.Array]] = {
     **{family.log_prob: _truncated for family in TRUNCATED},
@@ -113,5 +130,6 @@ _CORRECTIONS: dict[Any, Callable[..., jax.Array]] = {
     dist.IntervalCensoredDistribution.log_prob: _interval,
     dist.GammaPoisson.log_prob: _gamma_poisson,
     dist.NegativeBinomialLogits.log_prob: _negative_binomial,
+    dist.Beta.log_prob: _beta,
     dist.BetaBinomial.log_prob: _beta_binomial,
 }

@@ -33,7 +33,13 @@ from bayesuq._rewriting.location_scale import (
     place,
     prior_score,
 )
-from bayesuq._rewriting.markov_fields import Bases, FieldPrior, field_at, field_priors, find_basis
+from bayesuq._rewriting.markov_fields import (
+    FieldPrior,
+    Spectra,
+    field_at,
+    field_priors,
+    find_spectrum,
+)
 from bayesuq._rewriting.rewrite import Rewrite, Rewritten
 
 _NAME = "centre"
@@ -49,7 +55,7 @@ class Learnt(NamedTuple):
 class Centring(Coordinates):
     """The sites in `names` move in the coordinates that their `Learnt` state gives them.
 
-    Those among them that are `fields` do so in their `Bases`.
+    Those among them that are `fields` do so in the bases of their `Spectra`.
     """
 
     names: tuple[str, ...] = ()
@@ -126,9 +132,11 @@ def centrable(bound: BoundModel) -> tuple[str, ...]:
 
 
 def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | Finding:
-    found = {prior: find_basis(original, prior) for prior in field_priors(bound) if not attempt}
-    bases = {prior[0]: basis for prior, basis in found.items() if basis}
-    chosen = {*bases, *centrable(bound)}
+    found = {
+        prior: find_spectrum(original, bound, prior) for prior in field_priors(bound) if not attempt
+    }
+    spectra = {prior[0]: spectrum for prior, spectrum in found.items() if spectrum}
+    chosen = {*spectra, *centrable(bound)}
     names = tuple(name for name in bound.layout if name in chosen)
     if attempt or not names:
         return Finding(_NAME, "no site that is left has a location or scale that latents set")
@@ -136,8 +144,8 @@ def _centre(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten 
         f"each element of {listed(names)} was centred as far as the data pin it down "
         "(reparameterize=False turns this off)"
     )
-    fields = tuple(prior for prior in found if prior[0] in bases)
-    bound = bound.with_state(Bases(bases)) if bases else bound
+    fields = tuple(prior for prior in found if prior[0] in spectra)
+    bound = bound.with_state(Spectra(spectra)) if spectra else bound
     return Rewritten(non_centred(bound, names, fields), Finding(_NAME, claim))
 
 

@@ -32,12 +32,11 @@ class PseudoData(NamedTuple):
 
 
 class Basis(NamedTuple):
-    """Columns along which a field's prior is independent. `floor` is 1 where it is flat."""
+    """Columns along which a field's prior is independent; `None` for the areas themselves."""
 
-    vectors: Any
-    inverse: Any
-    floor: Any
-    log_determinant: Any
+    vectors: Any = None
+    inverse: Any = None
+    log_determinant: Any = 0.0
 
 
 class Field(NamedTuple):
@@ -79,7 +78,7 @@ def place(distribution: Any, coordinates: Any, pseudo: PseudoData) -> jax.Array:
         return _place_vector(family, coordinates, pseudo)
     centre, spread = Elements(None, *_location_and_scale(family)).centre_and_spread(pseudo)
     value = centre + spread * coordinates
-    if isinstance(family, Field):
+    if isinstance(family, Field) and family.basis.vectors is not None:
         return family.basis.vectors @ value
     return _from_waves(value) if isinstance(family, dist.GaussianRandomWalk) else value
 
@@ -93,7 +92,7 @@ def elements_of(distribution: Any, unconstrained: Any) -> Elements:
         return Elements(unconstrained, unconstrained - scale * jnp.moveaxis(noise, 0, -1), scale)
     if isinstance(family, dist.GaussianRandomWalk):
         unconstrained = jax.linear_transpose(_from_waves, unconstrained)(unconstrained)[0]
-    if isinstance(family, Field):
+    if isinstance(family, Field) and family.basis.inverse is not None:
         unconstrained = family.basis.inverse @ unconstrained
     return Elements(*jnp.broadcast_arrays(unconstrained, *_location_and_scale(family)))
 

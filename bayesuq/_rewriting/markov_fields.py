@@ -19,17 +19,47 @@ from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import sites_with
 from bayesuq._model.source import Batch
 from bayesuq._rewriting.location_scale import Basis, Field
+from bayesuq._rewriting.neighbours import Maps, with_neighbours
+from bayesuq._runtime.programs import stack
 
-# A gradient takes several products with the dense basis.
+# A gradient takes two products with the dense basis, so a larger map keeps its areas as they are.
 _FEWEST, _MOST = 10, 1200
+# The settings of the other latents at which the prior is read, and the random signs for a diagonal.
+_SETTINGS, _SIGNS = 8, 64
 _FAMILIES = ("CAR", "Normal", "ImproperUniform")
 
 # A field, and the sites whose terms make up its prior.
 FieldPrior = tuple[str, tuple[str, ...]]
 
 
-class Bases(NamedTuple):
-    sites: dict[str, Basis]
+class LowRank(NamedTuple):
+    """A matrix, as the product of a tall one and a wide one."""
+
+    tall: Any
+    wide: Any
+
+    def __call__(self, vector: Any) -> Any:
+        return vector @ self.tall @ self.wide
+
+
+class Spectrum(NamedTuple):
+    """How to read a field's prior along its basis, at any setting of the other latents.
+
+    Attributes:
+        floor: 1 where the prior is flat.
+        precision: From the precision times `probe`, to its diagonal in the basis.
+        shift: From the prior's gradient at zero, to the same in the basis.
+    """
+
+    basis: Basis
+    probe: Any
+    floor: Any
+    precision: LowRank
+    shift: LowRank
+
+
+class Spectra(NamedTuple):
+    sites: dict[str, Spectrum]
 
 
 def field_priors(bound: BoundModel) -> tuple[FieldPrior, ...]:
@@ -37,7 +67,7 @@ def field_priors(bound: BoundModel) -> tuple[FieldPrior, ...]:
     structure, found = bound.structure, []
     for name, block in bound.layout.items():
         facts = structure.sites[name]
-        is_vector = len(block.shape) == 1 and _FEWEST <= block.shape[0] <= _MOST
+        is_vector = len(block.shape) == 1 and block.shape[0] >= _FEWEST
         if not is_vector or facts.family not in _FAMILIES or facts.scanned:
             continue
         factors = [
@@ -57,32 +87,56 @@ def field_priors(bound: BoundModel) -> tuple[FieldPrior, ...]:
 
 def field_at(model: Model, prior: FieldPrior, blocks: Mapping[str, Any], data: Batch) -> Field:
     """The prior's location and scale along each vector of its basis, while tracing."""
-    basis = data.state(Bases).sites[prior[0]]
-    slope = jax.grad(lambda value: _log_prior(model, prior, blocks, value, data))
-    at_zero = slope(jnp.zeros(len(basis.vectors)))
-    precision = jnp.abs((at_zero - slope(basis.vectors.sum(axis=1))) @ basis.vectors) + basis.floor
-    return Field(basis, at_zero @ basis.vectors / precision, precision**-0.5)
+    found = data.state(Spectra).sites[prior[0]]
+    at_zero, bend = _slopes(model, prior, blocks, data, found.probe[None])
+    precision = jnp.abs(found.precision(bend[0])) + found.floor
+    return Field(found.basis, found.shift(at_zero) / precision, precision**-0.5)
 
 
-def find_basis(bound: BoundModel, prior: FieldPrior) -> Basis | None:
-    """Of a model in its own coordinates; `None` unless the prior is Gaussian and has one."""
-    start, random = reference_position(bound), np.random.default_rng(0)
-    block = bound.layout[prior[0]]
-    positions = (start / 2 + random.uniform(-1, 1, (3, bound.size))).astype(bound.dtype)
-    moved = positions[0].copy()
-    moved[block.start : block.stop] *= -2
-    program = bound.compile(_precision, start, bound.data, prior=prior, quick=True)
-    first, second, third, again = (
-        program.numpy(position, bound.data).astype(float) for position in (*positions, moved)
-    )
-    unit, identity = np.trace(first) / len(first), np.eye(len(first))
-    is_finite = np.isfinite([first, second, third]).all() and unit > 0
-    if not is_finite or not np.allclose(first, again, atol=1e-6 * unit):
+def find_spectrum(original: BoundModel, bound: BoundModel, prior: FieldPrior) -> Spectrum | None:
+    """`None` unless the prior is Gaussian, and the same basis suits it everywhere.
+
+    `bound` may score the model more cheaply than the `original`, with its `Maps`.
+    """
+    maps = bound.data.state(Maps)
+    bound = original.with_state(maps) if maps else original
+    start, random = reference_position(original), np.random.default_rng(0)
+    size = bound.layout[prior[0]].shape[0]
+    positions = (start / 2 + random.uniform(-1, 1, (_SETTINGS, bound.size))).astype(bound.dtype)
+    # Products with random signs estimate a diagonal, where the whole matrix is too large.
+    is_large = size > _MOST
+    probes = random.choice([-1, 1], (_SIGNS, size)) if is_large else np.eye(size)
+    probes = probes.astype(bound.dtype)
+    program = bound.compile(_slopes_at, start, probes, bound.data, prior=prior, quick=True)
+    at_zero, bends = stack([program.numpy(each, probes, bound.data) for each in positions])
+    first, unit = bends[0], np.mean(np.sum(bends[0] * probes, axis=0))
+    again = program.numpy(positions[0], -2 * probes, bound.data)[1]
+    if not (
+        np.isfinite(bends).all() and unit > 0 and np.allclose(-2 * first, again, atol=1e-6 * unit)
+    ):
         return None
-    if np.allclose(first, identity * first, atol=1e-9 * unit):
+    if np.allclose(first, probes * (first * probes).sum(0) / (probes**2).sum(0), atol=1e-9 * unit):
         return None
+    if is_large:
+        basis, floor, diagonals = Basis(), np.zeros(size), np.mean(bends * probes, axis=1)
+        probe, bent, shifts = probes[0], bends[:, 0], at_zero
+    elif found := _common_basis(*bends[:3].astype(float)):
+        basis, floor = found
+        probe = basis.vectors.sum(axis=1)
+        bent, shifts = bends @ probe, at_zero @ basis.vectors
+        diagonals = bent @ basis.vectors
+    else:
+        return None
+    spectrum = Spectrum(basis, probe, floor, _fitted(bent, diagonals), _fitted(at_zero, shifts))
+    return jax.tree.map(lambda part: np.asarray(part, bound.dtype), spectrum)
+
+
+def _common_basis(
+    first: np.ndarray, second: np.ndarray, third: np.ndarray
+) -> tuple[Basis, np.ndarray] | None:
+    """The basis in which these precision matrices are all diagonal, and where they are flat."""
     # The ridge breaks ties towards orthogonal vectors, which keeps the data's part near diagonal.
-    typical = np.median(np.linalg.eigvalsh(first))
+    typical, identity = np.median(np.linalg.eigvalsh(first)), np.eye(len(first))
     try:
         vectors = linalg.eigh(
             first + 1e-4 * typical * identity, second + 1e-7 * typical * identity
@@ -92,25 +146,34 @@ def find_basis(bound: BoundModel, prior: FieldPrior) -> Basis | None:
     vectors /= np.linalg.norm(vectors, axis=0)
     rotated = vectors.T @ third @ vectors
     # An intrinsic prior says nothing of the field's level.
-    floor = np.abs(np.diag(vectors.T @ first @ vectors)) < 1e-6 * typical
+    floor = np.abs(np.sum(vectors * (first @ vectors), axis=0)) < 1e-6 * typical
     sizes = np.sqrt(np.abs(np.diag(rotated)) + floor)
     if np.abs((rotated - identity * rotated) / np.outer(sizes, sizes)).max() > 0.1:
         return None
-    parts = vectors, np.linalg.inv(vectors), floor, np.linalg.slogdet(vectors)[1]
-    return Basis(*(np.asarray(part, bound.dtype) for part in parts))
+    return Basis(vectors, np.linalg.inv(vectors), np.linalg.slogdet(vectors)[1]), floor
 
 
-def _log_prior(
-    model: Model, prior: FieldPrior, blocks: Mapping[str, Any], value: Any, data: Batch
-) -> jax.Array:
-    sites = sites_with(model, {**blocks, prior[0]: value}, data.arguments)
-    return sum((sites[name].log_prob.sum() for name in prior[1]), jnp.zeros(()))
+def _fitted(inputs: np.ndarray, outputs: np.ndarray) -> LowRank:
+    """The linear map that takes each row of `inputs` to that of `outputs`."""
+    return LowRank(np.linalg.pinv(inputs, np.finfo(inputs.dtype).eps ** 0.5), outputs)
 
 
-def _precision(bound: BoundModel, position: Any, data: Batch, *, prior: FieldPrior) -> jax.Array:
-    blocks = {name: block.read(position) for name, block in bound.layout.items()}
+def _slopes(
+    model: Model, prior: FieldPrior, blocks: Mapping[str, Any], data: Batch, probes: Any
+) -> tuple[jax.Array, jax.Array]:
+    """The prior's gradient at zero, and its precision times each row of `probes`."""
 
     def log_prior(value: Any) -> jax.Array:
-        return _log_prior(bound.source.function, prior, blocks, value, data)
+        sites = sites_with(model, {**blocks, prior[0]: value}, data.arguments)
+        sites = with_neighbours(sites, data)
+        return sum((sites[name].log_prob.sum() for name in prior[1]), jnp.zeros(()))
 
-    return -jax.jacrev(jax.grad(log_prior))(blocks[prior[0]])
+    slopes = jax.vmap(jax.grad(log_prior))(jnp.concatenate([0 * probes[:1], probes]))
+    return slopes[0], slopes[0] - slopes[1:]
+
+
+def _slopes_at(
+    bound: BoundModel, position: Any, probes: Any, data: Batch, *, prior: FieldPrior
+) -> tuple[jax.Array, jax.Array]:
+    blocks = {name: block.read(position) for name, block in bound.layout.items()}
+    return _slopes(bound.source.function, prior, blocks, data, probes)

@@ -12,12 +12,13 @@ from bayesuq._model.evaluation import in_model_coordinates
 from bayesuq._rewriting.centring import CENTRE
 from bayesuq._rewriting.integrated import INTEGRATE
 from bayesuq._rewriting.merged_rows import MERGE_ROWS
+from bayesuq._rewriting.neighbours import LIST_NEIGHBOURS
 from bayesuq._rewriting.rewrite import Loss, Rewrite, Rewritten
 from bayesuq._rewriting.sufficient import SUMMARISE
 from bayesuq._seeds import derive_key, generator
 
 Answer = TypeVar("Answer")
-REWRITES: list[Rewrite] = [SUMMARISE, MERGE_ROWS, INTEGRATE, CENTRE]
+REWRITES: list[Rewrite] = [SUMMARISE, MERGE_ROWS, LIST_NEIGHBOURS, INTEGRATE, CENTRE]
 _NUM_AUDITED = 4
 _DROPPED = Finding("rewrites", "a rewrite lost the density at some draws, and was dropped")
 

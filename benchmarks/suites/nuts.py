@@ -9,15 +9,8 @@ from benchmarks.harness import measure
 from benchmarks.posteriors import REFERENCES, load, reference
 from benchmarks.ratios import against_best_peer
 
-POSTERIORS = (*REFERENCES, "radon")
-CAP_SECONDS = 150
-
-
-def long_run(name: str) -> dict:
-    """A stand-in for reference draws, where posteriordb has none."""
-    samplers.prepare("numpyro")
-    draws = samplers.run_numpyro(*load(name), 99, dense_mass=False, num_warmup=2000)
-    return {"moments": samplers.moments(draws, (0, 1))}
+# Each model has peers that end in a third of this, so those that it stops are not the best.
+CAP_SECONDS = 60
 
 
 def contest(contestant: str, settings: dict, name: str) -> dict:
@@ -30,11 +23,8 @@ def contest(contestant: str, settings: dict, name: str) -> dict:
 
 
 def run() -> Iterator[dict]:
-    for name in POSTERIORS:
-        known = name in REFERENCES
-        truth = (
-            samplers.moments(reference(name), 0) if known else measure(long_run, name)["moments"]
-        )
+    for name in REFERENCES:
+        truth = samplers.moments(reference(name), 0)
         stan_sampler.compiled(f"posteriordb/{name}")
         for contestant, choices in samplers.SETTINGS.items():
             for settings in choices:
@@ -43,4 +33,6 @@ def run() -> Iterator[dict]:
 
 
 def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    return against_best_peer(table)
+    yield from against_best_peer(table)
+    in_jax = table[table["contestant"] != "cmdstan"]
+    yield from against_best_peer(in_jax, clock="seconds")

@@ -1,4 +1,4 @@
-"""The quick forms of overdispersed counts, against NumPyro's own and exact arithmetic."""
+"""The quick forms of counts and shares, against NumPyro's own and exact arithmetic."""
 
 import itertools
 import math
@@ -43,6 +43,21 @@ def test_probabilities_are_scipys():
     with jax.enable_x64():
         found = jax.jit(log_probs)(counts)
     np.testing.assert_allclose(found, [each.logpmf(counts) for each in expected], 1e-10)
+
+
+def test_a_beta_regression_s_density_is_scipys_and_its_gradient_is_finite():
+    first, second, value = map(
+        np.ravel, np.meshgrid([1e-4, 1, 2.5, 1e5], [1e-3, 1, 3e4], [0, 1e-200, 0.3, 1 - 1e-12, 1])
+    )
+
+    def log_prob(first):
+        each = corrected(dist.Beta(first, second)).log_prob(value)
+        return each.sum(), each
+
+    with jax.enable_x64():
+        gradient, found = jax.jit(jax.grad(log_prob, has_aux=True))(first)
+    np.testing.assert_allclose(found, stats.beta.logpdf(value, first, second), 1e-9, 1e-9)
+    assert np.isfinite(gradient).all()
 
 
 @pytest.mark.slow

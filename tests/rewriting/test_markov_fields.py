@@ -9,6 +9,7 @@ from scipy import stats
 
 from bayesuq._model.bound import bind
 from bayesuq._model.source import read_source
+from bayesuq._rewriting import markov_fields
 from bayesuq._rewriting.pipeline import rewritten
 
 SIZE = 12
@@ -51,3 +52,35 @@ def test_a_map_s_prior_is_white_whatever_its_scale(model):
 
 def test_a_prior_that_is_not_gaussian_is_left_alone():
     assert not centred(robust).applied
+
+
+def lattice(side):
+    line = np.eye(side, k=1) + np.eye(side, k=-1)
+    return np.kron(line, np.eye(side)) + 2 * np.kron(np.eye(side), line)
+
+
+def test_a_large_map_s_neighbours_give_numpyros_density_and_gradient():
+    bound = bind(read_source(proper, {"adjacency": lattice(15)}))
+    pipeline = rewritten(bound, {"rows"})
+    assert "lists of neighbours" in pipeline.notes[0]
+    point = 8 * np.random.default_rng(0).normal(size=bound.size)
+    for found, expected in zip(
+        pipeline.bound.value_and_grad(point), bound.value_and_grad(point), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, 1e-9)
+
+
+def test_an_adjacency_that_a_latent_moves_is_not_listed():
+    def learnt(adjacency):
+        proper(adjacency ** numpyro.sample("power", dist.LogNormal()))
+
+    assert not rewritten(bind(read_source(learnt, {"adjacency": lattice(15)})), {"rows"}).applied
+
+
+def test_a_map_too_large_for_a_basis_is_still_scaled_by_its_prior(monkeypatch):
+    monkeypatch.setattr(markov_fields, "_MOST", SIZE - 1)
+    bound = centred(by_factor).bound
+    point = np.random.default_rng(0).normal(size=bound.size)
+    point[-SIZE:] -= point[-SIZE:].mean()
+    narrow, narrower = (bound.value_and_grad([scale, *point[1:]])[1][1:] for scale in (-8, -12))
+    np.testing.assert_allclose(narrow, narrower, rtol=0.01, atol=0.01)

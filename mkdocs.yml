@@ -39,9 +39,11 @@ plugins:
 
 nav:
   - Home: README.md
-  - Tasks:
+  - Start:
       - docs/fitting.md
+      - docs/verdicts.md
       - docs/methods.md
+  - Tasks:
       - docs/effects.md
       - docs/groups.md
       - docs/series.md
@@ -58,29 +60,29 @@ nav:
       - Forecasts: notebooks/series.md
       - A network classifier: notebooks/classifier.md
       - Your own method: notebooks/own_method.md
-  - Guide:
+  - Models:
       - docs/models.md
-      - docs/verdicts.md
       - docs/checking.md
+      - docs/model-choice.md
       - docs/predicting.md
       - docs/conformal.md
+  - Methods:
+      - docs/samplers.md
+      - docs/approximations.md
+      - docs/hierarchies.md
+      - docs/networks.md
       - docs/comparing.md
-      - docs/model-choice.md
       - docs/metrics.md
       - docs/sbc.md
+      - docs/extending.md
+  - Reference:
+      - docs/thresholds.md
+      - docs/tuning.md
       - docs/command.md
       - docs/studies.md
       - docs/clusters.md
       - docs/saving.md
-  - Methods:
-      - docs/samplers.md
-      - docs/hierarchies.md
-      - docs/variational.md
-      - docs/laplace.md
-      - docs/ensembles.md
-      - docs/networks.md
-      - docs/extending.md
-      - docs/thresholds.md
+      - CHANGELOG.md
   - Measurements:
       - docs/performance.md
       - reports/README.md
@@ -88,6 +90,7 @@ nav:
       - reports/fashion/README.md
       - reports/uci/README.md
       - reports/failures/README.md
+      - reports/failures/generated/README.md
       - reports/conformal/README.md
       - reports/series/README.md
   - API reference:

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 STAGE = ROOT / "build" / "manual"
 PUBLISHED = [
     "README.md",
+    "CHANGELOG.md",
     "docs/**/*.md",
     "docs/site.css",
     "docs/images/*",

@@ -1,4 +1,4 @@
-"""CmdStan through CmdStanPy, on the programs in `stan/`.
+"""CmdStan through CmdStanPy, and the interpreter stanli, on the programs in `stan/`.
 
 Install it with `micromamba create -p DIR -c conda-forge cmdstan`, and activate that environment or
 set `CMDSTAN` to `DIR/bin/cmdstan`. Programs are compiled once, into the user's cache folder.
@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 from platformdirs import user_cache_dir
+
+from benchmarks.harness import timed
 
 PROGRAMS = Path(__file__).parent / "stan"
 _INDICES = ("county", "groups", "item", "person", "subject")
@@ -33,15 +35,18 @@ def compiled(name: str):
     )
 
 
-def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.ndarray], dict]:
-    """{variable: (chains, draws, ...)}, and what Stan's own processes cost and reported."""
-    program = compiled(name)
+def _for_stan(data: dict) -> dict:
     data = {key: np.add(value, key in _INDICES) for key, value in data.items()}
     if "floor" in data:  # The name of a function in Stan.
         data["floor_measure"] = data.pop("floor")
-    data["N"] = max(len(value) for value in data.values() if np.ndim(value))
+    return data | {"N": max(len(value) for value in data.values() if np.ndim(value))}
+
+
+def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.ndarray], dict]:
+    """{variable: (chains, draws, ...)}, and what Stan's own processes cost and reported."""
+    program = compiled(name)
     wall, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_CHILDREN)
-    result = program.sample(data, seed=seed, show_progress=False, **options)
+    result = program.sample(_for_stan(data), seed=seed, show_progress=False, **options)
     seconds, after = time.perf_counter() - wall, resource.getrusage(resource.RUSAGE_CHILDREN)
     draws = {
         site: values.reshape(result.chains, -1, *values.shape[1:])
@@ -53,3 +58,15 @@ def sample(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.nd
         "cpu_seconds": after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime,
         "divergences": int(result.divergences.sum()),
     }
+
+
+def interpret(name: str, data: dict, seed: int, **options) -> tuple[dict[str, np.ndarray], dict]:
+    """The same from stanli, which has nothing to compile beforehand."""
+    import stanli
+
+    with timed() as times:
+        source = {"stan_file": str(PROGRAMS / f"{name}.stan"), "include_paths": [str(PROGRAMS)]}
+        model = stanli.Model(**source, data=_for_stan(data), fast_math=True)
+        result = model.sample(seed=seed, refresh=0, **options)
+    sites = [site for site in result.variables if not site.startswith("raw")]
+    return {site: result.draws(site) for site in sites}, times

@@ -15,7 +15,7 @@ from bayesuq._fitted.posterior import Posterior, fit_state, posterior_tree, read
 from bayesuq._model.arguments import Model
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._predictive.predictive import Predictive, mixture_of
-from bayesuq._predictive.regions import LabelSets, Region, check_level
+from bayesuq._predictive.regions import LabelSets, Region, check_level, indexed_like
 from bayesuq._queries.matching import target_rows
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class InSampleConformal(ABC):
         predictive, rows = self._posterior.predict(data, units="new"), self._count_rows()
         rank = conformal_rank(rows, level)
         if rank <= rows:
-            return self._region_at(predictive, rank)
+            return indexed_like(self._region_at(predictive, rank), data)
         warn_too_few(rows, level, "usable training rows", stacklevel=2)
         if predictive.kind == "categorical":
             return LabelSets(np.ones(predictive.probs.shape, bool))

@@ -44,7 +44,7 @@ class OpenRegions:
         # An id would not do, since Python gives a freed object's id to the next.
         with suppress(TypeError):
             predictive = weakref.ref(predictive)
-        given = _Given(predictive, _digest(vars(region).values()), dict(enumerate(rows)))
+        given = _Given(predictive, _name_of(region), dict(enumerate(rows)))
         self._queues.setdefault(_digest(forecast), []).append(given)
 
     def close(
@@ -57,7 +57,7 @@ class OpenRegions:
         key = _digest(forecast)
         queue = meant = self._queues.get(key, [])
         if region is not None:
-            name = _digest(vars(region).values()) if isinstance(region, Region) else None
+            name = _name_of(region) if isinstance(region, Region) else None
             meant = [given for given in queue if given.region == name]
             if not all(any(row in given.rows for given in meant) for row in rows):
                 raise DataError(
@@ -74,6 +74,10 @@ class OpenRegions:
         if not self._queues[key]:
             del self._queues[key]
         return found
+
+
+def _name_of(region: Region) -> bytes:
+    return _digest(array for name, array in vars(region).items() if name != "index")
 
 
 def _digest(arrays: Iterable[np.ndarray]) -> bytes:

@@ -33,7 +33,7 @@ from bayesuq._model.arguments import Model, nest
 from bayesuq._posterior.netcdf import save_tree
 from bayesuq._predictive.outside import checked_kind, checked_probs
 from bayesuq._predictive.predictive import Predictive, Predictor, mixture_of
-from bayesuq._predictive.regions import LabelSets, Region, check_level
+from bayesuq._predictive.regions import LabelSets, Region, check_level, indexed_like
 from bayesuq._seeds import derive_key
 
 if TYPE_CHECKING:
@@ -92,7 +92,8 @@ class SplitConformal:
         groups = self._options.group_column if groups is None else groups
         weights = self._options.weight_column if weights is None else weights
         extras = look_up("groups", groups, data), look_up("weights", weights, data)
-        return self._region_of(predict_new(self._predictor, data), level, *extras)
+        region = self._region_of(predict_new(self._predictor, data), level, *extras)
+        return indexed_like(region, data)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a netCDF file for `bq.load`. It holds the fit, its data and calibration rows."""

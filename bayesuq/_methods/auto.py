@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import softmax
 
 from bayesuq._analysis.analysis import analysis_of
+from bayesuq._analysis.gaussian_field import field_of
 from bayesuq._analysis.proper_priors import improper_priors
 from bayesuq._analysis.starts import earlier_draws, initial_positions
 from bayesuq._diagnostics.importance import CHECK_DRAWS, FEWEST_TO_CERTIFY
@@ -29,7 +30,6 @@ from bayesuq._methods.optimising.objective import DifferencedObjective
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
-from bayesuq._rewriting.integrated import field_of
 from bayesuq._seeds import generator, split_key
 
 # Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import softmax
 
+from bayesuq._analysis.gaussian_field import field_of
 from bayesuq._diagnostics.bridge import Normal
 from bayesuq._diagnostics.densities import scores_at
 from bayesuq._diagnostics.importance import (
@@ -28,7 +29,6 @@ from bayesuq._methods.nested_laplace import NestedLaplace
 from bayesuq._methods.particles.mixture import Mixture
 from bayesuq._methods.problem import as_problem
 from bayesuq._model.bound import BoundModel
-from bayesuq._rewriting.latent_field import field_of
 from bayesuq._seeds import generator
 
 #: Past this many parameters, weights from any proposal that can be learnt are too uneven.

@@ -48,6 +48,15 @@ def is_reordered(value: Any, index: Any) -> bool:
     return not value.index.equals(index) and bool(value.index.isin(index).all())
 
 
+def refuse_reordered(y: Any, index: Any) -> None:
+    """Refuse outcomes whose pandas index shows them to be the predicted rows in another order."""
+    if is_reordered(y, index):
+        raise DataError(
+            "y has the pandas index of the predicted rows in another order. To match by index, "
+            "pass it after .reindex(...) with theirs; to match by position, after .to_numpy()."
+        )
+
+
 def index_of(data: Any, size: int) -> Any:
     """The pandas index of the data's columns of this length, or `None`."""
     columns = (column for _, column in _columns(data) if is_indexed(column))

@@ -11,7 +11,7 @@ import numpy as np
 from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._families.censoring import is_missing
 from bayesuq._model.bound import BoundModel
-from bayesuq._model.indexes import is_reordered
+from bayesuq._model.indexes import refuse_reordered
 from bayesuq._predictive.components import Components, NumberBlock, build_components
 from bayesuq._predictive.family import Family
 from bayesuq._predictive.labels import Labels, normalise
@@ -118,7 +118,7 @@ class Predictive:
         A censored outcome from `observed` gets the log probability of its bounds. Other masked
         coordinates are integrated out, and a row with none left is masked in the result.
         """
-        self._require_index(y)
+        refuse_reordered(y, self._index)
         outcomes = read_outcomes(y, self._shape)
         if self.kind == "categorical":
             as_labels(y, self._mixture.log_probs.shape)
@@ -130,7 +130,7 @@ class Predictive:
 
         Further axes in front are a grid: `cdf(times[:, None])` is (times, rows).
         """
-        self._require_index(y)
+        refuse_reordered(y, self._index)
         if (grid := _as_grid(y, self._shape)) is not None:
             points = grid.reshape(-1, *self._shape)
             found = self._mixture.collect(
@@ -185,7 +185,7 @@ class Predictive:
         check_level(level)
         outside = (1 - float(level)) / math.prod(self._shape[1:])
         if self.kind != "categorical":
-            return Intervals(*self.quantile([outside / 2, 1 - outside / 2]))
+            return Intervals(*self.quantile([outside / 2, 1 - outside / 2]), index=self._index)
         probs = self.probs
         order = np.argsort(-probs, axis=-1, kind="stable")
         ranked = np.take_along_axis(probs, order, axis=-1)
@@ -193,7 +193,7 @@ class Predictive:
         np.put_along_axis(
             mask, order, ranked.cumsum(axis=-1) - ranked < 1 - outside - 1e-12, axis=-1
         )
-        return LabelSets(mask)
+        return LabelSets(mask, index=self._index)
 
     def _statistic(self, name: str) -> np.ndarray:
         if name not in self._mixture.summary:
@@ -211,14 +211,6 @@ class Predictive:
             isinstance(self._mixture, DrawMixture) and self._mixture.components.rows.has_new_members
         )
         return mixture_of(_jointly(self) if is_drawn else self).collect(first_variant, axis=1)
-
-    def _require_index(self, y: Any) -> None:
-        """Refuse outcomes whose pandas index shows them to be the same rows in another order."""
-        if is_reordered(y, self._index):
-            raise DataError(
-                "y has the pandas index of the predicted rows in another order. To match by index, "
-                "pass it after .reindex(...) with theirs; to match by position, after .to_numpy()."
-            )
 
     def _require_labels(self, name: str, instead: str) -> None:
         if self.kind != "categorical":

@@ -1,6 +1,6 @@
 """Regions that are meant to hold each row's outcome: intervals, or sets of labels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from bayesuq._errors import DataError
 from bayesuq._families.censoring import bounds_of, is_censored, is_missing
+from bayesuq._model.indexes import index_of, refuse_reordered
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,7 @@ class Intervals:
     Attributes:
         lower: (rows, ...) the least value inside.
         upper: (rows, ...) the greatest.
+        index: The pandas index of the predicted rows, if any, which `contains` holds `y` to.
 
     Examples:
         >>> region = bq.Intervals(lower=np.array([0.0, 1.0]), upper=np.array([2.0, np.inf]))
@@ -26,6 +28,7 @@ class Intervals:
 
     lower: np.ndarray
     upper: np.ndarray
+    index: Any = field(default=None, kw_only=True, repr=False)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -37,6 +40,7 @@ class Intervals:
 
         A censored outcome counts as inside unless its bounds rule that out.
         """
+        refuse_reordered(y, self.index)
         _, masked = as_outcomes(y, self.lower.shape)
         lower, upper = bounds_of(y)
         reaches = np.where(masked, lower < self.upper, lower <= self.upper)
@@ -49,6 +53,7 @@ class LabelSets:
 
     Attributes:
         mask: (rows, ..., classes) of bool, true for the labels in the set.
+        index: The pandas index of the predicted rows, if any, which `contains` holds `y` to.
 
     Examples:
         >>> region = bq.LabelSets(np.array([[True, False, False], [False, True, True]]))
@@ -57,6 +62,7 @@ class LabelSets:
     """
 
     mask: np.ndarray
+    index: Any = field(default=None, kw_only=True, repr=False)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -66,11 +72,18 @@ class LabelSets:
 
     def contains(self, y: Any) -> np.ndarray:
         """(rows,) whether each label is in its set, in every coordinate that is not masked."""
+        refuse_reordered(y, self.index)
         labels, missing = as_labels(y, self.mask.shape)
         return _by_row(missing | pick(self.mask, labels)).all(axis=1)
 
 
 Region = Intervals | LabelSets
+
+
+def indexed_like(region: Region, data: Any) -> Region:
+    """The region, with the pandas index of the rows that it is for."""
+    rows = len(region.mask if isinstance(region, LabelSets) else region.lower)
+    return replace(region, index=index_of(data, rows))
 
 
 @dataclass(frozen=True, eq=False)

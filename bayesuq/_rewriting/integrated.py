@@ -9,6 +9,7 @@ import numpy as np
 
 from bayesuq._analysis.analysis import GAUSSIAN, analysis_of
 from bayesuq._analysis.findings import Finding, listed
+from bayesuq._analysis.gaussian_field import field_of
 from bayesuq._conditioning.banded import Banded, band_of
 from bayesuq._conditioning.conditional import Given
 from bayesuq._conditioning.field_terms import probes_of
@@ -29,8 +30,6 @@ _NAME = "integrate out"
 _MAX_WIDTH_ON_ROWS = 4
 # Effects whose prior is fixed sample well as they are, until there are this many.
 _MANY_EFFECTS = 200
-# A site with no more elements, and a fixed prior, may well be a log scale or the like.
-_FEW = 4
 
 
 @dataclass(frozen=True)
@@ -79,22 +78,6 @@ def without_effects(
     solver = solver or Gaussian(sparsity, work_of(bound))
     coordinates = WithoutEffects(layout_of(kept), bound.coordinates, solver, bound.row_terms)
     return replace(bound, coordinates=coordinates)
-
-
-def field_of(bound: BoundModel) -> list[str]:
-    """Sites whose joint prior is Gaussian. Any choice is valid, since weights correct for it."""
-    polynomials, sites = analysis_of(bound).degrees, bound.structure.sites
-    sizes = {name: block.stop - block.start for name, block in bound.layout.items()}
-    field: list[str] = []
-    for name in sorted(sizes, key=lambda name: -sizes[name]):
-        alone, together = (polynomials.degrees(names) for names in ([name], [*field, name]))
-        pairs = zip(alone.parameters, together.parameters, strict=True)
-        is_linear = all(degree <= 1 for own, degree in pairs if own)
-        is_effect = is_linear or sizes[name] > _FEW or (sites[name].parents and sizes[name] > 1)
-        is_gaussian = sites[name].family in {*GAUSSIAN, "CAR", "ImproperUniform"}
-        if is_gaussian and is_effect and together.prior <= 2:
-            field.append(name)
-    return field or [name for name in sizes if sites[name].family in GAUSSIAN][:1]
 
 
 def pays_in_a_sampler(bound: BoundModel) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._analysis.analysis import analysis_of
+from bayesuq._analysis.gaussian_field import field_of
 from bayesuq._conditioning.precision import (
     MAX_BORDER,
     MAX_WIDTH,
@@ -23,7 +24,7 @@ from bayesuq._conditioning.precision import (
 )
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.source import Batch
-from bayesuq._rewriting.integrated import WithoutEffects, field_of
+from bayesuq._rewriting.integrated import WithoutEffects
 from bayesuq._runtime.programs import Program
 
 _MAX_NEWTON_STEPS = 100

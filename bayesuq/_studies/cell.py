@@ -27,7 +27,7 @@ from bayesuq._studies.store import CellFile
 from bayesuq._studies.trainer import Trainer
 from bayesuq._workbench.analysis import Analysis, Cost, failure_reason
 from bayesuq._workbench.compare import versions
-from bayesuq._workbench.distances import Likeness, Yardstick
+from bayesuq._workbench.distances import Likeness, Yardstick, unmixed_chains
 from bayesuq._workbench.scorer import Scorer
 
 # Catching warnings changes the whole process, so threads take turns at it.
@@ -72,7 +72,7 @@ def run_cell(
                 "verdict": state.diagnostics.verdict,
                 "reason": " ".join(state.diagnostics.reasons),
                 "num_draws": len(state.draws.positions),
-                "num_chains": state.draws.num_chains,
+                "unmixed_chains": unmixed_chains(state),
                 "prediction_verdict": state.diagnostics.prediction_verdict,
                 "rewrites": str(state.info.get("rewrites", "")),
             }
@@ -132,8 +132,7 @@ def _likeness(cell: CellFile) -> Likeness:
         for prefix in ("draws/", "outline/")
     )
     record = cell.record
-    unmixed = record.get("num_chains", 0) * (record.get("prediction_verdict") != "ok")
-    return Likeness(record.get("num_draws", 0), draws, outlines, unmixed)
+    return Likeness(record.get("num_draws", 0), draws, outlines, record.get("unmixed_chains", 0))
 
 
 def _restored(analysis: Analysis, method: Method, cell: CellFile, seed: int) -> Posterior:

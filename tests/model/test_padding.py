@@ -104,8 +104,11 @@ def test_one_term_in_the_rows_plate_counts_for_each_real_row(is_observed):
 
 def test_outcomes_in_another_order_than_their_rows_are_refused():
     rows = pd.DataFrame({"x": X, "y": Y}).sample(frac=1, random_state=0)
-    predictive = bq.fit(line(jnp.multiply), rows, "laplace").predict(rows)
+    posterior = bq.fit(line(jnp.multiply), rows, "laplace")
+    predictive = posterior.predict(rows)
+    conformal = bq.conformalize(posterior, rows + np.random.default_rng(0).normal(size=rows.shape))
+    regions = predictive.region(), conformal.region(rows)
     np.testing.assert_array_equal(*map(predictive.log_prob, (rows["y"], rows["y"].to_numpy())))
-    for method in predictive.log_prob, predictive.cdf:
+    for method in predictive.log_prob, predictive.cdf, *(region.contains for region in regions):
         with pytest.raises(bq.DataError, match="another order"):
             method(rows["y"].sort_index())

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from bayesuq._analysis.gaussian_field import field_of
 from bayesuq._methods.sampling.whitening import WIDE_RANK, WORTH_CORRECTING, Whitening
 from bayesuq._model.bound import BoundModel
-from bayesuq._rewriting.integrated import field_of
 
 _FEWEST_EFFECTS = 512
 _LANCZOS_STEPS = 250

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from bayesuq._analysis.analysis import analysis_of
 from bayesuq._analysis.findings import listed
@@ -25,28 +25,30 @@ from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.nuts import NUTS
 from bayesuq._methods.optimising.hyperparameters import peak
+from bayesuq._methods.particles.proposals import Bent, StudentT, Trial
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._model.bound import BoundModel
 from bayesuq._progress import bar
 from bayesuq._rewriting.integrated import without_effects
 from bayesuq._rewriting.latent_field import Expansion, LatentField, field_layouts
+from bayesuq._rewriting.markov_fields import field_priors
 from bayesuq._rewriting.pipeline import rewritten
 from bayesuq._rewriting.sparse_field import SparseField
 from bayesuq._runtime.threads import thread_map
 from bayesuq._seeds import generator, split_key
 
 _MAX_HYPERPARAMETERS = 30
-_FEW_EFFECTS, _MAX_DENSE = 100, 1000
+_FEW_EFFECTS, _MAX_DENSE, _MAX_COLOURED = 100, 1000, 20_000
+# The numbers drawn at one point, all of which are held until the end.
+_MAX_DRAWN = 16_000
 _MIN_POINTS = 100
 _MIN_EFFECTIVE_POINTS = 200
 _HOPELESS_SHARE = 0.05
-# The log of a scale has a long lower tail, which the proposal must outlast.
-_DEGREES_OF_FREEDOM = 5
-# One scale strays while the others stay put, so each gets a tail of its own where that is cheap.
-_MAX_SEPARATE_TAILS = 10
 _ADAPTATION_ROUNDS = 2
-# A proposal whose points are worth this share of their number needs no adapting.
-_GOOD_SHARE = 0.65
+# Of the density, to which each round's mixture is fitted.
+_POWERS = (0.4, 0.5, 0.6, 0.85)
+# A proposal whose points are worth this share of their number needs no adapting; or no mixture.
+_GOOD_SHARE, _FAIR_SHARE = 0.65, 0.5
 _FEWEST_TO_FINISH, _FINISHING_WARMUP = 1000, 300
 # A Newton step that errs by so few nats crossed little change of curvature; weights mend the rest.
 _NEAR_ENOUGH = 0.05
@@ -99,9 +101,11 @@ class NestedLaplace(Method):
         # Two at least, which the test of the sparsity needs.
         per_point = max(-(-max(CHECK_DRAWS, self.num_draws) // self.num_points), 2)
         field, start, mode, notes = _choose_field(bound, per_point)
+        per_point = field.noise_shape[0]
         centre, covariance, mode = peak(field, start, mode)
+        field = field.centred_on_mean(centre, mode)
         may_finish = self.finish and self.num_draws >= _FEWEST_TO_FINISH
-        found, log_q = self._integrate(field, centre, covariance, mode, key, may_finish)
+        found, log_q = self._integrate(field, StudentT(centre, covariance), mode, key, may_finish)
         by_laplace = np.array([e.log_marginal for e in found]) - log_q
         log_weights = np.array([e.log_ratios for e in found]) - log_q[:, None]
         log_weights[np.isnan(log_weights)] = -np.inf
@@ -131,28 +135,51 @@ class NestedLaplace(Method):
     def _integrate(
         self,
         field: LatentField,
-        centre: np.ndarray,
-        covariance: np.ndarray,
+        first: StudentT,
         mode: np.ndarray,
         key: np.ndarray,
         may_stop: bool,
     ) -> tuple[list[Expansion], np.ndarray]:
         """Points from one proposal, and their log density under it; few if weights are hopeless."""
-        pilot, rounds = self.num_points // 5, _ADAPTATION_ROUNDS * bool(len(centre))
+        pilot, rounds = self.num_points // 5, _ADAPTATION_ROUNDS * bool(len(first.centre))
+        proposal, trials = first, []
         with bar("integrating", self.num_points + rounds * pilot) as progress:
             for done, own_key in enumerate(split_key(key, rounds + 1)):
-                points, log_q = _proposals(centre, covariance, self.num_points, own_key)
+                points = proposal.draw(self.num_points, own_key)
                 first_key, last_key = split_key(own_key, 2)
                 found = _expand_all(field, points[:pilot], mode, first_key, progress)
-                by_laplace = np.array([e.log_marginal for e in found]) - log_q[:pilot]
-                if done == rounds or effective_size(by_laplace) > _GOOD_SHARE * pilot:
+                trials.append(trial := _trial(proposal, points[:pilot], found))
+                if done == rounds or trial.share > _GOOD_SHARE:
                     break
-                centre, covariance = _adapted(points[:pilot], by_laplace, centre, covariance)
+                proposal = proposal.adapted(trial.points, trial.log_weights)
             progress((rounds - done) * pilot)
-            ratios = special.logsumexp([e.log_ratios for e in found], axis=1) - log_q[:pilot]
-            if may_stop and 5 * effective_size(ratios) < _MIN_EFFECTIVE_POINTS:
+            log_q = proposal.log_density(points)
+            if rounds and trial.share < _FAIR_SHARE and _is_close(found):
+                progress(self.num_points - pilot)
+                return self._integrate_bent(field, trials, mode, last_key)
+            if may_stop and trial.share * self.num_points < _MIN_EFFECTIVE_POINTS:
                 return found, log_q[:pilot]
             return found + _expand_all(field, points[pilot:], mode, last_key, progress), log_q
+
+    def _integrate_bent(
+        self,
+        field: LatentField,
+        trials: list[Trial],
+        mode: np.ndarray,
+        key: np.ndarray,
+    ) -> tuple[list[Expansion], np.ndarray]:
+        """Likewise, where no one ellipse suits the hyperparameters."""
+        counts = [self.num_points // 3] * (len(_POWERS) - 1) + [2 * self.num_points]
+        with bar("integrating on", sum(counts)) as progress:
+            for count, power, own_key in zip(
+                counts, _POWERS, split_key(key, len(counts)), strict=True
+            ):
+                fit_key, draw_key, noise_key = split_key(own_key, 3)
+                proposal = Bent.fitted(trials, power, fit_key)
+                points = proposal.draw(count, draw_key)
+                found = _expand_all(field, points, mode, noise_key, progress)
+                trials = [*trials, _trial(proposal, points, found)]
+        return found, proposal.log_density(points)
 
     def _finished(
         self, bound: BoundModel, draws: np.ndarray, notes: tuple[str, ...], key: np.ndarray
@@ -205,6 +232,13 @@ def _fields(
     *structured, whole = layouts
     is_quadratic = analysis_of(bound).degrees.degrees(whole.names).density == 2
     may_be_sparse = whole.size > _FEW_EFFECTS
+    if _FEW_EFFECTS / 2 < whole.size <= _MAX_COLOURED and field_priors(bound):
+        compressed = rewritten(bound, {"rows"})
+        nested = without_effects(compressed.bound, whole)
+        # Draws cost little beside a factorisation, and their mean ratio is steadier.
+        count = per_point if is_quadratic else max(per_point, min(16, _MAX_DRAWN // whole.size))
+        if field := SparseField.by_colouring(nested, whole, count, is_quadratic):
+            yield field, compressed.notes
     # States may look further back than one step, which only their pattern shows.
     for sparsity in (each for each in structured if not (each.banded and may_be_sparse)):
         yield _field_with(bound, sparsity, per_point, is_quadratic)
@@ -225,34 +259,19 @@ def _field_with(
     return LatentField.of(nested, sparsity.size, per_point, is_quadratic), compressed.notes
 
 
-def _proposals(
-    centre: np.ndarray, covariance: np.ndarray, count: int, key: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Student-t points, spread more evenly than random ones, and their log density."""
-    if not len(centre):
-        return np.zeros((count, 0)), np.zeros(count)
-    uniform = stats.qmc.Halton(len(centre) + 1, seed=generator(key)).random(count)
-    root, degrees = np.linalg.cholesky(covariance), _DEGREES_OF_FREEDOM
-    if len(centre) <= _MAX_SEPARATE_TAILS:
-        white = stats.t.ppf(uniform[:, 1:], degrees)
-        log_q = stats.t.logpdf(white, degrees).sum(axis=1)
-    else:
-        stretch = np.sqrt(degrees / stats.chi2.ppf(uniform[:, :1], degrees))
-        white = special.ndtri(uniform[:, 1:]) * stretch
-        log_q = stats.multivariate_t.logpdf(white, np.zeros(len(centre)), df=degrees)
-    return centre + white @ root.T, log_q - np.log(np.diag(root)).sum()
-
-
-def _adapted(
-    points: np.ndarray, log_weights: np.ndarray, centre: np.ndarray, covariance: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The weighted points' moments, held towards the old ones as far as the points are few."""
-    if not np.isfinite(log_weights).any():
+def _trial(proposal: StudentT | Bent, points: np.ndarray, found: list[Expansion]) -> Trial:
+    """Laplace's own marginal is biased where effects are many, so the draws correct it."""
+    ratios = np.array([each.log_ratios for each in found])
+    log_p = special.logsumexp(np.where(np.isnan(ratios), -np.inf, ratios), axis=1)
+    if not np.isfinite(log_p).any():
         raise InferenceError("nested_laplace found no mode of the effects. Use nuts.")
-    weights, effective = special.softmax(log_weights), effective_size(log_weights)
-    trust, mean = effective / (effective + 2 * len(centre)), weights @ points
-    spread = (points - mean).T * weights @ (points - mean)
-    return centre + trust * (mean - centre), covariance + trust * (spread - covariance)
+    return Trial(proposal, points, log_p)
+
+
+def _is_close(found: list[Expansion]) -> bool:
+    """Whether the effects' Gaussians are good enough for a better proposal to be of any use."""
+    variances = [np.var(e.log_ratios, ddof=1) for e in found if np.isfinite(e.log_ratios).all()]
+    return bool(variances) and np.median(variances) < 1 + np.log(len(found[0].log_ratios))
 
 
 def _expand_all(

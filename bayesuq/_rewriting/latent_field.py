@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,19 +31,21 @@ _MAX_NEWTON_STEPS = 100
 # Squared sds. The curvature is taken before the last step, which finite differences would see.
 _NO_STEP = 1e-11
 _SHORT_STEP = 1e5
+# Opposite draws that estimate a tilt, and a variance of the log weights that needs none.
+_TILT_PAIRS, _EVEN_ENOUGH = 64, 0.3
 
 
 def field_layouts(bound: BoundModel) -> Iterator[Sparsity]:
     """The Gaussian effects with a sparsity that they may have, if any; and then with none."""
-    analysis, field = analysis_of(bound), field_of(bound)
-    for axes in analysis.groups(field)[:1]:
+    analysis, names = analysis_of(bound), field_of(bound)
+    for axes in analysis.groups(names)[:1]:
         banded = any(map(analysis.is_series, axes))
-        sparsity = replace(grouped_by(bound.layout, axes, field), banded=banded)
+        sparsity = replace(grouped_by(bound.layout, axes, names), banded=banded)
         is_joint = any(bound.structure.sites[name].family == "CAR" for name in axes)
         if sparsity.width <= MAX_WIDTH and sparsity.border <= MAX_BORDER and not is_joint:
             yield sparsity
-    if field:
-        yield grouped_by(bound.layout, {}, field)
+    if names:
+        yield grouped_by(bound.layout, {}, names)
 
 
 class Expansion(NamedTuple):
@@ -66,7 +68,7 @@ class Expansion(NamedTuple):
 
 
 def _newton_step(
-    bound: BoundModel, position: Any, effects: Any, noise: Any, damping: Any, data: Batch
+    bound: BoundModel, position: Any, effects: Any, noise: Any, damping: Any, tilt: Any, data: Batch
 ) -> Any:
     """The log density before a step, after it, and at draws round its end; and what made those."""
     coordinates, model = bound.coordinates, bound.source.function
@@ -79,7 +81,9 @@ def _newton_step(
     gradient, precision = gradient_and_precision(joint, effects, sparsity, coordinates.solver.work)
     factor = factorise(precision.damped(damping))
     white = whiten(factor, gradient)
-    ends = effects + jax.vmap(lambda w: correlate(factor, w))(jnp.vstack([white, white + noise]))
+    tilts = {name: block.read(tilt) for name, block in coordinates.inner.layout.items()}
+    drawn = white + whiten(factor, sparsity.pack(tilts)) + noise
+    ends = effects + jax.vmap(lambda w: correlate(factor, w))(jnp.vstack([white, drawn]))
     values = jax.vmap(joint)(jnp.vstack([effects, ends]))
     positions = jax.vmap(lambda draw: given.position(sparsity.unpack(draw)))(ends[1:])
     return values, white @ white, half_log_determinant(factor), ends[0], positions
@@ -87,26 +91,60 @@ def _newton_step(
 
 @dataclass(frozen=True)
 class LatentField:
-    """Newton's method on the effects of a model in `WithoutEffects` coordinates, for any thread."""
+    """Newton's method on the effects of a model in `WithoutEffects` coordinates, for any thread.
+
+    Attributes:
+        tilt: A gradient in the model's coordinates. Draws are centred a Newton step along it.
+    """
 
     bound: BoundModel
     program: Program
     noise_shape: tuple[int, int]
     is_quadratic: bool
+    tilt: np.ndarray | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, bound: BoundModel, size: int, num_draws: int, is_quadratic: bool) -> "LatentField":
         examples = np.zeros(bound.size), np.zeros(size), np.zeros((num_draws, size)), np.float64(0)
         return cls(
             bound,
-            bound.compile(_newton_step, *examples, bound.data),
+            bound.compile(_newton_step, *examples, np.zeros(bound.size + size), bound.data),
             (num_draws, size),
             is_quadratic,
         )
 
     def step(self, position: Any, effects: Any, noise: Any, damping: float) -> tuple[Any, ...]:
         """As `_newton_step`."""
-        return self.program.numpy(position, effects, noise, np.float64(damping), self.bound.data)
+        tilt = np.zeros(len(position) + len(effects)) if self.tilt is None else self.tilt
+        arguments = position, effects, noise, np.float64(damping), tilt
+        return self.program.numpy(*arguments, self.bound.data)
+
+    def centred_on_mean(self, position: np.ndarray, mode: np.ndarray) -> Self:
+        """With the tilt that evens out the weights at `position`, if they need it and it does.
+
+        Counts and labels skew each effect, so its mean is not its mode. Over hundreds of effects,
+        that gap is most of the weights' variance. The Gaussian's mean gradient points there.
+        """
+        shape = -(-_TILT_PAIRS // self.noise_shape[0]), *self.noise_shape
+        halves = np.random.default_rng(0).standard_normal(shape)
+
+        def draws(of: LatentField, noises: np.ndarray) -> tuple[float, np.ndarray]:
+            found = [each for noise in noises if (each := of.expand(position, mode, noise))]
+            if len(found) < len(noises):
+                return np.nan, np.zeros(0)
+            return np.var([e.log_ratios for e in found]), np.vstack([e.positions for e in found])
+
+        variance, first = (0.0, mode) if self.is_quadratic else draws(self, halves)
+        if not variance > _EVEN_ENOUGH:
+            return self
+        coordinates = self.bound.coordinates
+        assert isinstance(coordinates, WithoutEffects)
+        whole = replace(self.bound, coordinates=coordinates.inner)
+        gradients = [whole.value_and_grad(each)[1] for each in (*first, *draws(self, -halves)[1])]
+        tilted = replace(self, tilt=np.mean(gradients, axis=0))
+        # On fresh noise, since the tilt has fitted some of the first.
+        fresh = np.random.default_rng(1).standard_normal(shape)
+        return tilted if draws(tilted, fresh)[0] < variance else self
 
     def expand(
         self,

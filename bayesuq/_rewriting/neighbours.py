@@ -24,7 +24,7 @@ from bayesuq._rewriting.rewrite import Rewrite, Rewritten
 
 _NAME = "list neighbours"
 # A smaller matrix costs less than one more program does.
-_FEWEST_AREAS = 200
+_FEWEST_AREAS = 50
 
 
 class Neighbours(NamedTuple):

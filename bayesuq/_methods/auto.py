@@ -30,6 +30,7 @@ from bayesuq._methods.optimising.objective import DifferencedObjective
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._methods.smc import SMC, sample
 from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting.markov_fields import field_priors
 from bayesuq._seeds import generator, split_key
 
 # Up to this many parameters, differencing gradients is cheaper than compiling a Hessian.
@@ -38,6 +39,8 @@ _FEW_PARAMETERS = 30
 _MUCH_WORK = 1e6
 _MAX_PARAMETERS = 2000
 _FEWEST_EFFECTS, _FEW_HYPERPARAMETERS = 20, 8
+# On a smaller map NUTS costs about as much, and gives more effective draws.
+_LARGE_MAP = 400
 _NESTED_POINTS, _FEWER_POINTS = 1000, 400
 _NEWTON_STEPS = 40
 _ROWS_PER_PARAMETER = 30
@@ -56,7 +59,7 @@ class Auto(Method):
     It tries `laplace`, with its means and sds corrected by importance weights, and then `nuts`
     (`mclmc` on a network). It turns to `smc` when either finds several modes, and on a small model
     whenever `nuts` fails. A model too costly for `smc` gets `laplace_mixture` instead, and
-    Gaussian effects or states under a normal likelihood get `nested_laplace` before any sampler.
+    large maps, or Gaussian effects under a normal likelihood, get `nested_laplace` first.
     `diagnostics.notes` says what ran and why, and `posterior.info["method"]` what gave the draws.
 
     Attributes:
@@ -126,7 +129,9 @@ class Auto(Method):
                 return _labelled(answer, name, notes)
         with suppress(InferenceError):
             if _suits_nested_laplace(bound):
-                count = _FEWER_POINTS if bound.structure.work > _MUCH_WORK else _NESTED_POINTS
+                # Most of a map's work is spared by its lists of neighbours.
+                is_dear = bound.structure.work > _MUCH_WORK and not field_priors(bound)
+                count = _FEWER_POINTS if is_dear else _NESTED_POINTS
                 nested = NestedLaplace(num_draws=2 * self.num_draws, num_points=count, finish=False)
                 if earns_ok(nested.name, answer := nested.run(problem, quick_key)):
                     return _labelled(answer, nested.name, notes)
@@ -181,13 +186,14 @@ def _why_not_laplace(bound: BoundModel) -> str:
 
 
 def _suits_nested_laplace(bound: BoundModel) -> bool:
-    """Whether it is exact: the posterior is Gaussian in many effects, given a few other sites."""
+    """Whether many effects, given a few other sites, are exactly Gaussian or are a large map."""
     if bound.size < _FEWEST_EFFECTS or not bound.treatment.interpret_parameters:
         return False
     field = field_of(bound)
     size = sum(math.prod(bound.layout[name].shape) for name in field)
     is_nested = size >= _FEWEST_EFFECTS and bound.size - size <= _FEW_HYPERPARAMETERS
-    return is_nested and analysis_of(bound).degrees.degrees(field).density == 2
+    is_large_map = size >= _LARGE_MAP and any(name in field for name, _ in field_priors(bound))
+    return is_nested and (is_large_map or analysis_of(bound).degrees.degrees(field).density == 2)
 
 
 def _attempts(

@@ -15,10 +15,12 @@ from bayesuq._methods.optimising.objective import site_at
 from bayesuq._methods.optimising.part_peaks import parts_program
 from bayesuq._methods.optimising.peaks import find_peaks, points_affordable
 from bayesuq._model.bound import BoundModel
+from bayesuq._rewriting.neighbours import with_lists
 from bayesuq._seeds import generator
 
 _SEARCH_VALUES = 4_000_000
 _OUTLYING_POINTS = 6000
+_WORTH_RECOMPILING = 1e7
 
 
 class Checked(Approximation):
@@ -47,6 +49,8 @@ def check_modes(
     bound: BoundModel, draws: np.ndarray, answer: Approximation, key: np.ndarray
 ) -> Check:
     """Neither chains nor importance weights can show a mode that no draw comes near."""
+    if bound.structure.work > _WORTH_RECOMPILING:
+        bound = with_lists(bound)
     temperature = float(answer.info.get("temperature", 1)) if answer.markov else 1.0
     draws = draws[:: -(-len(draws) // max(500, _SEARCH_VALUES // bound.size))].astype(float)
     random = generator(key)

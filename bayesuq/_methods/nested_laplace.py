@@ -46,7 +46,7 @@ _MIN_EFFECTIVE_POINTS = 200
 _HOPELESS_SHARE = 0.05
 _ADAPTATION_ROUNDS = 2
 # Of the density, to which each round's mixture is fitted.
-_POWERS = (0.4, 0.5, 0.6, 0.85)
+_EXPLORING_POWERS, _LAST_POWER = (0.4, 0.5, 0.6), 0.85
 # A proposal whose points are worth this share of their number needs no adapting; or no mixture.
 _GOOD_SHARE, _FAIR_SHARE = 0.65, 0.5
 _FEWEST_TO_FINISH, _FINISHING_WARMUP = 1000, 300
@@ -169,16 +169,18 @@ class NestedLaplace(Method):
         key: np.ndarray,
     ) -> tuple[list[Expansion], np.ndarray]:
         """Likewise, where no one ellipse suits the hyperparameters."""
-        counts = [self.num_points // 3] * (len(_POWERS) - 1) + [2 * self.num_points]
-        with bar("integrating on", sum(counts)) as progress:
-            for count, power, own_key in zip(
-                counts, _POWERS, split_key(key, len(counts)), strict=True
-            ):
-                fit_key, draw_key, noise_key = split_key(own_key, 3)
-                proposal = Bent.fitted(trials, power, fit_key)
-                points = proposal.draw(count, draw_key)
+        few, many = self.num_points // 3, 2 * self.num_points
+        # A heavy point shows a tail that the mixture missed, and the next one will cover.
+        rounds = [(few, power) for power in _EXPLORING_POWERS] + [(many, _LAST_POWER)] * 2
+        for (count, power), own_key in zip(rounds, split_key(key, len(rounds)), strict=True):
+            fit_key, draw_key, noise_key = split_key(own_key, 3)
+            proposal = Bent.fitted(trials, power, fit_key)
+            points = proposal.draw(count, draw_key)
+            with bar("integrating on", count) as progress:
                 found = _expand_all(field, points, mode, noise_key, progress)
-                trials = [*trials, _trial(proposal, points, found)]
+            trials = [*trials, _trial(proposal, points, found)]
+            if count == many and trials[-1].share > _FAIR_SHARE / 2:
+                break
         return found, proposal.log_density(points)
 
     def _finished(

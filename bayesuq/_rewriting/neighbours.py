@@ -138,4 +138,10 @@ def _list(original: BoundModel, bound: BoundModel, attempt: int) -> Rewritten | 
     return Rewritten(wrapped.with_state(Maps(maps)), Finding(_NAME, claim))
 
 
+def with_lists(bound: BoundModel) -> BoundModel:
+    """The same model in the same coordinates, with its large maps scored from lists."""
+    found = _list(bound, bound, 0)
+    return bound if isinstance(found, Finding) else found.bound
+
+
 LIST_NEIGHBOURS = Rewrite(_NAME, frozenset({"rows"}), _list, lambda bound: bool(_large_maps(bound)))

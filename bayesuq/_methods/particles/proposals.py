@@ -10,7 +10,7 @@ from scipy import linalg, special, stats
 from bayesuq._diagnostics.bridge import Normal
 from bayesuq._diagnostics.importance import effective_size, resample
 from bayesuq._methods.particles.mixture import Mixture
-from bayesuq._seeds import generator, split_key
+from bayesuq._seeds import generator
 
 # The log of a scale has a long lower tail, which the proposal must outlast.
 _DEGREES_OF_FREEDOM = 5
@@ -62,41 +62,42 @@ class StudentT:
 
 @dataclass(frozen=True, eq=False)
 class Bent:
-    """A mixture, for scales that trade against each other, so that either may vanish.
+    """For scales that trade against each other, so that either may vanish.
 
-    Some points come from `wide`, which bounds the weights (Hesterberg 1995).
+    It is a mixture over the inverse sinh of each standardised coordinate. That draws the long tail
+    of a log scale in, so that one component can hold it.
     """
 
+    centre: np.ndarray
+    unit: np.ndarray
     mixture: Mixture
-    wide: StudentT
 
     @classmethod
     def fitted(cls, trials: Sequence["Trial"], power: float, key: np.ndarray) -> Self:
         """To a power of the density, from all the points so far. A low power reaches into tails."""
-        points, log_p = (np.concatenate([trial[part] for trial in trials]) for part in (1, 2))
+        points = np.vstack([trial.points for trial in trials])
         log_q = [np.log(len(each.points)) + each.proposal.log_density(points) for each in trials]
-        log_weights = power * log_p - special.logsumexp(log_q, axis=0)
+        log_p = np.hstack([trial.log_p for trial in trials])
+        weights = special.softmax(power * log_p - special.logsumexp(log_q, axis=0))
         # One heavy point would make a component with no width (Ionides 2008).
-        weights = np.minimum(special.softmax(log_weights), len(points) ** -0.5)
+        weights = np.minimum(weights, len(points) ** -0.5)
         weights /= weights.sum()
         count = max(int(2 / np.sum(weights**2)), 20 * points.shape[1])
         draws = points[resample(weights, count, generator(key))]
-        mean, root = Normal.fitted(draws)
-        return cls(Mixture.fitted(draws), StudentT(mean, root @ root.T))
+        low, centre, high = np.quantile(draws, [0.1, 0.5, 0.9], axis=0)
+        unit = np.maximum(high - low, draws.std(axis=0)) / 2
+        drawn_in = np.arcsinh((draws - centre) / unit)
+        # One component over them all bounds the weights between the others (Hesterberg 1995).
+        wide = Mixture.of([Normal.fitted(drawn_in)])
+        return cls(centre, unit, Mixture.fitted(drawn_in).joined(wide, _WIDE_SHARE))
 
     def draw(self, count: int, key: np.ndarray) -> np.ndarray:
-        first, second = split_key(key, 2)
-        random = generator(first)
-        is_wide = random.permutation(count) < _WIDE_SHARE * count
-        return np.where(
-            is_wide[:, None], self.wide.draw(count, second), self.mixture.draw(count, random)
-        )
+        return self.centre + self.unit * np.sinh(self.mixture.draw(count, generator(key)))
 
     def log_density(self, points: np.ndarray) -> np.ndarray:
-        return np.logaddexp(
-            np.log(_WIDE_SHARE) + self.wide.log_density(points),
-            np.log1p(-_WIDE_SHARE) + self.mixture.log_density(points),
-        )
+        gaps = points - self.centre
+        stretch = np.log(np.hypot(gaps, self.unit)).sum(axis=1)
+        return self.mixture.log_density(np.arcsinh(gaps / self.unit)) - stretch
 
 
 class Trial(NamedTuple):

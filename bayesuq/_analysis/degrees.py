@@ -24,12 +24,14 @@ class Parts(NamedTuple):
         prior: The latent sites' part of the `density`.
         parameters: All the arrays in the distributions of the other sites.
         normals: For each observed normal site: its mean, its scale and its weighted value.
+        terms: Each site's log probability.
     """
 
     density: Any
     prior: Any
     parameters: list[Any]
     normals: dict[str, tuple[Any, Any, Any]]
+    terms: dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,9 +64,9 @@ def trace_polynomials(bound: BoundModel) -> Polynomials:
             and type(family := core(unwrap(site.distribution)[0])) is dist.Normal
         }
         parameters = jax.tree.leaves([site.distribution for site in others.values()])
-        return Parts(
-            log_joint(sites), log_joint({n: sites[n] for n in layout}), parameters, normals
-        )
+        terms = {n: site.log_prob for n, site in sites.items() if site.role != "deterministic"}
+        prior = log_joint({n: sites[n] for n in layout})
+        return Parts(log_joint(sites), prior, parameters, normals, terms)
 
     blocks = [jax.ShapeDtypeStruct(block.shape, bound.dtype) for block in layout.values()]
     # Validation asks whether each value is finite, which no polynomial does.

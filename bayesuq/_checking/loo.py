@@ -29,6 +29,7 @@ _MAX_ERROR = 0.1
 _MAX_K = 0.7
 # A tail whose true shape is over `_MAX_K` is hardly ever fitted one under this.
 _LOW_K = 0.3
+_MOST_FAILING = 0.25
 # These checks fail when weighting moves the draws, which is what is done here.
 _MENDED = ("importance_mean_shift", "importance_sd_factor")
 
@@ -79,6 +80,9 @@ def loo(
                     advance(1)
             if len(mended := doubtful[reliable[doubtful]]):
                 notes.append(f"Weights failed on {named_rows(mended)}, so nuts refitted the model.")
+        if (~reliable).sum() > max(_MOST_FAILING * counted.sum(), USUAL_REFITS):
+            # Where weights fail so often, others pass by chance, and their scores are too high.
+            reliable = reliable & ~(k > _LOW_K)
         if not reliable.all():
             more = f", or pass max_refits={len(doubtful)}" * (
                 can_refit and len(doubtful) > max_refits

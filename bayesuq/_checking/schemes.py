@@ -22,6 +22,7 @@ from bayesuq._model.targets import why_no_rows
 from bayesuq._queries.new_data import fitted_query
 from bayesuq._queries.row_factors import with_row_factors
 from bayesuq._rewriting.discrete import sum_of
+from bayesuq._rewriting.markov_fields import field_priors
 
 ONE_STEP = "one step ahead"
 LEAVE_ONE_OUT = "leave-one-out"
@@ -215,12 +216,16 @@ def _own_latents(
     if isinstance(found, Finding) and len(own) > 1:
         own = [n for n in own if isinstance(condition(bound, [n], [Weighted.of]), Weighted)]
         found = condition(bound, own, [Weighted.of]) if own else None
-    if not isinstance(found, Weighted):
-        return None
-    if positions is None or set(own).intersection(bound.structure.discrete):
-        return found
+    solver = found if isinstance(found, Weighted) else None
+    if set(sites) <= set(bound.structure.row_sites) and not bound.structure.discrete:
+        # A second field's prior may read the first, so each row has one at most.
+        for prior in field_priors(bound)[:1]:
+            solver = Weighted.with_field(solver, bound, prior)
+    if solver is None or positions is None or {*solver.unknown} & {*bound.structure.discrete}:
+        return solver
     moments = positions.mean(axis=0), np.maximum(positions.std(axis=0), 1e-6)
-    return replace(found, near={n: tuple(map(bound.layout[n].read, moments)) for n in own})
+    near = {name: tuple(map(bound.layout[name].read, moments)) for name in solver.unknown}
+    return replace(solver, near=near)
 
 
 def _notes(bound: BoundModel, part: Part) -> list[str]:

@@ -5,18 +5,19 @@ exact weight for leaving the row out, however few they are; too few only show as
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bayesuq._analysis.analysis import rows_of
+from bayesuq._analysis.analysis import analysis_of, rows_of
 from bayesuq._analysis.elements import reaches
 from bayesuq._analysis.findings import Finding, listed
 from bayesuq._conditioning.conditional import Conditional, Given
 from bayesuq._conditioning.forward import Forward
+from bayesuq._conditioning.full_conditionals import FieldPrior, given_others
 from bayesuq._families.wrappers import with_trailing_axes
 from bayesuq._jaxpr.origins import Origin
 from bayesuq._model.bound import BoundModel
@@ -34,12 +35,15 @@ class Weighted(Conditional):
         axes: Each site's axis of members.
         members: (rows,) the member that each row reads.
         near: For each site, the mean and sd of its unconstrained values over a fit's draws.
+        fields: The sites whose elements each have their prior given the others. That serves to
+            leave out one row at a time, so only `log_means` takes them.
     """
 
     axes: tuple[tuple[str, int], ...] = field(metadata={"static": True})
     members: Any
     near: Mapping[str, Any] | None = None
     num_fresh: int = field(default=32, metadata={"static": True})
+    fields: tuple[FieldPrior, ...] = field(default=(), metadata={"static": True})
 
     @classmethod
     def of(cls, bound: BoundModel, unknown: tuple[str, ...]) -> Self | Finding:
@@ -58,15 +62,28 @@ class Weighted(Conditional):
         axes = {name: sites[name].batch_shape.index(count) for name in unknown}
         numbering = tuple((Origin("latent", name), axis) for name, axis in axes.items())
         terms = reaches(bound, [numbering], readers)[0]
-        by_row = [terms[name].by_row() for name in readers if name not in unknown]
-        members = np.max([reach.greatest for reach in by_row], axis=0, initial=-1)
-        if (
-            any(terms[name].width for name in unknown)
-            or any((np.minimum(reach.least, members) != members).any() for reach in by_row)
-            or not np.array_equal(np.sort(members, axis=None), np.arange(count))
-        ):
+        members = _members([terms[name] for name in readers if name not in unknown], count)
+        if members is None or any(terms[name].width for name in unknown):
             return declined
-        return cls(tuple(axes.items()), members.astype(int))
+        return cls(tuple(axes.items()), members)
+
+    @classmethod
+    def with_field(cls, own: Self | None, bound: BoundModel, prior: FieldPrior) -> Self | None:
+        """`own`, and this field too if it is Gaussian and each row reads an element of its own."""
+        (name, terms), sites, count = prior, bound.structure.sites, bound.num_rows or 0
+        readers = [n for n, site in sites.items() if name in site.reads and n not in terms]
+        if sites[name].shape != (count,) or not readers or not {*readers} <= {*bound.row_terms}:
+            return own
+        degrees = analysis_of(bound).degrees.degrees([name]).terms
+        found = reaches(bound, [((Origin("latent", name), 0),)], readers)[0]
+        members = _members([found[reader] for reader in readers], count)
+        if members is None or max(degrees[term] for term in terms) != 2:
+            return own
+        if own is None:
+            return cls(((name, 0),), members, fields=(prior,))
+        if name in own.unknown or not np.array_equal(own.members, members):
+            return own
+        return replace(own, axes=(*own.axes, (name, 0)), fields=(*own.fields, prior))
 
     @property
     def unknown(self) -> tuple[str, ...]:
@@ -88,7 +105,7 @@ class Weighted(Conditional):
 
         def better(best: Any, key: Any) -> tuple[Any, None]:
             fresh_key, choice_key = jax.random.split(key)
-            score, blocks = scored(self._fresh(given, fresh_key), choice_key)
+            score, blocks = scored(self._fresh(given, fresh_key, {}), choice_key)
             return (
                 jnp.maximum(score, best[0]),
                 self._where(score > best[0], blocks, best[1]),
@@ -100,14 +117,18 @@ class Weighted(Conditional):
 
     def log_means(self, given: Given, key: Any, log_terms: Weighing) -> list[jax.Array]:
         """For each (rows,) array of `log_terms(sites)`, the log of its mean under the prior."""
+        priors = {prior[0]: given_others(given, prior) for prior in self.fields}
 
         def weighed(blocks: dict[str, Any]) -> list[Any]:
             sites = given.sites(blocks)
-            log_ratios = self._log_ratios(sites, blocks)
+            apart = {name: replace(sites[name], distribution=priors[name]) for name in priors}
+            log_ratios = self._log_ratios(sites | apart, blocks)
             return [_finite(log_ratios + term) for term in log_terms(sites)]
 
         def add(totals: list[Any], key: Any) -> tuple[list[Any], None]:
-            return jax.tree.map(jnp.logaddexp, totals, weighed(self._fresh(given, key))), None
+            return jax.tree.map(
+                jnp.logaddexp, totals, weighed(self._fresh(given, key, priors))
+            ), None
 
         own = weighed({name: given.blocks[name] for name in self.unknown})
         totals = jax.lax.scan(add, own, jax.random.split(key, self.num_fresh))[0]
@@ -131,9 +152,13 @@ class Weighted(Conditional):
             proposal = jnp.logaddexp(proposal, local) - np.log(2)
         return self._by_row(lambda name: sites[name].log_prob) - proposal
 
-    def _fresh(self, given: Given, key: Any) -> dict[str, Any]:
+    def _fresh(self, given: Given, key: Any, priors: Mapping[str, Any]) -> dict[str, Any]:
         prior_key, coin_key, *keys = jax.random.split(key, 2 + len(self.axes))
-        fresh = Forward(self.unknown).draw(given, prior_key)
+        rest = tuple(name for name in self.unknown if name not in priors)
+        fresh = Forward(rest).draw(given, prior_key) | {
+            name: prior.sample(jax.random.fold_in(prior_key, number))
+            for number, (name, prior) in enumerate(priors.items())
+        }
         if not (near := self.near):
             return fresh
         local = {
@@ -150,6 +175,15 @@ class Weighted(Conditional):
             )
             for name, axis in self.axes
         }
+
+
+def _members(readers: list[Any], count: int) -> np.ndarray | None:
+    """(rows,) the one member that each row's terms reach, if every member has one row."""
+    by_row = [reach.by_row() for reach in readers]
+    members = np.max([reach.greatest for reach in by_row], axis=0, initial=-1)
+    if any((np.minimum(reach.least, members) != members).any() for reach in by_row):
+        return None
+    return members.astype(int) if np.array_equal(np.sort(members, None), np.arange(count)) else None
 
 
 def _finite(log_weights: Any) -> Any:

@@ -31,6 +31,9 @@ def start_positions(start: Posterior, bound: BoundModel, method: Method) -> np.n
     inner, values = summed_out(bound), {}
     for name in inner.layout:
         draws, shape = start.draws.get(name), inner.structure.sites[name].shape
+        # smc fits its first distribution to the draws, which copies would leave with no width.
+        if draws is not None and method.name != "smc":
+            draws = _grown(draws[:: -(-len(draws) // _MAX_DRAWS)], shape)
         if draws is None or draws.shape[1:] != shape:
             found = "no such site" if draws is None else f"the shape {draws.shape[1:]}"
             raise DataError(
@@ -45,6 +48,13 @@ def start_positions(start: Posterior, bound: BoundModel, method: Method) -> np.n
     if not len(positions):
         raise DataError("The model has no density at any draw of start. Leave start out.")
     return positions
+
+
+def _grown(draws: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """With the last step or group repeated, where the first axis has grown."""
+    if draws.ndim < 2 or draws.shape[2:] != shape[1:] or not shape or draws.shape[1] >= shape[0]:
+        return draws
+    return draws[:, np.minimum(np.arange(shape[0]), draws.shape[1] - 1)]
 
 
 def _unconstrained(bound: BoundModel, values: dict[str, Any], data: Batch) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from bayesuq._errors import BayesuqError, DataError
 from bayesuq._jaxpr.origins import names
-from bayesuq._model.arguments import Arguments, as_numbers, is_numbers
+from bayesuq._model.arguments import Arguments, as_numbers, is_numbers, parameters
 from bayesuq._model.coordinates import discover_layout
 from bayesuq._model.indexes import is_indexed
 from bayesuq._model.source import Source, is_text
@@ -209,7 +209,8 @@ def coded_like_training(
     source: Source, structure: Structure, untraced: Collection[str], given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """New data with the fit's group numbers. New labels follow the known ones, in their order."""
-    training, coded = source.values, {}
+    defaults = {name: each.default for name, each in parameters(source.function).items()}
+    training, coded = {**defaults, **source.values}, {}
     observed = frozenset().union(*map(_observed_by, structure.sites.values()))
     has_more_groups = any(_has_grown(training.get(n), v, structure) for n, v in given.items())
     for name, labels in source.categories.items():
@@ -232,7 +233,8 @@ def coded_like_training(
         )
         if new and not may_grow:
             raise DataError(
-                f"Argument {name!r} has the label {new[0]!r}, which the fit did not see. If it is "
+                f"Argument {name!r} has the label {new[0]!r}, which the fit did not see; it saw "
+                f"{', '.join(map(repr, labels[:8]))}{' and others' * (len(labels) > 8)}. If it is "
                 "a new group, also pass the larger number of groups, "
                 f"{len(labels) + len(new)}, or list it among the categories when fitting."
             )

@@ -41,10 +41,12 @@ def with_row_factors(
     rows = rows_of(bound)
     by_row = tuple(name for name in structure.row_factors if name in rows.causes)
     # A factor of per-row latents alone is part of their prior.
+    of_prior = ("latent", "unknown") if rows.kind == "field" else ("latent",)
     loose = [
         name
         for name in factors_of_rows(bound)
-        if name not in by_row and any(each.kind != "latent" for each in rows.sites[name].origins)
+        if name not in by_row
+        and any(each.kind not in of_prior for each in rows.sites[name].origins)
     ]
     try:
         if (

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bayesuq._analysis.findings import Finding, listed
+from bayesuq._conditioning.full_conditionals import FieldPrior
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import (
@@ -34,7 +35,6 @@ from bayesuq._rewriting.location_scale import (
     prior_score,
 )
 from bayesuq._rewriting.markov_fields import (
-    FieldPrior,
     Spectra,
     field_at,
     field_priors,

@@ -14,6 +14,7 @@ import numpy as np
 from scipy import linalg
 
 from bayesuq._analysis.starts import reference_position
+from bayesuq._conditioning.full_conditionals import FieldPrior
 from bayesuq._model.arguments import Model
 from bayesuq._model.bound import BoundModel
 from bayesuq._model.coordinates import sites_with
@@ -27,9 +28,6 @@ _FEWEST, _MOST = 10, 1200
 # The settings of the other latents at which the prior is read, and the random signs for a diagonal.
 _SETTINGS, _SIGNS = 8, 64
 _FAMILIES = ("CAR", "Normal", "ImproperUniform")
-
-# A field, and the sites whose terms make up its prior.
-FieldPrior = tuple[str, tuple[str, ...]]
 
 
 class LowRank(NamedTuple):

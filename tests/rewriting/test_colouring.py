@@ -9,7 +9,8 @@ from scipy import linalg, special, stats
 
 import bayesuq as bq
 from bayesuq._conditioning.colouring import Colouring
-from bayesuq._methods.particles.proposals import Bent, StudentT, Trial
+from bayesuq._methods.particles.proposals import Bent, Proposal, StudentT, Trial
+from bayesuq._methods.particles.ridges import ridges
 from bayesuq._seeds import derive_key
 
 LINE = np.eye(8, k=1) + np.eye(8, k=-1)
@@ -47,9 +48,13 @@ def test_a_bent_proposal_integrates_a_density_with_long_tails():
 
     first = StudentT(np.zeros(2), np.eye(2) / 2)
     points = first.draw(600, derive_key(0))
-    proposal = Bent.fitted([Trial(first, points, log_p(points))], 0.85, derive_key(1))
+    proposal = Bent.fitted(
+        [Trial(Proposal(first, None), points, log_p(points))], 0.85, derive_key(1)
+    )
     points = proposal.draw(4000, derive_key(2))
-    weights = np.exp(Trial(proposal, points, log_p(points.clip(max=20))).log_weights)
+    weights = np.exp(
+        Trial(Proposal(proposal, None), points, log_p(points.clip(max=20))).log_weights
+    )
     assert weights.std() < 1
     assert weights.mean() == pytest.approx(1, abs=4 * weights.std() / np.sqrt(4000))
 
@@ -90,3 +95,32 @@ def test_hundreds_of_skewed_effects_are_corrected_by_weights_alone():
     assert posterior.info["log_evidence"] == pytest.approx(expected, abs=3 * np.sqrt(4 / 1000))
     draws = posterior.draws["sd"]
     assert draws.mean() == pytest.approx(special.softmax(heights) @ sds, abs=0.2 * draws.std())
+
+
+def test_a_noise_that_may_vanish_keeps_its_lower_tail():
+    def model(y):
+        sd, noise = numpyro.sample("sd", dist.HalfNormal().expand([2]))
+        effect = numpyro.sample("effect", dist.Normal(0, sd * spread))
+        numpyro.sample("obs", dist.Normal(effect, noise), obs=y)
+
+    spread = np.linspace(0.6, 1.4, 100)
+    y = np.random.default_rng(0).normal(0, np.hypot(0.5 * spread, 0.5))
+    sds, noises = np.meshgrid(*[(np.arange(300) + 0.5) / 200] * 2)
+    total = np.hypot(sds[..., None] * spread, noises[..., None])
+    masses = special.softmax(stats.norm.logpdf(y, 0, total).sum(axis=-1) - (sds**2 + noises**2) / 2)
+    draws = bq.fit(model, {"y": y}, bq.NestedLaplace(finish=False)).draws["sd"]
+    for found, grid in zip(draws.T, (sds, noises), strict=True):
+        for edge in 0.05, 0.2:
+            mass = masses[grid < edge].sum()
+            assert np.mean(found < edge) == pytest.approx(mass, abs=4 * np.sqrt(mass / 400))
+
+
+def test_a_bent_ridge_is_followed_to_its_end():
+    def height(point):  # the second coordinate follows the first, whose lower tail is long
+        return point[0] - np.exp(point[0]) - 50 * (point[1] - np.exp(point[0])) ** 2
+
+    found = ridges(height, np.array([0.0, 1.0]), np.array([[1, 1], [1, 1.01]]))
+    means = np.array([component.mean for component in found.components])
+    assert means[:, 0].min() < -6
+    np.testing.assert_allclose(means[:, 1], np.exp(means[:, 0]), atol=0.1)
+    assert ridges(lambda point: -point @ point / 2, np.zeros(3), np.eye(3)) is None

@@ -10,13 +10,15 @@ from scipy import linalg, special, stats
 from bayesuq._diagnostics.bridge import Normal
 from bayesuq._diagnostics.importance import effective_size, resample
 from bayesuq._methods.particles.mixture import Mixture
-from bayesuq._seeds import generator
+from bayesuq._seeds import generator, split_key
 
 # The log of a scale has a long lower tail, which the proposal must outlast.
 _DEGREES_OF_FREEDOM = 5
 # One scale strays while the others stay put, so each gets a tail of its own where that is cheap.
 _MAX_SEPARATE_TAILS = 10
 _WIDE_SHARE = 0.2
+# One point in so many lies on a ridge.
+_EVERY = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +102,38 @@ class Bent:
         return self.mixture.log_density(np.arcsinh(gaps / self.unit)) - stretch
 
 
+@dataclass(frozen=True, eq=False)
+class Proposal:
+    """Most points come from `body`, and the others from along the `ridges`, if there are any."""
+
+    body: StudentT | Bent
+    ridges: Mixture | None
+
+    def draw(self, count: int, key: np.ndarray) -> np.ndarray:
+        if self.ridges is None:
+            return self.body.draw(count, key)
+        body_key, ridge_key = split_key(key, 2)
+        points, on_ridge = (
+            np.empty((count, self.ridges.components[0].mean.size)),
+            np.arange(count) % _EVERY == 0,
+        )
+        points[on_ridge] = self.ridges.draw(int(on_ridge.sum()), generator(ridge_key))
+        points[~on_ridge] = self.body.draw(int((~on_ridge).sum()), body_key)
+        return points
+
+    def log_density(self, points: np.ndarray) -> np.ndarray:
+        body = self.body.log_density(points)
+        if self.ridges is None:
+            return body
+        return np.logaddexp(np.log(_EVERY - 1) + body, self.ridges.log_density(points)) - np.log(
+            _EVERY
+        )
+
+
 class Trial(NamedTuple):
     """Points from a proposal, and the log density of the hyperparameters at each."""
 
-    proposal: StudentT | Bent
+    proposal: Proposal
     points: np.ndarray
     log_p: np.ndarray
 

@@ -86,7 +86,10 @@ def tail_checks(
             f"posterior narrows like a funnel along {name!r}, so its neck may be missed."
         )
         if np.isfinite(missed) or must_weigh:
-            reason = f"{finding} Write hierarchies non-centred."
+            reason = (
+                f"{finding} If that is a scale, give it a prior that keeps it from zero, such as "
+                "LogNormal; or use nested_laplace, if the effects that it squeezes are Gaussian."
+            )
             checks.append(Check.at_most("missed_tail", missed, _MAX_SD_MISSED, reason))
     return tuple(sorted(checks, key=lambda check: (check.passed, -check.value))[:1])
 

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests already run on every core, so linear algebra need not.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
-.PHONY: benchmarks demo test test-slow test-docs lint docs pictures notebooks
+.PHONY: benchmarks figures demo test test-long test-slow test-docs lint docs pictures notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/python reports/demo.py report.html
@@ -13,6 +13,9 @@ demo: $(VENV)/.installed
 # TESTS narrows a run, as in `make test TESTS=tests/metrics`.
 test: $(VENV)/.installed-test
 	$(PYTEST) --dist loadfile $(TESTS)
+
+test-long: $(VENV)/.installed-test
+	$(PYTEST) --dist loadfile -m "long and not slow" $(TESTS)
 
 test-slow: $(VENV)/.installed-test
 	$(PYTEST) --dist loadfile -m slow $(TESTS)
@@ -29,6 +32,15 @@ lint: $(VENV)/.installed-lint
 # SUITES narrows a run, as in `make benchmarks SUITES="nuts refit"`.
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python -m benchmarks $(SUITES)
+
+# Every figure that the manual gives. A study skips the fits that it has saved for this code.
+figures: benchmarks notebooks pictures
+	for study in conformal digits uci failures; do \
+		$(BIN)/bayesuq study reports/$$study.toml --no-cache || exit; done
+	$(BIN)/python -m benchmarks.generated --most 6
+	$(BIN)/python -m reports.series
+	$(BIN)/python -m reports.fashion
+	$(BIN)/python reports/demo.py reports/demo.html
 
 # mkdocstrings formats signatures with the ruff that it finds on PATH.
 docs: $(VENV)/.installed-docs $(VENV)/.installed-lint

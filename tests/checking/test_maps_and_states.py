@@ -12,6 +12,7 @@ import bayesuq as bq
 Y = np.random.default_rng(0).normal(size=8).cumsum() * 0.3 + 7
 
 
+@pytest.mark.long
 def test_a_first_state_outside_scan_is_filtered_with_the_rest():
     def model(y):
         sd = numpyro.sample("sd", dist.LogNormal(np.log(0.3), 1e-3))
@@ -44,6 +45,7 @@ def test_a_fitted_field_is_not_given_to_other_areas_or_another_map():
         posterior.predict({"x": x, "adjacency": 1 - np.eye(8)})
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("as_factor", [False, True])
 def test_an_area_s_own_effect_is_integrated_out_when_it_is_left_out(as_factor):
     line = np.eye(12, k=1) + np.eye(12, k=-1)
@@ -65,6 +67,7 @@ def test_an_area_s_own_effect_is_integrated_out_when_it_is_left_out(as_factor):
     np.testing.assert_allclose(scores.pointwise, exact, atol=0.1)
 
 
+@pytest.mark.long
 def test_a_count_that_was_a_default_makes_room_for_a_new_group():
     def model(site, count=2, y=None):
         effect = numpyro.sample("effect", dist.Normal().expand([count]))

@@ -47,6 +47,7 @@ def assert_scores(scores, expected, scheme):
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.06)
 
 
+@pytest.mark.long
 def test_an_effect_for_each_row_is_integrated_out_through_its_index():
     def model(unit, y=None):
         centre = mean()
@@ -102,6 +103,7 @@ def test_a_series_is_scored_one_step_ahead(model):
     assert not checks["flagged"].any()
 
 
+@pytest.mark.long
 def test_gaussian_states_are_filtered():
     def model(y):
         offset = mean()
@@ -126,6 +128,7 @@ def two_outcomes(first, second):
     numpyro.sample("b", dist.Normal(centre), obs=second)
 
 
+@pytest.mark.long
 def test_outcomes_of_the_same_rows_are_scored_jointly_or_by_name():
     posterior = bq.fit(two_outcomes, {"first": Y, "second": OTHER}, Exact())
     y, covariance = np.append(Y, OTHER), 1 + np.eye(2 * N)
@@ -151,6 +154,7 @@ def test_rows_split_between_sites_are_scored_in_their_order():
     np.testing.assert_array_equal(scores.observed, Y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("total", [jnp.asarray, jnp.sum], ids=["by row", "summed"])
 def test_censoring_by_a_mask_and_a_factor_is_scored_with_its_row(total):
     def model(event, y=None):
@@ -189,6 +193,7 @@ def test_a_scale_of_zero_is_a_mask():
     assert_scores(scores, expected, "leave-one-out, jointly by row")
 
 
+@pytest.mark.long
 def test_cross_validation_reaches_an_outlier_by_refitting():
     def model(x, y=None):
         numpyro.sample("obs", dist.Normal(x * numpyro.sample("b", dist.Normal(0, 5))), obs=y)
@@ -200,6 +205,7 @@ def test_cross_validation_reaches_an_outlier_by_refitting():
     np.testing.assert_allclose(scores.pointwise, expected, atol=0.2)
 
 
+@pytest.mark.long
 def test_a_field_is_cross_validated_in_place():
     ring = np.roll(np.eye(N), 1, 0) + np.roll(np.eye(N), -1, 0)
 

@@ -59,6 +59,7 @@ def test_help_needs_no_heavy_library():
     assert not imported & {"jax", "pandas", "numpy"}
 
 
+@pytest.mark.long
 def test_compare_reports_in_the_targets_units(run, tmp_path):
     printed = run("compare houses.csv --target price --reference laplace --methods map")
     rmse = next(line for line in printed.splitlines() if line.startswith("rmse")).split()[1]
@@ -70,6 +71,7 @@ def test_compare_reports_in_the_targets_units(run, tmp_path):
     assert "<b>&" not in page
 
 
+@pytest.mark.long
 def test_fit_then_predict_numbers(run):
     printed = run("fit houses.csv --target price --method laplace")
     slope = next(line for line in printed.splitlines() if line.startswith(HOSTILE[0])).split()[1]
@@ -136,6 +138,7 @@ def test_a_series_is_split_by_time(tmp_path):
         prepare_table(Reading(str(path), "drop"), modelling, 0.0, 0.2)
 
 
+@pytest.mark.long
 def test_fit_then_predict_labels(run):
     run("fit houses.csv --target town --method map")
     assert "1 row(s)" in run(f"predict fit.nc {one_row()} --out out.parquet")
@@ -149,6 +152,7 @@ def one_row():
     return "one.csv"
 
 
+@pytest.mark.long
 def test_own_model_meets_a_new_group(run, tmp_path):
     (tmp_path / "own.py").write_text(HIERARCHY)
     options = "--method laplace --calibration-fraction 0 --model own.py:model"

@@ -146,6 +146,7 @@ def test_compare_scores_a_series_on_the_rows_that_follow(tmp_path):
     assert "CRPS" in (tmp_path / "report.html").read_text("utf-8")
 
 
+@pytest.mark.long
 def test_an_input_that_lags_the_target_is_refused_where_it_leaks():
     def regression(earlier, y=None):
         slope = numpyro.sample("slope", dist.Normal(0, 1))

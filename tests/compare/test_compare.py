@@ -322,6 +322,7 @@ def test_masked_rows_are_left_out(result):
     assert row.crps < 1
 
 
+@pytest.mark.long
 def test_censored_rows_are_scored_by_their_likelihood():
     def capped(x, cut, y=None):
         beta = numpyro.sample("beta", dist.Normal(0, 10).expand([2]).to_event(1))
@@ -416,6 +417,7 @@ def test_a_comparison_saves_and_loads(result, tmp_path):
     )
 
 
+@pytest.mark.long
 def test_the_built_in_methods_are_told_apart_on_correlated_coefficients():
     shifted = {"x": TRAIN["x"] + 5, "y": TRAIN["y"]}
     table = bq.compare(line, shifted, methods=["laplace", "mean_field"]).table

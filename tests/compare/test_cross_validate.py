@@ -84,6 +84,7 @@ def test_an_executor_changes_nothing(scores, pool):
     np.testing.assert_array_equal(other.pointwise, scores.pointwise)
 
 
+@pytest.mark.long
 def test_a_held_out_group_is_new():
     scores = bq.cross_validate(hierarchy, GROUPED, Gaussian(), groups="group")
     expected = closed_form(HIERARCHY, GROUPED["y"], GROUP)

@@ -26,6 +26,7 @@ class Scikit:
         return data["y"]
 
 
+@pytest.mark.long
 def test_outside_predictors_and_unlabelled_sets_are_scored_saved_and_reported(tmp_path):
     train, held_out, test = ROWS
     far, outside = {"x": 0.2 * test["x"]}, Scikit()

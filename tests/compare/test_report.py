@@ -77,6 +77,7 @@ def test_a_loaded_comparison_gives_the_same_report(result, tmp_path):
     assert Page(bq.load(tmp_path / "result.nc"), tmp_path).text == Page(shown, tmp_path).text
 
 
+@pytest.mark.long
 def test_units_are_those_of_a_fit_to_the_unscaled_target():
     def scaled(x, y=None):
         beta = numpyro.sample("beta", dist.Normal(0, 10).expand([2]).to_event(1))
@@ -115,6 +116,7 @@ def test_classes_get_a_reliability_diagram_each(tmp_path):
     assert page.text.count("Ball: ECE") == 2
 
 
+@pytest.mark.long
 def test_many_parameters_and_methods_stay_a_short_page(tmp_path):
     def wide():
         numpyro.sample("theta", dist.Normal(0, 1).expand([600]))

@@ -120,6 +120,7 @@ def test_conformal_bayes_is_full_conformal_with_the_exact_posterior(exact):
     assert ((region.lower < lower + slack) & (region.upper > upper - slack)).all()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("model", "centre"), [(coin, [0, 1]), (tally, [1, 0.5])])
 def test_conformal_bayes_matches_trying_every_outcome(model, centre):
     posterior, data = near(model, centre, 0.05), rows(model, 0)
@@ -283,6 +284,7 @@ def test_masked_placeholders_are_no_shared_rows(placeholder):
     bq.conformalize(bq.recalibrate(posterior, pad(rows(line, 1))), new)
 
 
+@pytest.mark.long
 def test_jackknife_plus_on_a_mixture_has_nothing_to_warn_of():
     def mixture(x, y=None):
         w = numpyro.sample("w", dist.Normal().expand([2]))

@@ -53,6 +53,7 @@ def fit(model, method, **options):
         return bq.fit(model, DATA, method, **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method",
     ["nuts", *(pytest.param(m, marks=pytest.mark.slow) for m in ("hmc", "mclmc", "sghmc"))],
@@ -67,6 +68,7 @@ def test_vectorised_chains_give_the_exact_posterior(widths, method):
     assert stats.kstest(posterior.draws["b"], exact.cdf).statistic < 0.05
 
 
+@pytest.mark.long
 def test_vectorised_members_are_those_trained_on_threads(widths, monkeypatch):
     method = bq.DeepEnsemble(num_members=3, num_steps=200)
     together = fit(network, method).draws["w2"]

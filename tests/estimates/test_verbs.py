@@ -91,6 +91,7 @@ def test_a_mistake_is_told_what_would_work(fit, ask, message):
         ask(fit)
 
 
+@pytest.mark.long
 def test_a_mediator_is_held_unless_it_is_none():
     data = TABLE.assign(y=X)
     fit = chosen(mediation, data, b=[2.0, 0.5, 1.5])
@@ -269,6 +270,7 @@ def test_a_typical_or_new_group_may_have_any_label(fit):
         fit.average(TABLE[:4].assign(town=list("abcd")), groups="new")
 
 
+@pytest.mark.long
 def test_levels_that_the_model_codes_itself_are_not_all_taken_for_the_first():
     def model(dose, m=None):
         level = np.unique(dose, return_inverse=True)[1]

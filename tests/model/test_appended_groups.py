@@ -28,6 +28,7 @@ def in_a_prior(prepare):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("form", [in_the_mean, pytest.param(in_a_prior, marks=pytest.mark.slow)])
 def test_a_statistic_over_the_groups_is_refused_and_the_remedy_works(form):
     with pytest.raises(bq.UnsupportedModelError, match="appended to 'level'"):

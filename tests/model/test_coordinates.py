@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pytest
 
 import bayesuq as bq
 from bayesuq._methods.problem import as_problem, bound_model
@@ -38,6 +39,7 @@ def model(x, y=None):
     numpyro.sample("obs", dist.Normal(numpyro.sample("slope", dist.Normal(0, 1)) * x, 1), obs=y)
 
 
+@pytest.mark.long
 def test_nuts_in_shifted_and_scaled_coordinates_matches_the_closed_form(tmp_path):
     x, y = np.array([1.0, 2, 3]), np.array([2.0, 3, 7])
     variance = 1 / (1 + x @ x)

@@ -224,6 +224,7 @@ def equinox_network(prior):
     return lambda x: jax.vmap(random_eqx_module("net", module, prior))(x)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "build",
     [

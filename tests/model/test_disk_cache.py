@@ -55,6 +55,7 @@ assert jax.config.jax_compilation_cache_dir is None
 """
 
 
+@pytest.mark.long
 def test_a_restarted_process_compiles_nothing_unless_the_model_or_a_file_changed(tmp_path):
     environment = {n: v for n, v in os.environ.items() if "CACHE" not in n}
 

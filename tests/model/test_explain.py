@@ -25,6 +25,7 @@ def field(y):
     numpyro.sample("obs", dist.Normal(numpyro.sample("a", dist.CAR(0.0, 0.5, 1.0, RING))), obs=y)
 
 
+@pytest.mark.long
 def test_a_hierarchy_is_explained_in_the_words_of_its_fit():
     data = {"g": list("abc") * 4, "y": Y}
     explanation = bq.explain(hierarchy, data)
@@ -36,6 +37,7 @@ def test_a_hierarchy_is_explained_in_the_words_of_its_fit():
     assert table.loc["integrate out", "finding"] in repr(explanation)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "refused", "works"), [(series, "predict", "forecast"), (field, "forecast", "predict")]
 )

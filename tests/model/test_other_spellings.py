@@ -30,6 +30,7 @@ def at_gap(model, data, num_draws=100):
     return bq.fit(model, data, Fixed(sites={"gap": 1.5}, num_draws=num_draws))
 
 
+@pytest.mark.long
 def test_discrete_latents_within_a_discrete_latent_are_summed_out():
     def model(y):
         gap = normal("gap")
@@ -56,6 +57,7 @@ def row_scores(posterior):
     return [plain[0] for plain, _ in rows]
 
 
+@pytest.mark.long
 def test_a_row_that_rules_a_class_out_many_times_is_scored_with_that_class():
     def model(seen):
         chance = 1 / (1 + jnp.exp(-normal("gap")))
@@ -81,6 +83,7 @@ def test_a_factor_in_the_rows_plate_is_scored_with_its_row():
     np.testing.assert_allclose(row_scores(at_gap(model, {"x": x, "y": y})), expected)
 
 
+@pytest.mark.long
 def test_a_chain_of_second_order_is_summed_out():
     chance = np.array([[0.1, 0.6], [0.8, 0.3]])
 
@@ -135,6 +138,7 @@ def test_a_loop_over_time_leaves_its_series_independent_and_padding_adds_no_scor
     np.testing.assert_allclose(predictive.mean, [means, means], atol=0.07)
 
 
+@pytest.mark.long
 def test_a_panel_with_time_last_is_forecast():
     def model(x, y):
         mean = normal("slope") * y[:, :-1] + normal("effect") * x[:, 1:]
@@ -174,6 +178,7 @@ def test_rows_in_globals_are_predicted_as_fitted_and_never_paired_with_new_ones(
         posterior.predict({"x": x[::-1]})
 
 
+@pytest.mark.long
 def test_a_python_loop_over_a_series_is_forecast():
     def model(y):
         slope = normal("slope")
@@ -205,6 +210,7 @@ def test_a_python_loop_that_one_site_cannot_stand_for_is_refused(setting):
         posterior.predict({"x": [2.0, 0.0]})
 
 
+@pytest.mark.long
 def test_a_discrete_input_that_a_factor_imputes_is_drawn_given_its_rows_terms():
     def model(recorded, y):
         gap, prior = normal("gap"), dist.Bernoulli(0.3)

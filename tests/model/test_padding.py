@@ -55,6 +55,7 @@ def test_rows_are_padded_only_where_the_density_stays(model, is_padded):
         np.testing.assert_allclose(*both)
 
 
+@pytest.mark.long
 def test_one_more_row_compiles_nothing_and_counts():
     model = line(jnp.multiply)
     bq.fit(model, {"x": X[:80], "y": Y[:80]})

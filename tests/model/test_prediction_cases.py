@@ -110,6 +110,7 @@ def test_a_scalar_mean_keeps_the_row_axis():
     assert predictive.sample(3).shape == (3, 7)
 
 
+@pytest.mark.long
 def test_latents_per_row_are_redrawn():
     def overdispersed(x, y=None):
         b = numpyro.sample("b", dist.Normal(0, 1))
@@ -140,6 +141,7 @@ def groups(group, J, y=None):
 GROUPED = {"group": np.arange(40) % 4, "J": 4, "y": 3.0 * (np.arange(40) % 4)}
 
 
+@pytest.mark.long
 def test_a_plate_that_grew_keeps_its_members_and_draws_new_ones():
     posterior = mode(groups, GROUPED)
     predictive = posterior.predict({"group": [3, 4, 0, 4, 5], "J": 6})
@@ -152,6 +154,7 @@ def test_a_plate_that_grew_keeps_its_members_and_draws_new_ones():
     assert abs(correlation[1, 4]) < 0.12
 
 
+@pytest.mark.long
 def test_group_covariates_can_be_extended_but_not_replaced():
     def explained(group, u, y=None):
         slope = numpyro.sample("slope", dist.Normal(0, 10))
@@ -175,6 +178,7 @@ def test_an_index_outside_the_groups_is_refused(shift):
         mode(groups, GROUPED).predict(shifted)
 
 
+@pytest.mark.long
 def test_groups_counted_inside_the_model_survive_a_subset_of_rows():
     def counted(group, y=None):
         groups(group, len(np.unique(group)), y)
@@ -265,6 +269,7 @@ def test_target_picks_among_observed_sites():
     np.testing.assert_allclose(predictive.std, 3.0)
 
 
+@pytest.mark.long
 def test_masked_rows_are_predicted_but_not_scored():
     def with_gaps(x, y=None):
         a, b, s = priors()

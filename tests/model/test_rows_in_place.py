@@ -61,6 +61,7 @@ def test_any_categorical_labels_its_groups(g):
     np.testing.assert_allclose(posterior.predict({"g": g[[2, 1]]}).mean, [3, 2])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("minimum", [jnp.minimum, np.minimum])
 def test_an_edit_that_no_training_row_shows_is_refused(minimum, monkeypatch, tmp_path):
     def capped(x, y=None):
@@ -76,6 +77,7 @@ def test_an_edit_that_no_training_row_shows_is_refused(minimum, monkeypatch, tmp
         bq.load(tmp_path / "fit.nc", capped)
 
 
+@pytest.mark.long
 def test_a_panel_keeps_the_series_that_it_has():
     y = RNG.normal(size=(16, 3)) * np.arange(16)[:, None]
     y[9:15, 0] = np.nan
@@ -90,6 +92,7 @@ def test_a_panel_keeps_the_series_that_it_has():
     assert table.loc[1, "nll"] == pytest.approx(-np.nansum(stats.norm.logpdf(y[8:])) / 8)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arange", [jnp.arange, np.arange])
 def test_a_window_keeps_its_clock(arange):
     def model(y):

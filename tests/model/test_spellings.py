@@ -48,6 +48,7 @@ def test_rows_that_only_seem_to_meet_are_predicted(mean):
     np.testing.assert_allclose(predictive.mean, NEW @ W)
 
 
+@pytest.mark.long
 def test_rows_split_between_two_sites_keep_their_order():
     def model(x, treated, y=None):
         mean = x @ normal("w", 2)
@@ -76,6 +77,7 @@ def test_a_one_hot_that_is_scattered_is_summed_out():
     assert value == pytest.approx(rows.sum() + stats.norm.logpdf(W).sum())
 
 
+@pytest.mark.long
 def test_a_solver_is_predicted_at_another_dose_and_on_a_finer_grid():
     def model(t, dose, y=None):
         rate = jnp.exp(normal("log_rate"))
@@ -113,6 +115,7 @@ def test_a_field_keeps_its_fitted_areas_under_new_inputs(prior):
         assert "use forecast" not in str(caught.value)
 
 
+@pytest.mark.long
 def test_a_new_label_is_a_new_group_where_the_model_counts_them():
     def model(g, y=None):
         numpyro.sample("obs", dist.Normal(normal("a", len(np.unique(g)))[g]), obs=y)
@@ -136,6 +139,7 @@ def kernel(x):
     return jnp.exp(-0.5 * (x[:, None] - x) ** 2) + 1e-4 * jnp.eye(len(x))
 
 
+@pytest.mark.long
 def test_a_process_by_its_eigenvectors_is_conditioned():
     def model(x, y=None):
         values, vectors = jnp.linalg.eigh(kernel(x))
@@ -153,6 +157,7 @@ def test_a_process_by_its_eigenvectors_is_conditioned():
     np.testing.assert_allclose(predictive.std, np.sqrt(variances), rtol=0.07)
 
 
+@pytest.mark.long
 def test_samples_of_a_process_are_joint_over_all_new_points():
     def model(x, y=None):
         covariance = kernel(x / 3) + 0.01 * jnp.eye(len(x))

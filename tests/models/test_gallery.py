@@ -138,6 +138,7 @@ def rows_of(data, rows):
     return {name: value[rows] if np.size(value) == ROWS else value for name, value in data.items()}
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 @pytest.mark.parametrize(
     "simulate", QUICK + [pytest.param(simulate, marks=pytest.mark.slow) for simulate in SLOW]

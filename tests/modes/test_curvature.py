@@ -31,6 +31,7 @@ def gauss_newton(problem, position, budget=100_000, seed=0):
     return GaussNewton(problem, position, everything, zeros, derive_key(seed), budget)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "family",
     [

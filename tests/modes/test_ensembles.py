@@ -60,6 +60,7 @@ def test_learnt_noise_is_neither_inflated_nor_too_sure():
     assert sigma.std() == pytest.approx(exact.std(), rel=0.15)
 
 
+@pytest.mark.long
 def test_counts_get_the_conjugate_spread():
     def model(y=None):
         rate = numpyro.sample("rate", dist.Gamma(200.0, 40.0))

@@ -19,6 +19,7 @@ from tests.binding import bind_model
 from tests.modes import toys
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore::bayesuq.InferenceWarning")
 def test_the_gaussian_is_numpyros():
     data = toys.regression_data()

@@ -38,6 +38,7 @@ def test_a_plain_network_predicts_nearly_as_well_as_the_truth(method):
     assert posterior.diagnostics.verdict == "unchecked"
 
 
+@pytest.mark.long
 def test_held_out_training_rows_guard_against_overconfident_noise():
     def density(fraction):
         method = bq.MLE(num_steps=STEPS, validation_fraction=fraction)
@@ -72,6 +73,7 @@ def test_augmentation_changes_what_is_learnt():
         bq.fit(toys.learnt_noise, toys.regression_data(), method)
 
 
+@pytest.mark.long
 def test_given_weights_and_the_last_layer_make_a_bayesian_linear_model():
     random = np.random.default_rng(0)
     at = {

@@ -72,6 +72,7 @@ def exact_log_evidence():
     return sum(each) + special.gammaln(COUNTS + 1).sum() - special.gammaln(63) + np.log(2 * 6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "method"),
     [

@@ -28,6 +28,7 @@ def checks(posterior):
     return {check.name: check for check in posterior.diagnostics.checks}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("temperature", [1, 0.1])
 def test_an_unscaled_regression_matches_its_closed_form(temperature):
     precision = X.T @ X + np.eye(3) / 1000**2

@@ -70,6 +70,7 @@ def test_unscaled_data_are_predicted_almost_as_well_as_by_the_truth(posterior):
     assert np.sqrt(np.mean(misfit**2)) < 0.15
 
 
+@pytest.mark.long
 def test_uncertainty_grows_away_from_the_data_and_stays_finite(posterior):
     predictive = posterior.predict({"x": np.array([[1990, 0.1], [2050, 0.1], [1e9, 0.1]])})
     assert predictive.epistemic_variance[1] > 25 * predictive.epistemic_variance[0]

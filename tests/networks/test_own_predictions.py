@@ -30,6 +30,7 @@ def test_recalibrating_finds_how_much_the_logits_were_inflated():
     assert scaled.factor == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.long
 def test_the_network_is_a_row_of_a_comparison():
     network, test = linear(WEIGHTS), classes(300, 1)
     table = bq.compare(network, classes(50, 0), test, [network], reference=None).table
@@ -68,6 +69,7 @@ class JoinedRow(eqx.Module):
         return jnp.append(x["pair"], x["single"]) @ self.weight
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", ["linen", pytest.param("equinox", marks=pytest.mark.slow)])
 def test_a_dict_of_inputs_gives_linear_regression_on_them_all(library, tmp_path):
     random = np.random.default_rng(0)

@@ -61,6 +61,7 @@ def test_a_method_that_cannot_be_right_names_the_layer(model, method, layer):
         bq.fit(model, TRAIN, method)
 
 
+@pytest.mark.long
 def test_a_param_is_optimised_inside_its_constraint_with_a_note():
     def model(x, y=None):
         noise = numpyro.param("noise", 1.0, constraint=dist.constraints.positive)

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::bayesuq.InferenceWarning")
 LIBRARIES = [linen, flax_nnx, pytest.param(equinox, marks=pytest.mark.slow)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_weights_without_spread_predict_as_their_library_does(library, tmp_path):
     arguments, logits = library()
@@ -56,6 +57,7 @@ def test_no_method_loses_what_the_network_learnt(library, method, tmp_path):
     np.testing.assert_allclose(bq.load(tmp_path / "fit.nc", network).predict(TEST).probs, probs)
 
 
+@pytest.mark.long
 def test_last_layer_laplace_is_linear_regression_on_the_features():
     random = np.random.default_rng(0)
     module = eqx.nn.MLP(2, "scalar", 6, 1, jax.nn.tanh, key=jax.random.key(0))
@@ -122,6 +124,7 @@ def test_swag_has_half_a_diagonal_and_half_a_low_rank_covariance():
     np.testing.assert_allclose(found, expected, atol=4 * expected.max() * (2 / 40_000) ** 0.5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["untrained", "statistics", "units"])
 def test_weights_that_do_not_fit_the_data_are_called_bad(fault):
     (module, variables), _ = linen()

@@ -27,6 +27,7 @@ def test_known_evidences(case, method):
     assert abs(found.log_evidence - exact) < min(0.1, 4 * found.se + 0.002)
 
 
+@pytest.mark.long
 def test_the_standard_error_is_the_spread_over_seeds():
     model, data, exact = CASES["regression"]
     found = [bq.fit(model, data, seed=seed).evidence() for seed in range(10)]

@@ -30,6 +30,7 @@ def assert_exact(draws):
     assert np.abs(np.cov(white) - np.eye(3)).max() < 4 * np.sqrt(4 / len(draws))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method", [None, "map", pytest.param("mean_field", marks=pytest.mark.slow)]
 )
@@ -67,6 +68,7 @@ def test_a_start_that_does_not_suit_is_refused():
         bq.fit(MODEL, DATA, "smc", start=earlier.draws)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("size", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_mode_that_no_particle_meets_is_found_and_weighed(size):
     data = narrow.two_modes(size, 0.03, 0.375)

@@ -32,6 +32,7 @@ def saturating(combine):
     return model
 
 
+@pytest.mark.long
 def test_chains_that_agree_only_in_their_predictions_are_not_ok():
     product = bq.fit(saturating(jnp.matmul), DATA).diagnostics
     assert product.verdict == "unchecked"
@@ -39,6 +40,7 @@ def test_chains_that_agree_only_in_their_predictions_are_not_ok():
     assert bq.fit(saturating(lambda h, w: (h * w).sum(-1)), DATA).diagnostics.verdict == "bad"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method",
     [

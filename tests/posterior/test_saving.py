@@ -29,6 +29,7 @@ def path(posterior, tmp_path):
     return tmp_path / "fit.nc"
 
 
+@pytest.mark.long
 def test_a_new_process_predicts_the_same_numbers(posterior, path):
     program = (
         "import sys, bayesuq as bq; from tests.posterior.example import *; "

@@ -135,6 +135,7 @@ def between_log_likelihoods(slopes):
     return logs
 
 
+@pytest.mark.long
 def test_interval_censored_rows_are_fitted_and_scored(predict):
     slopes, bound = np.array([0.2, 1.0]), bind_model(between, BETWEEN)
     logs = between_log_likelihoods(slopes)
@@ -183,6 +184,7 @@ def fitted():
     return bq.fit(top_coded, top_coded_rows(1000, 0)[0], bq.Laplace(num_draws=400))
 
 
+@pytest.mark.long
 def test_a_right_model_needs_no_recalibration(fitted):
     # The fitted noise and the factor each have a standard error of about 0.03.
     assert bq.recalibrate(fitted, top_coded_rows(1000, 1)[0]).factor == pytest.approx(1, abs=0.12)

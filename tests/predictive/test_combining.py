@@ -45,6 +45,7 @@ def test_a_stack_is_the_weighted_mixture(predict):
         stack([members[0], predict(line, TRAIN, [0.0, 0.0], {"x": X[:2]})], [1, 1])
 
 
+@pytest.mark.long
 def test_labels_by_draw_and_stacked(predict):
     def model(x, y=None):
         numpyro.sample("y", dist.Bernoulli(logits=numpyro.sample("w", dist.Normal()) * x), obs=y)

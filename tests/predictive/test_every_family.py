@@ -235,6 +235,7 @@ def predictive_of(predict, family, y):
     return predict(model, {"s": S, "y": y}, [0.0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", cases(SCALARS))
 def test_against_scipy(predict, name):
     ours, theirs = SCALARS[name]

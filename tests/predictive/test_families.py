@@ -270,6 +270,7 @@ def test_moments_that_do_not_exist_are_not_finite(mixture, family, mean, std):
     np.testing.assert_allclose(predictive.cdf(predictive.quantile(0.999)), 0.999)
 
 
+@pytest.mark.long
 def test_multivariate_normal(mixture):
     covariance = np.array([[1.0, 1.6], [1.6, 4.0]])
     y = np.stack([X, -X], axis=-1)

@@ -27,6 +27,7 @@ FAMILIES = [
 ]
 
 
+@pytest.mark.long
 def test_linearising_is_exact_where_the_unconstrained_parameters_are_linear():
     def both(anchor, position):
         pairs = []

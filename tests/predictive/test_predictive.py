@@ -107,6 +107,7 @@ def test_per_row_latents_of_labels_are_aleatoric(predict):
     assert (predictive.epistemic_entropy < 0.002).all()
 
 
+@pytest.mark.long
 def test_a_new_group_is_epistemic_and_the_same_in_every_chunk(predict):
     def model(group, groups, y=None):
         with numpyro.plate("groups", groups):

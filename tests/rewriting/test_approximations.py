@@ -26,6 +26,7 @@ def test_skewed_scales_are_corrected(method):
         assert posterior.info["rewrites"] == "integrated out, reweighted"
 
 
+@pytest.mark.long
 def test_a_table_says_what_ran_and_mean_field_keeps_its_family(tmp_path):
     textbook = bq.SampleThenOptimize(num_members=20, reparameterize=False, marginalize=False)
     methods = {"laplace": "laplace", "plain": textbook, "family": bq.MeanField(marginalize=True)}

@@ -59,6 +59,7 @@ def test_a_bent_proposal_integrates_a_density_with_long_tails():
     assert weights.mean() == pytest.approx(1, abs=4 * weights.std() / np.sqrt(4000))
 
 
+@pytest.mark.long
 def test_a_map_under_a_normal_likelihood_has_its_closed_form():
     def model(adjacency, y=None):
         sd = numpyro.sample("sd", dist.HalfNormal())
@@ -97,6 +98,7 @@ def test_hundreds_of_skewed_effects_are_corrected_by_weights_alone():
     assert draws.mean() == pytest.approx(special.softmax(heights) @ sds, abs=0.2 * draws.std())
 
 
+@pytest.mark.long
 def test_a_noise_that_may_vanish_keeps_its_lower_tail():
     def model(y):
         sd, noise = numpyro.sample("sd", dist.HalfNormal().expand([2]))

@@ -73,6 +73,7 @@ def _derivatives(bound, position, data):
     return value, gradient, jax.hessian(bound.log_density)(position, data)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model", [models.intercepts, *slow(models.correlated, models.walk, models.autoregression)]
 )
@@ -96,6 +97,7 @@ def test_integrating_out_gives_the_dense_gaussian_integral(model):
     np.testing.assert_allclose(gradient, slopes, atol=1e-6)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("banded", [True, *slow(False)])
 def test_a_sparse_precision_with_a_border_solves_as_the_dense_one_does(banded):
     sparsity = Sparsity((("a", (5, 2)),), (("b", (2,)),), banded, (0,))

@@ -114,6 +114,7 @@ MORE = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "shape", "values"), CASES + [pytest.param(*c, marks=pytest.mark.slow) for c in MORE]
 )
@@ -153,6 +154,7 @@ def two_classes(x, y=None):
         numpyro.sample("obs", dist.Normal(slope * x + 3 * z, 1), obs=y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method",
     [

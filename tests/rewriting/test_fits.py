@@ -23,6 +23,7 @@ def assert_moments(posterior, moments, mean_error=0.15, sd_error=0.12):
         np.testing.assert_allclose(draws.std(axis=0), sd, sd_error, 1e-12, err_msg=name)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("method", "note"),
     [

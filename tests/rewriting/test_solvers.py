@@ -151,6 +151,7 @@ def _paired(shape, transform):
 FACTOR = np.array([[1.0, 0.0], [0.5, 2.0]])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [
@@ -167,6 +168,7 @@ def test_effects_are_integrated_out_on_either_axis_and_through_any_solve(model):
     assert list(moved.layout) == ["sd"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "method",
     [

@@ -103,6 +103,7 @@ def lagged(y):
     scan(step, jnp.zeros(3), y)
 
 
+@pytest.mark.long
 def test_states_that_look_back_several_steps_are_integrated_out_exactly():
     y = np.random.default_rng(2).normal(size=110)
     pipeline = rewritten(bind(read_source(lagged, {"y": y})), {"latents"})

@@ -86,6 +86,7 @@ def test_draws_follow_a_tempered_gamma(method, temperature):
     assert any("temperature" in note for note in posterior.diagnostics.notes) == (temperature != 1)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "units", [(1.7e9, 1e6, 5e5, 1e5), (0, 1e-6, 0, 1e-6), (2000, 10, 1e6, 1), (0, 1, 1e9, 1e3)]
 )

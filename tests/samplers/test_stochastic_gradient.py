@@ -106,6 +106,7 @@ def shift(key, batch):
     return {**batch, "y": batch["y"] + 0.03 + 0.03 * jax.random.normal(key, batch["y"].shape)}
 
 
+@pytest.mark.long
 def test_augmentation_reaches_the_gradients(rows):
     posterior = bq.fit(regression, rows, bq.SGHMC(augment=shift))
     draws = whitened(posterior, rows["x"], rows["y"] + 0.03)

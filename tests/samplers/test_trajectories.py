@@ -59,6 +59,7 @@ def test_a_transition_is_reversible(transition, length, bounds):
     assert stats.ttest_1samp(skew, 0).pvalue.min() > 1e-3
 
 
+@pytest.mark.long
 def test_trees_are_like_those_of_blackjax():
     rng = np.random.default_rng(1)
     before = exact_draws(rng).astype(np.float32)

@@ -78,6 +78,7 @@ def autoregression(last, slope=0.8, steps=STEPS):
     return last * slope ** np.arange(1, steps + 1), weights @ weights.T
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "y"),
     [
@@ -133,6 +134,7 @@ def scanned_level(y):
     scan(step, 0.0, y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "extra", "values"),
     [
@@ -266,6 +268,7 @@ def test_what_cannot_be_continued_is_refused(mean):
         fixed(with_mean(mean), {"y": Y}).forecast(steps=3)
 
 
+@pytest.mark.long
 def test_gaps_in_an_autoregression_are_given_the_rows_on_both_sides():
     y = np.array([0.5, np.nan, 2.0, 1.0, np.nan, np.nan, -3.0])
     gaps, precision = np.isnan(y), np.linalg.inv(autoregression(0, steps=7)[1])

@@ -22,6 +22,7 @@ def zero_filled(y):
     numpyro.sample("obs", step.mask(is_seen[1:] & is_seen[:-1]), obs=y[1:])
 
 
+@pytest.mark.long
 def test_a_forecast_from_a_placeholder_is_refused():
     with pytest.raises(bq.UnsupportedModelError, match="obs_mask"):
         fixed(zero_filled, {"y": np.append(Y, np.nan)}, a=1.0).forecast(steps=2)
@@ -61,6 +62,7 @@ def counted_process(y):
     )
 
 
+@pytest.mark.long
 def test_gaps_in_a_joint_normal_leave_its_margin():
     y, t = np.where(np.arange(20) % 7 == 3, np.nan, Y), np.arange(20)
     kernel, known = np.exp(-((t[:, None] - t) ** 2) / 8) + 0.1 * np.eye(20), ~np.isnan(y)
@@ -97,6 +99,7 @@ def test_a_mask_inside_scan_may_deal_with_its_own_gaps():
     assert value == pytest.approx(stats.poisson.logpmf([3, 5], [1, 5]).sum() + stats.norm.logpdf(1))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.int32])
 def test_a_carry_of_32_bits_is_widened(dtype):
     def counted(y):

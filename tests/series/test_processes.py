@@ -48,6 +48,7 @@ def by_scipy(x, y=None):
     numpyro.sample("obs", dist.MultivariateNormal(0.0, scale_tril=factor), obs=y)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "model",
     [marginal, pytest.param(centred_inputs, marks=slow), pytest.param(by_scipy, marks=slow)],

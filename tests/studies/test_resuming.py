@@ -87,6 +87,7 @@ def test_an_edit_of_an_installed_method_redoes_its_cells(example, tmp_path, monk
     assert not found[0] & found[1]
 
 
+@pytest.mark.long
 def test_resuming_gives_the_numbers_of_a_fresh_run_in_another_order(example, tmp_path):
     example.edit("splits = 2", "splits = [1]")
     bq.study(example.path)
@@ -103,6 +104,7 @@ def test_resuming_gives_the_numbers_of_a_fresh_run_in_another_order(example, tmp
     pd.testing.assert_frame_equal(numbers(resumed), numbers(fresh), check_exact=True)
 
 
+@pytest.mark.long
 def test_an_edited_import_takes_effect_in_the_same_process(example):
     example.edit("mean + x, 1", "mean + x, prior.SCALE", "model.py")
     example.edit("splits = 2", "splits = 1")

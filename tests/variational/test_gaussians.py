@@ -129,6 +129,7 @@ def test_a_second_mode_is_reported():
     assert sum(fit.diagnostics.verdict == "bad" for fit in fits) >= 9
 
 
+@pytest.mark.long
 def test_a_nan_loss_is_an_error():
     with pytest.raises(bq.InferenceError, match="NaN"):
         bq.fit(shapes.undefined_below_zero, {"y": np.zeros(3)}, "mean_field")

@@ -133,6 +133,7 @@ def test_an_executor_changes_nothing_and_nothing_is_compiled_again():
     assert set(compiling._programs) == programs
 
 
+@pytest.mark.long
 def test_every_observed_site_is_simulated():
     def model(counts, labels=None):
         rate = numpyro.sample("rate", dist.Gamma(3, 1))

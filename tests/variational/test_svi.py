@@ -48,6 +48,7 @@ def test_the_default_guide_is_mean_field():
     assert_moments(bq.fit(linear, data, "svi").draws["w"], mean, narrow)
 
 
+@pytest.mark.long
 def test_an_autoguide_is_exact_on_unscaled_data_and_can_be_used_again():
     guide = autoguide.AutoMultivariateNormal(linear)
     before, programs = dict(vars(guide)), []
@@ -61,6 +62,7 @@ def test_an_autoguide_is_exact_on_unscaled_data_and_can_be_used_again():
     assert programs[0] == programs[1]
 
 
+@pytest.mark.long
 def test_a_hand_written_guide_honours_weights_and_is_honest_when_cut_short():
     data, weights = linear_data(), np.random.default_rng(1).integers(0, 4, 200)
     mean, sd, narrow = exact(data, weights)
@@ -97,6 +99,7 @@ def test_the_laplace_guide_is_the_laplace_method():
     assert_moments(posterior.draws["w"], *exact(data)[:2])
 
 
+@pytest.mark.long
 def test_a_guide_that_leaves_the_support_is_an_error():
     def guide(y=None):
         numpyro.sample("p", dist.Normal(numpyro.param("loc", 0.5), 1.0))

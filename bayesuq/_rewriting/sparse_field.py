@@ -66,7 +66,8 @@ class SparseField(LatentField):
             padded = np.pad(directions, [(0, -len(directions) % BATCH), (0, 0)])
             batches = padded.reshape(-1, BATCH, field.size)
             found = [program.numpy(position, effects, batch, bound.data) for batch in batches]
-            return *found[0][:2], np.vstack([each[2] for each in found])[: len(directions)]
+            height, gradient, _ = found[0]
+            return height, gradient, np.vstack([each[2] for each in found])[: len(directions)]
 
         sizes = [math.prod(shape) for _, shape in field.shared]
         if (colouring := Colouring.of(lambda rows: times(*point, rows)[2], sizes)) is None:

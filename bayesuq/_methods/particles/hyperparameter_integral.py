@@ -104,6 +104,8 @@ def _trial(proposal: Proposal, points: np.ndarray, found: list[Expansion]) -> Tr
 
 
 def _ridges_of(field: LatentField, at_peak: StudentT, mode: np.ndarray) -> Mixture | None:
+    last = mode
+
     def height(point: np.ndarray) -> float:
         nonlocal last
         if (found := field.expand(point, last) or field.expand(point, mode)) is None:
@@ -111,7 +113,6 @@ def _ridges_of(field: LatentField, at_peak: StudentT, mode: np.ndarray) -> Mixtu
         last = found.mode
         return found.log_marginal
 
-    last = mode
     with np.errstate(invalid="ignore"):
         return ridges(height, at_peak.centre, at_peak.covariance)
 

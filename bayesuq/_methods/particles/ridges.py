@@ -27,7 +27,8 @@ def ridges(height: Height, peak: np.ndarray, covariance: np.ndarray) -> Mixture 
     """Components along every such ridge, from the log density and its Gaussian at the peak."""
     if not 0 < len(peak) <= _MAX_SIZE:
         return None
-    top, found = height(peak), []
+    top = height(peak)
+    found: list[tuple[Normal, float]] = []
 
     def fall(point: np.ndarray) -> float:
         return top - height(point)

@@ -6,12 +6,11 @@ import numpy as np
 import pandas as pd
 
 MAX_MEAN_ERROR, MAX_SD_FACTOR = 0.25, 1.25
-_COLUMNS = ["model", "contestant", "settings", "call", "status", "ess", "seconds", "cpu_seconds"]
-_CLOCKS = {"cpu_seconds": "CPU second", "seconds": "wall second"}
+_COLUMNS = ["model", "contestant", "settings", "call", "status", "ess", "cpu_seconds"]
 _ERRORS = ["mean_error", "sd_factor"]
 
 
-def against_best_peer(runs: pd.DataFrame, clock: str = "cpu_seconds") -> Iterator[pd.DataFrame]:
+def against_best_peer(runs: pd.DataFrame) -> Iterator[pd.DataFrame]:
     """A table for each kind of `call`, and then the runs that were wrong or did not finish.
 
     A peer counts with whichever of its `settings` did best on each model, among its right runs.
@@ -19,7 +18,7 @@ def against_best_peer(runs: pd.DataFrame, clock: str = "cpu_seconds") -> Iterato
     """
     runs = runs.reindex(columns=[*_COLUMNS, *_ERRORS]).fillna({"settings": ""})
     right = (runs["mean_error"] <= MAX_MEAN_ERROR) & (runs["sd_factor"] <= MAX_SD_FACTOR)
-    runs["rate"] = (runs["ess"] / runs[clock]).where(right, 0.0)
+    runs["rate"] = (runs["ess"] / runs["cpu_seconds"]).where(right, 0.0)
     for call, rows in runs.groupby("call", sort=False):
         # A wrong seed gave no effective draws.
         means = rows.groupby(["model", "contestant", "settings"])["rate"].mean()
@@ -29,6 +28,6 @@ def against_best_peer(runs: pd.DataFrame, clock: str = "cpu_seconds") -> Iterato
         ratios = rates["bayesuq"][peers.index] / peers.max(axis=1)
         shown = rates.dropna(axis=1, how="all").assign(best=peers.idxmax(axis=1), ratio=ratios)
         shown.loc["geometric mean", "ratio"] = np.exp(np.log(ratios).mean(skipna=False))
-        yield shown.rename_axis(f"ESS per {_CLOCKS[clock]}, {call}")
+        yield shown.rename_axis(f"ESS per CPU second, {call}")
     if not right.all():
         yield runs[~right].set_index("model")[[*_COLUMNS[1:5], *_ERRORS]]

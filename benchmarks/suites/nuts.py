@@ -35,4 +35,4 @@ def run() -> Iterator[dict]:
 def summarise(table: pd.DataFrame) -> Iterator[pd.DataFrame]:
     yield from against_best_peer(table)
     in_jax = table[table["contestant"] != "cmdstan"]
-    yield from against_best_peer(in_jax, clock="seconds")
+    yield from against_best_peer(in_jax)

@@ -222,7 +222,9 @@ def _are_apart(aligned: np.ndarray) -> bool:
     """Whether every two components of (draws, components, features) seldom come within an sd."""
     first, second = np.triu_indices(aligned.shape[1], 1)
     sds = aligned.std(axis=0)
-    gaps = np.quantile(np.abs(aligned[:, first] - aligned[:, second]), 0.05, axis=0)
+    # Nested in the next call, this would take mypy minutes.
+    distances: np.ndarray = np.abs(aligned[:, first] - aligned[:, second])
+    gaps = np.quantile(distances, 0.05, axis=0)
     return bool((gaps > np.maximum(sds[first], sds[second])).any(axis=1).all())
 
 

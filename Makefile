@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests already run on every core, so linear algebra need not.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto
 
-.PHONY: benchmarks figures demo test test-long test-slow test-docs lint docs pictures notebooks
+.PHONY: benchmarks figures reports demo test test-long test-slow test-docs lint docs pictures notebooks
 
 demo: $(VENV)/.installed
 	$(BIN)/python reports/demo.py report.html
@@ -33,8 +33,11 @@ lint: $(VENV)/.installed-lint
 benchmarks: $(VENV)/.installed-benchmarks
 	$(BIN)/python -m benchmarks $(SUITES)
 
-# Every figure that the manual gives. A study skips the fits that it has saved for this code.
-figures: benchmarks notebooks pictures
+# Every figure that the manual gives, in two lanes. Benchmarks and studies go on where they stopped.
+figures: $(VENV)/.installed-benchmarks $(VENV)/.installed-test $(VENV)/.installed-docs
+	$(BIN)/python -m benchmarks --resume & $(MAKE) reports notebooks pictures && wait $$!
+
+reports: $(VENV)/.installed-test
 	for study in conformal digits uci failures; do \
 		$(BIN)/bayesuq study reports/$$study.toml --no-cache || exit; done
 	$(BIN)/python -m benchmarks.generated --most 6

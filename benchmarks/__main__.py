@@ -16,7 +16,7 @@ from benchmarks.harness import KEPT, ROOT
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
 # Those whose figures the manual gives. The others run only when they are named.
-PUBLISHED = ["mixed", "scaling", "nuts", "refit", "densities", "online_conformal", "startup"]
+PUBLISHED = ["mixed", "scaling", "nuts", "refit", "densities", "online_conformal"]
 
 
 def main() -> None:

@@ -31,16 +31,17 @@ def start_positions(start: Posterior, bound: BoundModel, method: Method) -> np.n
     inner, values = summed_out(bound), {}
     for name in inner.layout:
         draws, shape = start.draws.get(name), inner.structure.sites[name].shape
-        # smc fits its first distribution to the draws, which copies would leave with no width.
-        if draws is not None and method.name != "smc":
-            draws = _grown(draws[:: -(-len(draws) // _MAX_DRAWS)], shape)
+        if draws is not None:
+            draws = np.asarray(draws[:: -(-len(draws) // _MAX_DRAWS)])
+            # smc fits its first distribution to the draws, which copies would leave with no width.
+            draws = draws if method.name == "smc" else _grown(draws, shape)
         if draws is None or draws.shape[1:] != shape:
             found = "no such site" if draws is None else f"the shape {draws.shape[1:]}"
             raise DataError(
                 f"The model's site {name!r} has the shape {shape}, but start has {found}. Pass a "
                 "fit with the same latent sites, or leave start out."
             )
-        values[name] = np.asarray(draws[:: -(-len(draws) // _MAX_DRAWS)])
+        values[name] = draws
     positions = at_positions(inner, _unconstrained, values, quick=True)
     positions = positions[np.isfinite(positions).all(axis=1)]
     if len(positions):

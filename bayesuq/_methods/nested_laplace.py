@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -22,14 +23,18 @@ from bayesuq._errors import DataError, InferenceError, UnsupportedModelError
 from bayesuq._methods.base import Approximation, Method
 from bayesuq._methods.nuts import NUTS
 from bayesuq._methods.optimising.hyperparameters import peak
-from bayesuq._methods.particles.hyperparameter_integral import integrate, weight_checks
+from bayesuq._methods.particles.hyperparameter_integral import (
+    draw_log_weights,
+    integrate,
+    weight_checks,
+)
 from bayesuq._methods.particles.proposals import StudentT
 from bayesuq._methods.problem import Problem, as_problem, bound_model
 from bayesuq._model.bound import BoundModel
 from bayesuq._rewriting.integrated import without_effects
 from bayesuq._rewriting.latent_field import LatentField, field_layouts
 from bayesuq._rewriting.markov_fields import field_priors
-from bayesuq._rewriting.pipeline import rewritten
+from bayesuq._rewriting.pipeline import Pipeline, rewritten
 from bayesuq._rewriting.sparse_field import SparseField
 from bayesuq._seeds import generator
 
@@ -96,8 +101,7 @@ class NestedLaplace(Method):
             field, self.num_points, StudentT(centre, covariance), mode, key, may_finish
         )
         by_laplace = np.array([e.log_marginal for e in found]) - log_q
-        log_weights = np.array([e.log_ratios for e in found]) - log_q[:, None]
-        log_weights[np.isnan(log_weights)] = -np.inf
+        log_weights = draw_log_weights(found, log_q)
         checks = weight_checks(log_weights, np.isinf(by_laplace))
         positions = np.concatenate([e.positions for e in found])
         if may_finish and not all(check.passed for check in checks):
@@ -172,28 +176,28 @@ def _fields(
     *structured, whole = layouts
     is_quadratic = analysis_of(bound).degrees.degrees(whole.names).density == 2
     may_be_sparse = whole.size > _FEW_EFFECTS
+    # Its audit compiles, and a field with a pattern does without it.
+    compressed = cache(lambda: rewritten(bound, {"rows"}))
     if _FEW_EFFECTS / 2 < whole.size <= _MAX_COLOURED and field_priors(bound):
-        compressed = rewritten(bound, {"rows"})
-        nested = without_effects(compressed.bound, whole)
+        nested = without_effects(compressed().bound, whole)
         # Draws cost little beside a factorisation, and their mean ratio is steadier.
         count = per_point if is_quadratic else max(per_point, min(16, _MAX_DRAWN // whole.size))
         if field := SparseField.by_colouring(nested, whole, count, is_quadratic):
-            yield field, compressed.notes
+            yield field, compressed().notes
     # States may look further back than one step, which only their pattern shows.
     for sparsity in (each for each in structured if not (each.banded and may_be_sparse)):
-        yield _field_with(bound, sparsity, per_point, is_quadratic)
+        yield _field_with(compressed(), sparsity, per_point, is_quadratic)
     if may_be_sparse and (pattern := Pattern.of(bound, whole)):
         nested, probes = without_effects(bound, whole), probes_of(bound, whole, pattern)
         for each in [probes, None] if probes else [None]:
             yield SparseField.with_pattern(nested, pattern, each, per_point, is_quadratic), ()
     rest = [each for each in structured if each.banded and may_be_sparse]
     for sparsity in rest + [whole] * (whole.size <= _MAX_DENSE):
-        yield _field_with(bound, sparsity, per_point, is_quadratic)
+        yield _field_with(compressed(), sparsity, per_point, is_quadratic)
 
 
 def _field_with(
-    bound: BoundModel, sparsity: Sparsity, per_point: int, is_quadratic: bool
+    compressed: Pipeline, sparsity: Sparsity, per_point: int, is_quadratic: bool
 ) -> tuple[LatentField, tuple[str, ...]]:
-    compressed = rewritten(bound, {"rows"})
     nested = without_effects(compressed.bound, sparsity)
     return LatentField.of(nested, sparsity.size, per_point, is_quadratic), compressed.notes

@@ -125,6 +125,8 @@ class LatentField:
         Counts and labels skew each effect, so its mean is not its mode. Over hundreds of effects,
         that gap is most of the weights' variance. The Gaussian's mean gradient points there.
         """
+        if self.is_quadratic:
+            return self
         shape = -(-_TILT_PAIRS // self.noise_shape[0]), *self.noise_shape
         halves = np.random.default_rng(0).standard_normal(shape)
 
@@ -134,7 +136,7 @@ class LatentField:
                 return np.nan, np.zeros(0)
             return np.var([e.log_ratios for e in found]), np.vstack([e.positions for e in found])
 
-        variance, first = (0.0, mode) if self.is_quadratic else draws(self, halves)
+        variance, first = draws(self, halves)
         if not variance > _EVEN_ENOUGH:
             return self
         coordinates = self.bound.coordinates

@@ -96,8 +96,7 @@ def _integrate_bent(
 
 def _trial(proposal: Proposal, points: np.ndarray, found: list[Expansion]) -> Trial:
     """Laplace's own marginal is biased where effects are many, so the draws correct it."""
-    ratios = np.array([each.log_ratios for each in found])
-    log_p = special.logsumexp(np.where(np.isnan(ratios), -np.inf, ratios), axis=1)
+    log_p = special.logsumexp(draw_log_weights(found, np.zeros(len(found))), axis=1)
     if not np.isfinite(log_p).any():
         raise InferenceError("nested_laplace found no mode of the effects. Use nuts.")
     return Trial(proposal, points, log_p)
@@ -125,9 +124,7 @@ def _best_share(found: list[Expansion]) -> float:
 
 
 def _serves(trial: Trial, found: list[Expansion], least_share: float) -> bool:
-    log_q = trial.proposal.log_density(trial.points)
-    log_weights = np.array([each.log_ratios for each in found]) - log_q[:, None]
-    log_weights[np.isnan(log_weights)] = -np.inf
+    log_weights = draw_log_weights(found, trial.proposal.log_density(trial.points))
     checks = weight_checks(log_weights, np.zeros(1))
     return trial.share > least_share and all(check.passed for check in checks)
 
@@ -150,6 +147,12 @@ def _expand_all(
         return found or Expansion(start, -np.inf, -np.inf, *nowhere)
 
     return thread_map(expand, zip(points, split_key(key, len(points)), strict=True))
+
+
+def draw_log_weights(found: list[Expansion], log_q: np.ndarray) -> np.ndarray:
+    """(points, draws) given each point's log density under its proposal. NaN gets no weight."""
+    log_weights = np.array([each.log_ratios for each in found]) - log_q[:, None]
+    return np.where(np.isnan(log_weights), -np.inf, log_weights)
 
 
 def weight_checks(log_weights: np.ndarray, failed: np.ndarray) -> tuple[Check, ...]:
